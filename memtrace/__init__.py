@@ -1,0 +1,1 @@
+"""Where a Linux program's memory accesses go."""

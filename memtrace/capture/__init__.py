@@ -1,0 +1,1 @@
+"""Live sampling: targets, the BPF program, draining and accounting."""

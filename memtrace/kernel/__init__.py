@@ -1,0 +1,1 @@
+"""System calls and kernel files: perf events, rings, BTF, bcc, netlink, topology."""

@@ -1,0 +1,1 @@
+"""Views that run until stopped: memtop and the metrics endpoint."""

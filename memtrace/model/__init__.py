@@ -1,0 +1,1 @@
+"""What a sample is: fields, filters, records and batches. Imports no other folder."""

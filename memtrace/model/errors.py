@@ -1,0 +1,20 @@
+"""The errors that reach the user as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MemtraceError(Exception):
+    """A failure whose message names the cause and the cure."""
+
+
+class UsageError(MemtraceError):
+    """Options that make no sense as given; the command exits with status 2."""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    """Say that `name` is not a `what`, and suggest the nearest one or list them all."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    hint = f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"
+    return f"unknown {what} {name!r}; {hint}"

@@ -1,0 +1,105 @@
+"""Samples: a batch of numpy columns, with a count and a weight per row."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Column = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
+Index = NDArray[np.intp]
+
+NA = (1 << 64) - 1  # "not available", in every column and in BPF
+
+# The columns that add up when rows merge. `weight` is the sum over `weighted_samples`, which
+# leaves out samples with no weight or a weight of 0. These are never NA.
+MEASURES = ("samples", "period", "weight", "weighted_samples")
+
+
+def constant(value: int, length: int) -> Column:
+    """A read-only column of one value, which takes no memory."""
+    return np.broadcast_to(np.uint64(value), (length,))
+
+
+def map_distinct(column: Column, function: Callable[[int], int]) -> Column:
+    """Apply `function` once to each distinct value. NA stays NA."""
+    if len(column) and (column == column[0]).all():
+        return constant(NA if column[0] == NA else function(int(column[0])), len(column))
+    values, inverse = np.unique(column, return_inverse=True)
+    results = [NA if value == NA else function(value) for value in values.tolist()]
+    return np.array(results, dtype=np.uint64)[inverse]
+
+
+class Samples:
+    """Equally long uint64 columns, named as in the field table, and always the MEASURES.
+
+    A row is one sample, or several that were counted together. In the second case `time` is
+    that of the first and `last_time` that of the last. Columns may be read-only or shared with
+    other batches: replace them, never write into them.
+    """
+
+    def __init__(self, columns: dict[str, Column]) -> None:
+        self.columns = columns
+
+    @classmethod
+    def single(cls, columns: dict[str, Column], length: int) -> "Samples":
+        """Rows of one sample each; the measures follow from `period` and `local_weight`."""
+        samples = cls({"period": constant(1, length), **columns, "samples": constant(1, length)})
+        if "local_weight" in columns:
+            known = columns["local_weight"] != NA
+            samples["weight"] = columns["local_weight"] * known
+            samples["weighted_samples"] = known.astype(np.uint64)
+        else:
+            samples["weight"] = samples["weighted_samples"] = constant(0, length)
+        return samples
+
+    @classmethod
+    def empty(cls, names: Iterable[str] = ()) -> "Samples":
+        """No rows."""
+        return cls({name: constant(0, 0) for name in (*names, *MEASURES)})
+
+    @classmethod
+    def concatenate(cls, batches: Sequence["Samples"]) -> "Samples":
+        """The rows of all `batches`. A column that one of them lacks is NA in its rows."""
+        if len(batches) == 1:
+            return batches[0]
+        names = dict.fromkeys(name for batch in batches for name in batch.columns)
+        joined = {name: np.concatenate([batch[name] for batch in batches]) for name in names}
+        return cls(joined) if batches else cls.empty()
+
+    def __len__(self) -> int:
+        return len(self.columns["samples"])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def __getitem__(self, name: str) -> Column:
+        """A column; all NA if the batch does not have it."""
+        column = self.columns.get(name)
+        return constant(NA, len(self)) if column is None else column
+
+    def __setitem__(self, name: str, column: Column) -> None:
+        self.columns[name] = column
+
+    def take(self, rows: Mask | Index | slice) -> "Samples":
+        """The chosen rows."""
+        length = len(self.columns["samples"][rows])
+        return Samples(
+            {
+                name: constant(column[0], length) if is_constant(column) else column[rows]
+                for name, column in self.columns.items()
+            }
+        )
+
+    def select(self, names: Iterable[str]) -> "Samples":
+        """The chosen columns and the measures."""
+        return Samples({name: self[name] for name in (*names, *MEASURES)})
+
+    def total(self, measure: str = "samples") -> int:
+        """The sum of a measure."""
+        return int(self[measure].sum())
+
+
+def is_constant(column: Column) -> bool:
+    """Whether `column` has rows and was made by `constant`."""
+    return len(column) > 0 and column.strides == (0,)

@@ -1,0 +1,84 @@
+"""What a live capture and a file both yield: a description, then batches."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from memtrace.model.attr import Attr
+from memtrace.model.records import Record
+from memtrace.model.samples import Samples
+from memtrace.model.topology import Topology
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something sampled. The samples of different events are never added together."""
+
+    name: str  # unique in its run; the `event` column holds its label
+    weight_unit: str | None  # "cycles" or "ns"; None where no weight was sampled
+    attr: Attr
+
+
+@dataclass
+class Info:
+    """What is known of a run before its first sample."""
+
+    source: str | None  # hardware, timer, faults, watchpoint; None for another kind of event
+    events: list[Event]
+    fields: frozenset[str]  # the sampled fields (those with no inputs) that rows can have
+    missing: dict[str, str] = field(default_factory=dict)  # why a wanted one is not among them
+    topology: Topology = field(default_factory=Topology)
+    build_ids: dict[str, bytes] = field(default_factory=dict)  # of a file's binaries, by path
+
+    @property
+    def weight_is_latency(self) -> bool:
+        """False for the timer, whose weight is time spent and has no mean or distribution."""
+        return self.source != "timer"
+
+
+@dataclass
+class Accounting:
+    """Where every sample went: seen = counted + filtered + not_memory + all of lost."""
+
+    seen: int = 0
+    counted: int = 0
+    filtered: int = 0
+    not_memory: int = 0
+    # map_full: the counting map had no row free. ring_full: a perf buffer had no room.
+    # missed: the event counted it but the kernel did not run the program.
+    lost: dict[str, int] = field(default_factory=lambda: {"map_full": 0})
+    # Beside the identity:
+    throttled: int = 0  # times that the kernel paused an event for sampling too fast
+    lost_records: int = 0  # mmap, comm and task records
+    lost_stacks: int = 0  # counted samples whose call stack is N/A
+    deferred: int = 0  # timer samples that were settled in Python, not in the kernel
+
+    @property
+    def total_lost(self) -> int:
+        """Samples lost for any reason."""
+        return sum(self.lost.values())
+
+    def add(self, other: "Accounting") -> None:
+        """Take in the counts of `other`."""
+        for name in (f.name for f in fields(self) if f.name != "lost"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for reason, count in other.lost.items():
+            self.lost[reason] = self.lost.get(reason, 0) + count
+
+    def as_json(self) -> dict[str, Any]:
+        """The `accounting` object of --json."""
+        return {**vars(self), "lost": dict(self.lost)}
+
+
+@dataclass
+class Batch:
+    """Some samples, after the records needed to name them.
+
+    Records are in time order, and may run ahead of the samples. The batches' accountings add
+    up to the run's, and the `samples` of all rows add up to its `counted`.
+    """
+
+    samples: Samples = field(default_factory=Samples.empty)
+    records: list[Record] = field(default_factory=list)
+    accounting: Accounting = field(default_factory=Accounting)
+    ends_interval: bool = False  # true for the last batch of each interval asked for
+    time: int = 0  # no later batch has a sample from before this; 0 if that is not known

@@ -1,0 +1,25 @@
+"""Which NUMA node each CPU and each physical address belongs to."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from memtrace.model.samples import NA, Column, map_distinct
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A machine's layout. What it does not list is N/A."""
+
+    cpu_nodes: dict[int, int] = field(default_factory=dict)
+    memory: tuple[tuple[int, int, int], ...] = ()  # (start, end, node), sorted and disjoint
+
+    def node_of_cpu(self, cpu: Column) -> Column:
+        """The node of each CPU."""
+        return map_distinct(cpu, lambda number: self.cpu_nodes.get(number, NA))
+
+    def node_of_address(self, phys_addr: Column) -> Column:
+        """The node of each physical address."""
+        starts, ends, nodes = np.array([(0, 0, NA), *self.memory], dtype=np.uint64).T
+        at = np.searchsorted(starts, phys_addr, side="right") - 1
+        return np.where(phys_addr < ends[at], nodes[at], np.uint64(NA))

@@ -1,0 +1,1 @@
+"""Grouping and rendering. Nothing here makes a system call."""

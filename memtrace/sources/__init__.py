@@ -1,0 +1,1 @@
+"""Sources of samples: which events to open, and which fields each can give."""
