@@ -5,6 +5,12 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import ROOT
+
+os.environ["PYTHONPATH"] = str(ROOT)  # so that `python -m memtrace` is this checkout
+for variable in ("SUDO_UID", "SUDO_GID", "COLUMNS"):
+    os.environ.pop(variable, None)
+
 settings.register_profile(
     "seeded",
     derandomize=True,

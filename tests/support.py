@@ -1,10 +1,13 @@
 """What tests and benchmarks share: the checkout, its workloads and the shared recordings."""
 
 import atexit
+import contextlib
 import functools
+import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 RECORDINGS = Path(os.environ.get("MEMTRACE_RECORDINGS", ROOT.parent / "shared" / "recordings"))
+MEMTRACE = (sys.executable, "-m", "memtrace")
 
 
 def recording(name):
@@ -38,3 +42,57 @@ def workload(name, *flags, compiler="gcc"):
     common = ["-O2", "-g", "-Wall", "-D_GNU_SOURCE", "-pthread"]
     subprocess.run([compiler, *common, source, "-o", program, *flags], check=True)
     return program
+
+
+def memtrace(*args, status=0, before=(), **options):
+    """Run the command line, check its exit status, and return the finished process."""
+    command = [*map(str, (*before, *MEMTRACE, *args))]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def checked(report):
+    """A --json report, once its accounting is seen to add up."""
+    counts = report["accounting"]
+    settled = counts["counted"] + counts["filtered"] + counts["not_memory"]
+    assert counts["seen"] == settled + sum(counts["lost"].values()), counts
+    assert sum(row["samples"] for row in report["rows"]) == counts["counted"]
+    return report
+
+
+def memtrace_json(subcommand, *args, **options):
+    """Run `report` or `hist` with --json, and check the accounting."""
+    return checked(json.loads(memtrace(subcommand, "--json", *args, **options).stdout))
+
+
+def samples_by(report, *keys):
+    """Sum a --json report's samples by one key, or by a tuple of several."""
+    sums = {}
+    for row in report["rows"]:
+        key = tuple(row[key] for key in keys) if len(keys) > 1 else row[keys[0]]
+        sums[key] = sums.get(key, 0) + row["samples"]
+    return sums
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    """A process with text pipes for stdin and stdout, killed afterwards if it is still there."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen([*map(str, command)], **pipes | options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def sampling(*args, before=(), **options):
+    """memtrace in the background, from the moment that it says it is sampling."""
+    with running(*before, *MEMTRACE, *args, stderr=subprocess.PIPE, **options) as process:
+        said = ""
+        while "sampling" not in (line := process.stderr.readline()):
+            said += line
+            assert line, said
+        yield process

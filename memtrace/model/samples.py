@@ -61,11 +61,11 @@ class Samples:
     @classmethod
     def concatenate(cls, batches: Sequence["Samples"]) -> "Samples":
         """The rows of all `batches`. A column that one of them lacks is NA in its rows."""
-        if len(batches) == 1:
-            return batches[0]
         names = dict.fromkeys(name for batch in batches for name in batch.columns)
-        joined = {name: np.concatenate([batch[name] for batch in batches]) for name in names}
-        return cls(joined) if batches else cls.empty()
+        filled = [batch for batch in batches if len(batch)]
+        if not filled:
+            return cls.empty(names)
+        return cls({name: _join([batch[name] for batch in filled]) for name in names})
 
     def __len__(self) -> int:
         return len(self.columns["samples"])
@@ -103,3 +103,9 @@ class Samples:
 def is_constant(column: Column) -> bool:
     """Whether `column` has rows and was made by `constant`."""
     return len(column) > 0 and column.strides == (0,)
+
+
+def _join(pieces: list[Column]) -> Column:
+    if all(is_constant(piece) and piece[0] == pieces[0][0] for piece in pieces):
+        return constant(pieces[0][0], sum(map(len, pieces)))
+    return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]

@@ -1,9 +1,12 @@
 """What a live capture and a file both yield: a description, then batches."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from memtrace.model.attr import Attr
+from memtrace.model.errors import MemtraceError
+from memtrace.model.fields import sampled_inputs
 from memtrace.model.records import Record
 from memtrace.model.samples import Samples
 from memtrace.model.topology import Topology
@@ -33,6 +36,23 @@ class Info:
     def weight_is_latency(self) -> bool:
         """False for the timer, whose weight is time spent and has no mean or distribution."""
         return self.source != "timer"
+
+    def withdraw(self, names: frozenset[str], reason: str) -> None:
+        """Note that some sampled fields cannot be had after all."""
+        self.fields -= names
+        self.missing |= dict.fromkeys(names, reason)
+
+    def why_not(self, name: str) -> str | None:
+        """Why a field is N/A in every row; None if it need not be."""
+        for lacking in sorted(sampled_inputs([name], optional=False) - self.fields):
+            return self.missing.get(lacking, f"the {self.source} source does not give it")
+        return None
+
+    def require(self, names: Iterable[str]) -> None:
+        """Refuse a filter on fields that are always N/A: it would keep nothing."""
+        for name in names:
+            if reason := self.why_not(name):
+                raise MemtraceError(f"cannot filter by {name}: {reason}")
 
 
 @dataclass

@@ -32,6 +32,11 @@ class Sampling:
     kernel: bool = True
 
     @property
+    def takes_every_one(self) -> bool:
+        """Whether an event that samples every occurrence by default still does."""
+        return not self.freq and self.period in (None, 1)
+
+    @property
     def exclusions(self) -> int:
         """The attr flags for --all-user and --all-kernel."""
         return (0 if self.user else Flag.EXCLUDE_USER) | (0 if self.kernel else Flag.EXCLUDE_KERNEL)

@@ -1,0 +1,55 @@
+"""What every benchmark uses: results, and commands timed with their peak memory."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from typing import IO
+
+MEMTRACE = (sys.executable, "-m", "memtrace")
+
+
+@dataclass(frozen=True)
+class Result:
+    """One figure. With a bound it is a target, and is printed as met or missed."""
+
+    what: str
+    value: float
+    unit: str = ""  # "x" for a ratio
+    at_most: float | None = None
+    at_least: float | None = None
+    detail: str = ""  # the measurements behind a ratio
+
+    @property
+    def met(self) -> bool | None:
+        """None for a figure that is only reported."""
+        if self.at_most is not None:
+            return self.value <= self.at_most
+        return None if self.at_least is None else self.value >= self.at_least
+
+    def __str__(self) -> str:
+        verdict = {True: "met", False: "MISSED", None: ""}[self.met]
+        bound = f"<= {self.at_most:g}" if self.at_most is not None else ""
+        bound = bound or (f">= {self.at_least:g}" if self.at_least is not None else "")
+        figure = f"{self.value:.{0 if abs(self.value) >= 100 else 2}f} {self.unit}"
+        return f"{verdict:6} {self.what:62} {figure:>10} {bound:8} {self.detail}".rstrip()
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a command took."""
+
+    seconds: float
+    peak_mib: float  # the largest resident set of it or of any descendant
+
+
+def cost_of(*command: object, stdout: IO[bytes] | int = subprocess.DEVNULL) -> Cost:
+    """Run a command, which must succeed."""
+    began = time.monotonic()
+    child = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, child.args)
+    return Cost(time.monotonic() - began, usage.ru_maxrss / 1024)

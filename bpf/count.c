@@ -1,0 +1,98 @@
+/* Counting by key, in rows that Python drains through shared memory.
+ *
+ * A row belongs to one CPU, so adding to it takes no lock or atomic, in an NMI either. The index
+ * is only a cache: if it forgets a row, the key gets a second one, and Python merges them as it
+ * merges those of different CPUs. Both arrays have two halves, one being filled and one drained.
+ */
+
+#define WAYS 4
+
+struct row {
+	u64 key[1 + KEY_WORDS];
+	u64 samples, period;
+#if SUM_WEIGHTS
+	u64 weight, weighted_samples;
+#endif
+#if KEEP_TIMES
+	u64 time, last_time;
+#endif
+};
+
+struct bucket {
+	u32 rows[WAYS]; /* each is a row's position plus one, or 0 */
+};
+
+SHARED_ARRAY(rows, struct row, 2 * MAP_ENTRIES);
+SHARED_ARRAY(buckets, struct bucket, 2 * INDEX_BUCKETS);
+
+static bool has_key(struct row *row, u64 *key)
+{
+	u64 difference = 0;
+
+#pragma unroll
+	for (int i = 0; i <= KEY_WORDS; i++)
+		difference |= row->key[i] ^ key[i];
+	return !difference;
+}
+
+static struct row *row_for(struct hit *hit, u64 *key)
+{
+	u64 hash = 0;
+
+#pragma unroll
+	for (int i = 0; i <= KEY_WORDS; i++)
+		hash = mix(hash, key[i]);
+
+	u32 at = hit->half * INDEX_BUCKETS + (hash >> 32) % INDEX_BUCKETS, way;
+	struct bucket *bucket = buckets.lookup(&at);
+	struct row *row;
+
+	if (!bucket)
+		return NULL;
+#pragma unroll
+	for (way = 0; way < WAYS; way++) {
+		u32 entry = ONCE(bucket->rows[way]);
+
+		if (!entry)
+			break;
+		at = entry - 1;
+		row = rows.lookup(&at);
+		if (row && has_key(row, key))
+			return row;
+	}
+
+	u64 used = __sync_fetch_and_add(&hit->control->rows_used[hit->half], 1);
+
+	at = hit->half * MAP_ENTRIES + used;
+	row = rows.lookup(&at);
+	if (used >= MAP_ENTRIES || !row)
+		return NULL;
+#pragma unroll
+	for (int i = 0; i <= KEY_WORDS; i++)
+		row->key[i] = key[i];
+	bucket->rows[(way < WAYS ? way : used) % WAYS] = at + 1;
+	return row;
+}
+
+static enum tally keep(struct hit *hit, struct sample *s)
+{
+	u64 key[] = {s->cpu + 1, KEY};
+	struct row *row = row_for(hit, key);
+
+	if (!row)
+		return MAP_FULL;
+#if KEEP_TIMES
+	if (!row->samples)
+		row->time = s->time;
+	row->last_time = s->time;
+#endif
+#if SUM_WEIGHTS
+	if (s->local_weight != NA) {
+		row->weight += s->local_weight;
+		row->weighted_samples++;
+	}
+#endif
+	row->samples++;
+	row->period += s->period;
+	return COUNTED;
+}

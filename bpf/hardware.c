@@ -1,0 +1,45 @@
+/* The hardware source: what the PEBS, IBS or POWER driver wrote in perf_sample_data. */
+
+#define SAMPLE_ADDR (1 << 3)
+#define SAMPLE_WEIGHTS (1 << 14 | 1 << 24)
+#define SAMPLE_DATA_SRC (1 << 15)
+#define SAMPLE_TRANSACTION (1 << 17)
+#define OP_LOAD_OR_STORE 6
+
+static enum tally read_access(struct hit *hit, struct sample *s)
+{
+#if FLAGS_SAMPLE_FIELDS
+	/* What is not flagged is left over from the stack. */
+	u64 valid = peek(hit->data + OFFSET(perf_sample_data, sample_flags));
+#else
+	u64 valid = ~0ULL;
+#endif
+
+	if (valid & SAMPLE_DATA_SRC)
+		s->data_src = peek(hit->data + OFFSET(perf_sample_data, data_src));
+#if ONLY_OPS
+	if (s->data_src == NA || !(s->data_src & OP_LOAD_OR_STORE))
+		return NOT_MEMORY;
+#endif
+#if ONLY_USER
+	if (in_kernel(s->ip))
+		return FILTERED;
+#elif ONLY_KERNEL
+	if (!in_kernel(s->ip))
+		return FILTERED;
+#endif
+	if (valid & SAMPLE_ADDR)
+		s->addr = known(peek(hit->data + OFFSET(perf_sample_data, addr)));
+	if (valid & SAMPLE_WEIGHTS) {
+		u64 weight = peek(hit->data + OFFSET(perf_sample_data, weight));
+
+		s->local_weight = known((u32)weight);
+		s->ins_lat = known((u16)(weight >> 32));
+		s->retire_lat = known(weight >> 48);
+	}
+#if NEED_txn
+	if (valid & SAMPLE_TRANSACTION)
+		s->txn = peek(hit->data + OFFSET(perf_sample_data, txn));
+#endif
+	return COUNTED;
+}

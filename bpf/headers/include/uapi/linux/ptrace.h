@@ -1,0 +1,1 @@
+/* bcc includes this header; memtrace needs nothing from it. */

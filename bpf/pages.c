@@ -1,0 +1,90 @@
+/* Physical addresses and page sizes: the kernel's, or else from a walk of x86-64 page tables. */
+
+#if WALK_PAGES
+#define ENTRY_PRESENT (1 << 0)
+#define ENTRY_HUGE (1 << 7)
+#define ENTRY_SPECIAL (1 << 9) /* the shared zero page, or a device's memory */
+
+struct page_info {
+	u64 phys_addr, size;
+};
+
+static u64 current_pgd(void)
+{
+	u64 mm = peek(bpf_get_current_task() + OFFSET(task_struct, active_mm));
+
+	return peek(mm + OFFSET(mm_struct, pgd));
+}
+
+static struct page_info walk(struct control *control, u64 address)
+{
+	struct page_info none = {NA, NA};
+	u64 levels = control->levels, table = current_pgd();
+
+	if (!levels || address == NA)
+		return none;
+	/* The bits above those that the tables translate must all be alike. */
+	if ((u64)(((s64)address >> (levels * 9 + 11)) + 1) > 1)
+		return none;
+#pragma unroll
+	for (int level = 5; level > 0; level--) {
+		if (level > levels)
+			continue;
+
+		u64 size = 1ULL << (3 + 9 * level);
+		u64 entry = peek(table + address / size % 512 * 8);
+		u64 frame = entry & control->address_mask;
+
+		if (!(entry & ENTRY_PRESENT))
+			break;
+		if (level == 1 || (level <= 3 && entry & ENTRY_HUGE)) {
+			u64 phys_addr = frame & ~(size - 1) | address % size;
+
+			return (struct page_info){entry & ENTRY_SPECIAL ? NA : phys_addr, size};
+		}
+		table = control->direct_map + frame;
+	}
+	return none;
+}
+
+/* capture/pagewalk.py runs this on its own faults, to find the walk's constants and prove them. */
+int prove_walk(void *ctx)
+{
+	u32 zero = 0;
+	struct control *control = controls.lookup(&zero);
+
+	if (control) {
+		control->proof_pgd = current_pgd();
+		control->proof_result = walk(control, control->proof_address).phys_addr;
+	}
+	return 0;
+}
+
+static void read_pages(struct hit *hit, struct sample *s)
+{
+#if NEED_phys_addr || NEED_page_size
+	struct page_info page = walk(hit->control, s->addr);
+
+	s->phys_addr = page.phys_addr;
+	s->page_size = page.size;
+#endif
+#if NEED_code_page_size
+	s->code_page_size = walk(hit->control, s->ip).size;
+#endif
+}
+
+#else
+
+static void read_pages(struct hit *hit, struct sample *s)
+{
+#if NEED_phys_addr
+	s->phys_addr = known(peek(hit->data + OFFSET(perf_sample_data, phys_addr)));
+#endif
+#if NEED_page_size
+	s->page_size = known(peek(hit->data + OFFSET(perf_sample_data, data_page_size)));
+#endif
+#if NEED_code_page_size
+	s->code_page_size = known(peek(hit->data + OFFSET(perf_sample_data, code_page_size)));
+#endif
+}
+#endif

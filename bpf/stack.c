@@ -1,0 +1,60 @@
+/* Call stacks. A sample carries the hash of its stack, and each stack goes up when it is new. */
+
+#if NEED_frames
+#define MAX_FRAMES 127
+#define REMEMBERED (1 << 16)
+
+struct stack {
+	u64 hash, depth;
+	u64 frames[2 * MAX_FRAMES];
+};
+
+BPF_PERCPU_ARRAY(stack_scratch, struct stack, 1);
+BPF_ARRAY(stacks_sent, u64, REMEMBERED);
+BPF_PERF_OUTPUT(stacks);
+
+static u64 send_stack(struct hit *hit, bool kernel)
+{
+	u32 zero = 0;
+	struct stack *stack = stack_scratch.lookup(&zero);
+	s64 size = 0, more;
+
+	if (!stack)
+		return NA;
+	if (kernel)
+		size = bpf_get_stack(hit->ctx, stack->frames, MAX_FRAMES * 8, 0);
+	if (size < 0 || size > MAX_FRAMES * 8)
+		return NA;
+	more = bpf_get_stack(hit->ctx, (char *)stack->frames + size, MAX_FRAMES * 8, BPF_F_USER_STACK);
+	if (more > 0) /* a kernel thread has no user frames */
+		size += more;
+	stack->depth = size / 8ULL;
+
+	/* Read back, so that the verifier forgets which path led here. */
+	u64 depth = ONCE(stack->depth), hash = depth;
+
+	if (!depth || depth > 2 * MAX_FRAMES)
+		return NA;
+#pragma nounroll
+	for (u32 i = 0; i < 2 * MAX_FRAMES && i < ONCE(stack->depth); i++)
+		hash = mix(hash, stack->frames[i]);
+	stack->hash = hash;
+
+	u32 slot = hash % REMEMBERED;
+	u64 *sent = stacks_sent.lookup(&slot);
+
+	if (!sent)
+		return NA;
+	if (*sent != hash && stacks.perf_submit(hit->ctx, stack, 16 + 8 * depth))
+		return NA;
+	*sent = hash;
+	return hash;
+}
+#endif
+
+static void read_stack(struct hit *hit, struct sample *s)
+{
+#if NEED_frames
+	s->frames = send_stack(hit, in_kernel(s->ip));
+#endif
+}

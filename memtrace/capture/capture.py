@@ -1,0 +1,202 @@
+"""A live capture, from its options to its batches."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+
+from memtrace.capture import pagewalk, program
+from memtrace.capture.collector import Collector
+from memtrace.capture.command import Command
+from memtrace.capture.drain import Drain
+from memtrace.capture.events import Events
+from memtrace.capture.lifetime import Lifetime
+from memtrace.capture.limits import Limits
+from memtrace.capture.sideband import Sideband
+from memtrace.capture.state import ECHOES, State
+from memtrace.kernel import cgroups, privilege, tasks
+from memtrace.kernel.bcc import Module
+from memtrace.kernel.topology import online_cpus, read_topology
+from memtrace.model.attr import Attr, Flag
+from memtrace.model.errors import MemtraceError
+from memtrace.model.fields import is_named, sampled_inputs
+from memtrace.model.filter import ops_filter
+from memtrace.model.query import Query, Target
+from memtrace.model.samples import Samples
+from memtrace.model.stream import Batch, Info
+from memtrace.model.topology import Topology
+from memtrace.sources.choose import make_plan
+from memtrace.sources.plan import PAGE_FIELDS, Plan, Sampling
+from memtrace.symbols import procfs
+from memtrace.symbols.namer import Namer
+
+_CTRL_C_GRACE = 0.25  # seconds for a command to act on the signal that stopped us
+
+
+class Capture:
+    """Made in two steps, as what a report asks for can depend on `source`."""
+
+    def __init__(self, target: Target, sampling: Sampling, limits: Limits) -> None:
+        self._target, self._sampling, self._limits = target, sampling, limits
+        self._stack = ExitStack()
+        self._command: Command | None = None
+        self._collector: Collector | None = None
+        self._sideband: Sideband | None = None
+        self._stopped = self._ordered = False
+        self.attrs: list[Attr] = []
+        self.exit_status = 0
+        privilege.require_sampling()
+        tasks.pid_namespace()
+        if offline := target.cpus - set(online_cpus()):
+            raise MemtraceError(f"CPU {min(offline)} is not online; lscpu lists those that are")
+        self.source: str | None = make_plan(sampling, frozenset()).source
+
+    @property
+    def notes(self) -> list[str]:
+        """Warnings for the user."""
+        return self._sideband.notes if self._sideband else []
+
+    def start(self, query: Query) -> Info:
+        """Compile the program, open the events and start sampling."""
+        target = self._target
+        if target.command:
+            self._command = Command(target)  # first, so that it has none of our changed limits
+            self._stack.callback(self._reap, self._command)
+        privilege.allow_many_descriptors()
+        lifetimes = [Lifetime(target.pids, target.tids, self._stack)]
+        if self._command:
+            lifetimes.append(Lifetime((self._command.pid,), (), self._stack))
+            pids = (self._command.pid,) if target.follows_command else target.pids
+            target = replace(target, pids=pids, command=target.command * target.follows_command)
+        cgroup = cgroups.folder(target.cgroup) if target.cgroup else None
+
+        plan, query = self._plan(query)
+        info = Info(plan.source, plan.events, plan.fields, plan.missing, self._topology(query))
+        info.require(query.filter.fields)
+        layout = program.Layout.of(query, plan.fields)
+        entries = self._limits.map_entries
+        module = Module(program.program_text(plan, target, query, layout, info.topology, entries))
+        self._stack.callback(module.close)
+        state = State(module, info.topology, target.cpus)
+        walks = program.walks_pages(plan, program.needed_fields(plan, query, layout))
+        if walks and not pagewalk.prove(module, state.control):
+            info.withdraw(PAGE_FIELDS, pagewalk.NOT_PROVED)
+            info.require(query.filter.fields)
+        if cgroup:
+            fd = os.open(cgroup, os.O_RDONLY)
+            self._stack.callback(os.close, fd)
+            module.store_descriptor("target_cgroup", 0, fd)
+
+        events = Events(plan, module)
+        self._stack.callback(events.close)
+        self._listen(target, query, layout)
+        drain = Drain(module, state, plan, layout, self._limits)
+        self._attach(events, plan, target, state)
+        self._ordered = query.ordered
+        self._collector = Collector(drain, events, self._sideband, lifetimes, plan.samples_all)
+        self._collector.interval = query.interval
+        self._stack.callback(self._collector.close)
+        if not (target.command and program.follows_threads(plan, target)):
+            events.enable()
+        return info
+
+    def _plan(self, query: Query) -> tuple[Plan, Query]:
+        """The source's plan for just the wanted fields, and the query as the kernel runs it."""
+        selection = program.with_cgroup_ids(query.filter)
+        if make_plan(self._sampling, frozenset()).filters_ops:
+            selection &= ops_filter(self._sampling.ops)
+        weight = ("local_weight",) if query.weight else ()
+        names = (*query.fields, *selection.fields, *weight, "event", "time", "period")
+        wanted = sampled_inputs(names)
+        plan = make_plan(self._sampling, wanted)
+        plan = replace(plan, fields=plan.fields & wanted)
+        if program.walks_pages(plan, plan.fields) and (obstacle := pagewalk.obstacle()):
+            missing = plan.missing | dict.fromkeys(PAGE_FIELDS, obstacle)
+            plan = replace(plan, fields=plan.fields - PAGE_FIELDS, missing=missing)
+        return plan, replace(query, filter=selection)
+
+    @staticmethod
+    def _topology(query: Query) -> Topology:
+        wants_nodes = {"node", "cpu_node", "remote"} & {*query.fields, *query.filter.fields}
+        return read_topology() if wants_nodes or query.recording else Topology()
+
+    def _listen(self, target: Target, query: Query, layout: program.Layout) -> None:
+        """Ask for records, if anything needs a name that the kernel's key does not hold."""
+        named = {name for name in query.fields if is_named(name) and name not in layout.key}
+        if named or query.recording:
+            cpus = online_cpus()
+            size = self._limits.ring(16 << 20, len(cpus))
+            command = target.pids[0] if target.command else None
+            mappings = query.recording or named != {"cgroup"}
+            self._sideband = Sideband(cpus, size, command, mappings)
+            self._stack.callback(self._sideband.rings.close)
+            if query.recording:
+                self._sideband.add(procfs.kernel_mappings())
+
+    def _attach(self, events: Events, plan: Plan, target: Target, state: State) -> None:
+        if not program.follows_threads(plan, target):
+            events.on_cpus(target.cpus or online_cpus())
+        elif target.command:
+            events.on_threads(target.pids, Flag.INHERIT | Flag.ENABLE_ON_EXEC)
+        else:
+            attached, state.control[ECHOES] = events.on_families(target.pids)
+            events.on_threads(set(target.tids) - attached)
+        self.attrs = [*events.opened, *([self._sideband.attr] if self._sideband else [])]
+        if self._sideband and not target.command:
+            chosen = bool(target.pids or target.tids)
+            pids = [*tasks.with_descendants(target.pids), *map(tasks.process_of, target.tids)]
+            self._sideband.describe(filter(None, pids) if chosen else tasks.all_pids(), chosen)
+
+    def batches(self) -> Iterator[Batch]:
+        """Release the command, if there is one, and yield until the run ends."""
+        assert self._collector
+        self._collector.stopping |= self._stopped
+        if self._command and not self._stopped:
+            self._command.release()
+        self._collector.start(self._target.duration, self._end_command)
+        return _in_time_order(self._collector) if self._ordered else iter(self._collector)
+
+    def refine(self, batch: Batch, namer: Namer) -> None:
+        """Add the records that the kernel did not send and that `batch` turns out to need."""
+        if self._sideband and len(batch.samples):
+            found = self._sideband.new_cgroups(batch.samples)
+            found += self._sideband.unannounced_mappings(batch.samples, namer.spaces)
+            namer.learn(found)
+            batch.records = sorted(batch.records + found, key=lambda record: record.time)
+
+    def set_interval(self, seconds: float) -> None:
+        """Change the length of intervals, from the current one on."""
+        assert self._collector
+        self._collector.interval = seconds
+
+    def stop(self) -> None:
+        """End the run soon. Safe in a signal handler or another thread, at any stage."""
+        self._stopped = True
+        if self._collector:
+            self._collector.stopping = True
+
+    def _end_command(self) -> None:
+        if self._command:
+            self._command.terminate(_CTRL_C_GRACE if self._stopped else 0)
+
+    def _reap(self, command: Command) -> None:
+        self.exit_status = command.wait()
+
+    def close(self) -> None:
+        """Release everything, and wait for the command."""
+        self._stack.close()
+
+
+def _in_time_order(batches: Collector) -> Iterator[Batch]:
+    """Hold each sample back until no other CPU's ring can bring an earlier one."""
+    held = Samples.empty()
+    for batch in batches:
+        if batch.time:
+            samples = Samples.concatenate([held, batch.samples])
+            samples = samples.take(np.argsort(samples["time"], kind="stable"))
+            ready = int(np.searchsorted(samples["time"], np.uint64(batch.time)))
+            batch.samples, held = samples.take(slice(ready)), samples.take(slice(ready, None))
+        yield batch
+    yield Batch(held)

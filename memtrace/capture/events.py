@@ -1,0 +1,100 @@
+"""Opening a plan's events on threads or CPUs, with the program attached."""
+
+import errno
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from memtrace.kernel import perf_event, tasks
+from memtrace.kernel.bcc import Module
+from memtrace.model.attr import Attr, Flag
+from memtrace.model.errors import MemtraceError
+from memtrace.sources.plan import Plan, Probe
+
+_MAX_SCANS = 8
+_CURES = {
+    errno.EACCES: "run as root, or lower the sysctl kernel.perf_event_paranoid",
+    errno.EMFILE: "each thread takes a few descriptors: raise `ulimit -n`, or use --comm",
+    errno.ENOSPC: "the CPU has four watchpoints, and a debugger may hold some",
+}
+
+
+class Events:
+    """The open events. They start disabled."""
+
+    def __init__(self, plan: Plan, module: Module) -> None:
+        self._plan = plan
+        self._programs = {
+            event: module.load("on_fault_start" if event is None else f"on_event_{event}")
+            for event in {probe.event for probe in plan.probes}
+        }
+        self._helpers: list[int] = []  # group leaders, and the starts of faults
+        self._sampling: list[int] = []
+        self.opened: dict[Attr, None] = {}
+
+    def _open(self, probe: Probe, tid: int, cpu: int, flags: int) -> None:
+        def open_one(attr: Attr, owner: list[int], leader: int = -1) -> int:
+            attr = replace(attr, flags=attr.flags | flags | Flag.DISABLED)
+            self.opened[attr] = None
+            owner.append(perf_event.open_event(attr, tid, cpu, leader))
+            return owner[-1]
+
+        try:
+            leader = open_one(probe.leader, self._helpers) if probe.leader else -1
+            owner = self._helpers if probe.event is None else self._sampling
+            fd = open_one(probe.attr, owner, leader)
+            perf_event.attach_program(fd, self._programs[probe.event])
+        except OSError as error:
+            if error.errno not in (errno.ESRCH, errno.ENODEV):  # the thread or CPU has just gone
+                name = self._plan.events[probe.event or 0].name
+                cure = _CURES.get(error.errno or 0, "`memtrace doctor` says what works here")
+                raise MemtraceError(f"cannot open {name}: {error.strerror}; {cure}") from None
+
+    def on_cpus(self, cpus: Iterable[int]) -> None:
+        """Sample whatever runs on these CPUs."""
+        for cpu in cpus:
+            for probe in self._plan.probes:
+                if probe.cpus is None or cpu in probe.cpus:
+                    self._open(probe, -1, cpu, 0)
+
+    def on_threads(self, tids: Iterable[int], flags: int = 0) -> None:
+        """Sample these threads."""
+        for tid in tids:
+            for probe in self._plan.probes:
+                self._open(probe, tid, -1, flags)
+
+    def on_families(self, pids: Iterable[int]) -> tuple[set[int], bool]:
+        """Sample every thread of these processes and of their descendants, now and to come.
+
+        A thread born meanwhile may or may not have inherited our events, so it gets its own as
+        well, and bpf/event.c counts it once. Returns the threads, and whether there were such.
+        """
+        family = list(pids)
+        attached: set[int] = set()
+        for scan in range(_MAX_SCANS):
+            family = tasks.with_descendants(family)
+            new = [tid for pid in family for tid in tasks.threads(pid) if tid not in attached]
+            if not new:
+                return attached, scan > 1
+            self.on_threads(new, Flag.INHERIT)
+            attached.update(new)
+            time.sleep(0.002)  # a clone that was under way shows up in /proc
+        return attached, True
+
+    def enable(self) -> None:
+        """Start sampling."""
+        for fd in self._helpers + self._sampling:
+            perf_event.set_enabled(fd, True)
+
+    def disable(self) -> int:
+        """Stop sampling, and return how often the events occurred by the kernel's own count."""
+        for fd in self._sampling + self._helpers:
+            perf_event.set_enabled(fd, False)
+        return sum(map(perf_event.read_count, self._sampling))
+
+    def close(self) -> None:
+        """Close them all, which also ends their inherited copies."""
+        for fds in (self._sampling, self._helpers):
+            while fds:
+                os.close(fds.pop())

@@ -1,0 +1,70 @@
+"""Finding the constants of the BPF page walk, and proving it against pagemap."""
+
+import ctypes
+import mmap
+import os
+import platform
+import re
+from pathlib import Path
+
+from memtrace.capture import state
+from memtrace.kernel import perf_event
+from memtrace.kernel.bcc import Module
+from memtrace.kernel.pagemap import physical_address
+from memtrace.kernel.privilege import Capability, has
+from memtrace.kernel.topology import zones
+from memtrace.model.attr import SW_MINOR_FAULTS, TYPE_SOFTWARE, Attr
+from memtrace.model.samples import Column
+
+_GIB = 1 << 30
+NOT_PROVED = "the page walk did not agree with /proc/self/pagemap on this kernel"
+
+
+def obstacle() -> str | None:
+    """Why the walk cannot even be tried here."""
+    if platform.machine() != "x86_64":
+        return "it takes a page walk here, which memtrace has for x86-64 only"
+    if not has(Capability.SYS_ADMIN):
+        return "it takes a page walk here, and proving that against pagemap needs CAP_SYS_ADMIN"
+    return None
+
+
+def _address_mask() -> int:
+    """Above the physical address bits, an entry holds flags, encryption among them."""
+    match = re.search(r"(\d+) bits physical", Path("/proc/cpuinfo").read_text())
+    return (1 << int(match[1] if match else 52)) - mmap.PAGESIZE
+
+
+def _agrees(control: Column, page: mmap.mmap) -> bool:
+    """Fault `page` in afresh, which runs the walk on it, and ask pagemap about it too."""
+    address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+    control[state.PROOF_ADDRESS] = address
+    page.madvise(mmap.MADV_DONTNEED)
+    page[0] = 1
+    return int(control[state.PROOF_RESULT]) == physical_address(os.getpid(), address)
+
+
+def prove(module: Module, control: Column) -> bool:
+    """Leave working constants in `control`; or else return False, with the walk turned off.
+
+    The direct map starts on a 1 GiB boundary, below our page table by less than the highest
+    physical address. No symbol that gives it is reliably there, so we try each candidate.
+    """
+    program = module.load("prove_walk")
+    event = perf_event.open_event(Attr(TYPE_SOFTWARE, config=SW_MINOR_FAULTS, sample_period=1), 0)
+    try:
+        perf_event.attach_program(event, program)
+        pages = [mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) for _ in range(3)]
+        control[state.ADDRESS_MASK] = _address_mask()
+        _agrees(control, pages[0])
+        highest = int(control[state.PROOF_PGD]) // _GIB * _GIB
+        lowest = max(highest - max(end for _, end, _ in zones()), 0)
+        for base in range(highest, lowest - 1, -_GIB):
+            for levels in (4, 5):
+                control[state.DIRECT_MAP], control[state.LEVELS] = base, levels
+                if all(_agrees(control, page) for page in pages):
+                    return True
+    finally:
+        os.close(event)
+    control[state.LEVELS] = 0
+    return False

@@ -1,0 +1,122 @@
+"""The mmap, comm and task records of a live target, from one dummy event on each CPU."""
+
+import struct
+import time
+from collections.abc import Iterable
+
+import numpy as np
+
+from memtrace.kernel import cgroups, perf_event
+from memtrace.kernel.features import counts_lost_records
+from memtrace.kernel.ring import Rings
+from memtrace.model import records
+from memtrace.model.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag, Sample
+from memtrace.model.records import Cgroup, Fork, Mmap, Record, parse_record
+from memtrace.model.samples import NA, Samples
+from memtrace.symbols import procfs
+from memtrace.symbols.spaces import AddressSpaces
+
+_TASKS = Flag.COMM | Flag.COMM_EXEC | Flag.TASK | Flag.CGROUP
+_MAPPINGS = Flag.MMAP | Flag.MMAP2 | Flag.MMAP_DATA
+_FORMAT_LOST = 1 << 4
+_REREAD_SECONDS = 0.5
+_U64 = struct.Struct("=Q")
+
+
+class Sideband:
+    """Follows one command and its descendants; or, with no `command`, listens to every CPU."""
+
+    def __init__(self, cpus: list[int], size: int, command: int | None, mappings: bool) -> None:
+        flags = _TASKS | Flag.SAMPLE_ID_ALL | Flag.USE_CLOCKID | (_MAPPINGS if mappings else 0)
+        if command:
+            flags |= Flag.DISABLED | Flag.INHERIT | Flag.ENABLE_ON_EXEC
+        self.attr = Attr(
+            TYPE_SOFTWARE,
+            config=SW_DUMMY,
+            sample_type=Sample.TIME,
+            read_format=_FORMAT_LOST if counts_lost_records() else 0,
+            flags=flags,
+            clockid=time.CLOCK_MONOTONIC,  # as bpf_ktime_get_ns
+        )
+        self.rings = Rings(self.attr, cpus, size, command or -1)
+        self.notes: list[str] = []
+        self._mappings = mappings
+        self._only: set[int] | None = None
+        self._waiting: list[Record] = []
+        self._lost = 0
+        self._cgroups: set[int] = {NA}
+        self._reread: dict[int, float] = {}
+
+    def _snapshot(self, pid: int, at: int = 0) -> list[Record]:
+        try:
+            return procfs.snapshot(pid, time=at, mappings=self._mappings)
+        except PermissionError:
+            self.notes = ["names are N/A in other users' processes: reading their maps needs CAP_SYS_PTRACE"]
+            return procfs.snapshot(pid, time=at, mappings=False)
+
+    def add(self, known: list[Record]) -> None:
+        """Pass on records that come from elsewhere."""
+        self._waiting += known
+
+    def describe(self, pids: Iterable[int], only: bool) -> None:
+        """Add what /proc says of running processes; with `only`, ignore all others from now."""
+        pids = set(pids)
+        self._only = pids if only else None
+        for pid in pids:
+            self.add(self._snapshot(pid))
+
+    def _is_wanted(self, record: Record) -> bool:
+        if isinstance(record, Cgroup) or record.pid == records.KERNEL_PID:
+            return True
+        if self._only is None:
+            return record.pid != 0  # which is outside our pid namespace
+        if isinstance(record, Fork) and record.pid != record.ppid:
+            (self._only.add if record.ppid in self._only else self._only.discard)(record.pid)
+        return record.pid in self._only
+
+    def read(self) -> list[Record]:
+        """The records up to now, in time order."""
+        # A newer one waits for the next call: its cause may be in a ring that was just read.
+        now = time.monotonic_ns()
+        for kind, misc, body in self.rings.records():
+            if kind == records.LOST:
+                self._lost += _U64.unpack_from(body, 8)[0]
+            elif record := parse_record(kind, misc, body, _U64.unpack(body[-8:])[0]):
+                self._waiting.append(record)
+        self._waiting.sort(key=lambda record: record.time)
+        ready = [record for record in self._waiting if record.time <= now]
+        del self._waiting[: len(ready)]
+        return [record for record in ready if self._is_wanted(record)]
+
+    def lost(self) -> int:
+        """Records that found no room. A LOST record only tells once there is room again."""
+        if self.attr.read_format:
+            return sum(perf_event.read_lost(ring.fd) for ring in self.rings.by_cpu.values())
+        return self._lost
+
+    def new_cgroups(self, samples: Samples) -> list[Record]:
+        """The paths of cgroups that `samples` are the first to mention."""
+        ids = set(np.unique(samples["cgroup_id"]).tolist()) - self._cgroups
+        paths = cgroups.paths_by_id() if ids else {}
+        self._cgroups |= ids
+        return [Cgroup(0, number, paths[number]) for number in ids if number in paths]
+
+    def unannounced_mappings(self, samples: Samples, spaces: AddressSpaces) -> list[Record]:
+        """Look in /proc for mappings that `samples` hit but no record told of: mremap has none."""
+        now = time.monotonic()
+        self._reread = {pid: at for pid, at in self._reread.items() if at > now - _REREAD_SECONDS}
+        column = next((name for name in ("small_page", "addr", "ip") if name in samples), None)
+        if not (column and self._mappings and "pid" in samples and "time" in samples):
+            return []
+        strays = samples.take(spaces.uncovered(samples, column) & (samples[column] >> 63 == 0))
+        found: list[Record] = []
+        for pid in set(np.unique(strays["pid"]).tolist()) - self._reread.keys():
+            self._reread[pid] = now
+            own = strays.take(strays["pid"] == pid)
+            addresses = np.sort(own[column])
+            for record in self._snapshot(pid, int(own["time"].min())):
+                if isinstance(record, Mmap):
+                    bounds = np.array([record.start, record.start + record.length], np.uint64)
+                    if np.ptp(np.searchsorted(addresses, bounds)):
+                        found.append(record)
+        return sorted(found, key=lambda record: record.time)

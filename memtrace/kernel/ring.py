@@ -1,0 +1,118 @@
+"""Perf buffers: one mapped ring for each CPU, read in bulk."""
+
+import mmap
+import os
+import select
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from memtrace.kernel.perf_event import open_event
+from memtrace.model import records
+from memtrace.model.attr import SW_BPF_OUTPUT, TYPE_SOFTWARE, Attr, Flag, Sample
+from memtrace.model.errors import MemtraceError
+from memtrace.model.samples import Column
+
+BPF_OUTPUT = Attr(TYPE_SOFTWARE, config=SW_BPF_OUTPUT, sample_period=1, sample_type=Sample.RAW)
+_HEADER = struct.Struct("=IHH")
+_HEAD, _TAIL = 128, 129  # words of the control page
+_RAW_START = 12  # a BPF_OUTPUT sample's payload follows the header and a 32-bit length
+
+
+class Ring:
+    """The buffer of one event."""
+
+    def __init__(self, attr: Attr, tid: int, cpu: int, size: int) -> None:
+        attr = replace(attr, flags=attr.flags | Flag.WATERMARK, wakeup_events=size // 4)
+        self.fd = open_event(attr, tid, cpu)
+        try:
+            self._map = mmap.mmap(self.fd, mmap.PAGESIZE + size)
+        except OSError:
+            os.close(self.fd)
+            raise
+        self._size = size
+        self._control = memoryview(self._map).cast("Q")  # whole-word loads and stores
+
+    def read(self) -> bytes:
+        """Take every whole record that is waiting."""
+        head, tail = self._control[_HEAD], self._control[_TAIL]
+        if head == tail:
+            return b""
+        start = mmap.PAGESIZE + tail % self._size
+        data = self._map[start : start + head - tail]
+        data += self._map[mmap.PAGESIZE : mmap.PAGESIZE + head - tail - len(data)]
+        self._control[_TAIL] = head
+        return data
+
+    def close(self) -> None:
+        """Unmap it and close its event."""
+        self._control.release()
+        self._map.close()
+        os.close(self.fd)
+
+
+class Rings:
+    """A ring on each of some CPUs, as near to `size` bytes each as we may lock."""
+
+    def __init__(self, attr: Attr, cpus: Iterable[int], size: int, tid: int = -1) -> None:
+        self.by_cpu: dict[int, Ring] = {}
+        size = max(1 << size.bit_length() - 1, mmap.PAGESIZE)
+        while not self._open(attr, cpus, size, tid):
+            # Take a quarter, so that the rings that are opened next find room too.
+            size //= 4
+            if size < mmap.PAGESIZE:
+                raise MemtraceError("cannot lock a perf buffer; raise `ulimit -l` or CAP_IPC_LOCK")
+
+    def _open(self, attr: Attr, cpus: Iterable[int], size: int, tid: int) -> bool:
+        try:
+            for cpu in cpus:
+                self.by_cpu[cpu] = Ring(attr, tid, cpu, size)
+        except OSError as error:
+            self.close()
+            if isinstance(error, PermissionError):
+                return False
+            raise
+        return True
+
+    def wake(self, poller: select.poll) -> None:
+        """Let `poller` return when a ring is a quarter full."""
+        for ring in self.by_cpu.values():
+            poller.register(ring.fd, select.POLLIN)
+
+    def records(self) -> Iterator[tuple[int, int, bytes]]:
+        """The type, misc and body of each waiting record."""
+        for ring in self.by_cpu.values():
+            data, at = ring.read(), 0
+            while at < len(data):
+                kind, misc, size = _HEADER.unpack_from(data, at)
+                yield kind, misc, data[at + _HEADER.size : at + size]
+                at += size
+
+    def payloads(self) -> Iterator[bytes]:
+        """What BPF programs sent, one message at a time, with up to 7 bytes of padding."""
+        start = _RAW_START - _HEADER.size
+        return (body[start:] for kind, _, body in self.records() if kind == records.SAMPLE)
+
+    def rows(self, words: int) -> Column:
+        """What BPF programs sent, where each message is `words` 64-bit words, as a 2-D array."""
+        size = 8 * words + 16
+        runs = [np.empty((0, words), np.uint64)]
+        for ring in self.by_cpu.values():
+            data, at = ring.read(), 0
+            while at < len(data):
+                kind, _, length = _HEADER.unpack_from(data, at)
+                if kind == records.SAMPLE:  # then so are those after it, up to a LOST record
+                    kinds = np.ndarray((len(data) - at) // size, np.uint32, data, at, (size,))
+                    count = int(np.argmax(kinds != kind)) or len(kinds)
+                    shape, strides = (count, words), (size, 8)
+                    runs.append(np.ndarray(shape, np.uint64, data, at + _RAW_START, strides))
+                    length = count * size
+                at += length
+        return np.concatenate(runs)
+
+    def close(self) -> None:
+        """Close every ring."""
+        while self.by_cpu:
+            self.by_cpu.popitem()[1].close()

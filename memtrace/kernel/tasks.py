@@ -1,0 +1,58 @@
+"""Processes and threads, as /proc lists them."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from memtrace.model.errors import MemtraceError
+
+_INITIAL_PID_NAMESPACE = 0xEFFFFFFC
+
+
+def pid_namespace() -> int:
+    """The inode number of our pid namespace; 0 if it is the initial one."""
+    if not os.path.exists("/proc/self") or os.readlink("/proc/self") != str(os.getpid()):
+        raise MemtraceError(
+            "/proc does not belong to this pid namespace; mount its own (unshare --mount-proc)"
+        )
+    inode = os.stat("/proc/self/ns/pid").st_ino
+    return 0 if inode == _INITIAL_PID_NAMESPACE else inode
+
+
+def all_pids() -> list[int]:
+    """Every process that we can see."""
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def threads(pid: int) -> list[int]:
+    """The threads of a process; none if it is gone."""
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def _status_number(tid: int, name: bytes) -> int | None:
+    try:
+        status = Path(f"/proc/{tid}/status").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return int(re.findall(rb"^%s:\s*(\d+)" % name, status, re.M)[0])
+
+
+def process_of(tid: int) -> int | None:
+    """The process that a thread belongs to; None if there is no such thread."""
+    return _status_number(tid, b"Tgid")
+
+
+def with_descendants(pids: Iterable[int]) -> list[int]:
+    """`pids` and their descendants, parents first; but not us, if we are one of those."""
+    children: dict[int | None, list[int]] = {}
+    for pid in all_pids():
+        if pid != os.getpid():
+            children.setdefault(_status_number(pid, b"PPid"), []).append(pid)
+    family = list(pids)
+    for pid in family:
+        family += children.pop(pid, [])
+    return list(dict.fromkeys(family))
