@@ -4,7 +4,8 @@
 #define SAMPLE_WEIGHTS (1 << 14 | 1 << 24)
 #define SAMPLE_DATA_SRC (1 << 15)
 #define SAMPLE_TRANSACTION (1 << 17)
-#define OP_LOAD_OR_STORE 6
+#define OP_LOAD 2
+#define OP_STORE 4
 
 static enum tally read_access(struct hit *hit, struct sample *s)
 {
@@ -18,8 +19,10 @@ static enum tally read_access(struct hit *hit, struct sample *s)
 	if (valid & SAMPLE_DATA_SRC)
 		s->data_src = peek(hit->data + OFFSET(perf_sample_data, data_src));
 #if ONLY_OPS
-	if (s->data_src == NA || !(s->data_src & OP_LOAD_OR_STORE))
+	if (s->data_src == NA || !(s->data_src & (OP_LOAD | OP_STORE)))
 		return NOT_MEMORY;
+	if (!(s->data_src & ONLY_OPS))
+		return FILTERED;
 #endif
 #if ONLY_USER
 	if (in_kernel(s->ip))
@@ -37,6 +40,10 @@ static enum tally read_access(struct hit *hit, struct sample *s)
 		s->ins_lat = known((u16)(weight >> 32));
 		s->retire_lat = known(weight >> 48);
 	}
+#if LOAD_LATENCY_OVER /* --ldlat, where the PMU has no threshold of its own */
+	if (s->data_src & OP_LOAD && (s->local_weight == NA || s->local_weight <= LOAD_LATENCY_OVER))
+		return FILTERED;
+#endif
 #if NEED_txn
 	if (valid & SAMPLE_TRANSACTION)
 		s->txn = peek(hit->data + OFFSET(perf_sample_data, txn));

@@ -1,0 +1,222 @@
+"""Loads and stores as the CPU samples them: Intel PEBS, AMD IBS and POWER, all from sysfs."""
+
+from dataclasses import dataclass, replace
+
+from memtrace.kernel import features
+from memtrace.kernel.pmu import Pmu, all_pmus, parse_number
+from memtrace.model.attr import PRECISE_SHIFT, Attr, Flag
+from memtrace.model.datasrc import LOAD, STORE
+from memtrace.model.errors import UsageError, unknown_name
+from memtrace.model.fields import sample_type
+from memtrace.model.stream import Event
+from memtrace.sources.plan import PAGE_FIELDS, TASK_FIELDS, Plan, Probe, Sampling, Unavailable
+from memtrace.sources.spelling import Spelled, parse_events
+
+DEFAULT_FREQ, DEFAULT_LDLAT = 4000, 30  # as in perf mem
+_LOWEST_LDLAT = 3
+_PRECISE = 2  # 3 would tie loads to a counter that Sapphire Rapids and Alder Lake deny them
+_IBS, _AUX = "ibs_op", "mem-loads-aux"
+_IBS_LDLAT, _IBS_LOWEST_PERIOD = range(128, 2049), 0x90
+_EVENT_OF = {"load": "mem-loads", "store": "mem-stores"}
+_OPS_OF = {
+    **dict.fromkeys(("mem-loads", "ldlat-loads"), ("load",)),
+    **dict.fromkeys(("mem-stores", "ldlat-stores"), ("store",)),
+    "mem-ldst": ("load", "store"),
+}
+_ACCESS_FIELDS = frozenset({"addr", "data_src", "local_weight", "txn"})
+# A driver leaves garbage in the parts of the weight that its CPU does not measure.
+_LATENCIES = ("ins_lat", "retire_lat")
+_LATENCY_COUNTS = {
+    **dict.fromkeys(("", "nehalem", "westmere", "sandybridge", "ivybridge", "haswell"), 0),
+    **dict.fromkeys(("broadwell", "skylake", "icelake", "power8", "power9"), 0),
+    **dict.fromkeys(("sapphire_rapids", "alderlake_hybrid", "gracemont"), 1),
+}
+_CURE = "use -e timer or -e faults"
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """An event on one PMU, before it is an attr."""
+
+    name: str
+    pmu: Pmu
+    terms: dict[str, int]
+    sampling: Sampling  # the options, as the event's own terms and modifiers changed them
+    precise: int = _PRECISE
+
+
+def _why_absent(pmus: dict[str, Pmu], ops: frozenset[str]) -> str:
+    cores = [pmu for name, pmu in pmus.items() if name.startswith(("cpu", "armv"))]
+    if any(name.startswith("arm_spe") for name in pmus):
+        return (
+            "this CPU samples memory with Arm SPE, whose records go to a trace buffer that BPF "
+            "never sees; use perf mem for SPE, or -e faults"
+        )
+    if not cores:
+        return (
+            "no PMU is visible here, as in most virtual machines; run on bare metal or in a guest "
+            f"that is given PEBS, or {_CURE}"
+        )
+    if any(pmu.max_precise and "mem-loads" in pmu.events for pmu in cores) and "load" not in ops:
+        return "this CPU can sample loads but not stores; use -t load, or -e timer"
+    return (
+        "the PMU here has no memory sampling (PEBS, IBS): a hypervisor or the firmware hides it, "
+        f"or the CPU is newer than the kernel; run on bare metal with a recent kernel, or {_CURE}"
+    )
+
+
+def _standard(pmus: dict[str, Pmu], sampling: Sampling) -> list[_Choice]:
+    """The events that perf mem would pick."""
+    if _IBS in pmus:
+        return [_Choice(f"{_IBS}//", pmus[_IBS], {}, sampling)]
+    choices = []
+    for op in sorted(sampling.ops):
+        event = _EVENT_OF[op]
+        for pmu in pmus.values():
+            if event not in pmu.events or pmu.max_precise == 0 or pmu.cpus == frozenset():
+                continue
+            terms, name = pmu.event(event), event
+            if "ldlat" in terms:
+                ldlat = DEFAULT_LDLAT if sampling.ldlat is None else sampling.ldlat
+                terms["ldlat"] = max(ldlat, _LOWEST_LDLAT)
+                name += f",ldlat={terms['ldlat']}"
+            choices.append(_Choice(f"{pmu.name}/{name}/", pmu, terms, sampling))
+    if not choices:
+        raise Unavailable(_why_absent(pmus, sampling.ops))
+    return choices
+
+
+def _spelled_out(pmus: dict[str, Pmu], event: Spelled, sampling: Sampling) -> _Choice:
+    assert event.pmu
+    if event.pmu.startswith("arm_spe") or event.pmu not in pmus:
+        _standard(pmus, sampling)  # raises if there is a deeper reason
+        raise Unavailable(unknown_name("PMU", event.pmu, pmus))
+    pmu, name = pmus[event.pmu], event.text
+    named: dict[str, int] = {}
+    given: dict[str, int] = {}
+    for term, text in event.terms:
+        if term == "name" and text:
+            name = text
+        elif text is None and term in pmu.events:
+            named |= pmu.event(term)
+        elif text is None and term in _EVENT_OF.values():
+            _standard(pmus, replace(sampling, ops=frozenset(_OPS_OF[term])))
+            raise Unavailable(f"{pmu.name} has no {term}; -e hardware picks this CPU's events")
+        else:
+            given[term] = 1 if text is None else parse_number(term, text)
+    if "ldlat" in named and sampling.ldlat is not None:
+        named["ldlat"] = max(sampling.ldlat, _LOWEST_LDLAT)
+    if "period" in given or "freq" in given:
+        sampling = replace(sampling, period=given.pop("period", None), freq=given.pop("freq", None))
+        if bool(sampling.period) == bool(sampling.freq):
+            raise UsageError(f"{event.text!r} must have one of period and freq, above 0")
+    # The alias comes first, whatever the order, so that a term given beside it replaces its own.
+    terms = {term: value for term, value in named.items() if term not in given} | given
+    return _Choice(name, pmu, terms, sampling)
+
+
+def _choices(pmus: dict[str, Pmu], sampling: Sampling) -> list[_Choice]:
+    if sampling.event in ("auto", "hardware"):
+        return _standard(pmus, sampling)
+    choices: list[_Choice] = []
+    for event in parse_events(sampling.event):
+        if (_AUX, None) in event.terms:
+            continue  # it is added wherever it is needed
+        own = sampling
+        if {"u", "k"} & {*event.modifiers}:
+            own = replace(own, user="u" in event.modifiers, kernel="k" in event.modifiers)
+        if event.pmu:
+            found = [_spelled_out(pmus, event, own)]
+        elif (name := event.terms[0][0]) in _OPS_OF:
+            if not (ops := sampling.ops & {*_OPS_OF[name]}):
+                raise UsageError(f"-t leaves out all that {name} samples; drop -t")
+            found = _standard(pmus, replace(own, ops=ops))
+        else:
+            raise UsageError(unknown_name("hardware event", name, (*_OPS_OF, "PMU/terms/")))
+        for choice in found:
+            choice = replace(choice, precise=event.modifiers.count("p") or _PRECISE)
+            choices += [] if choice in choices else [choice]
+    if not choices:
+        raise UsageError(f"{sampling.event!r} samples nothing; try -e hardware")
+    if len(choices) > 1 and any(choice.pmu.name == _IBS for choice in choices):
+        raise UsageError("a CPU runs one IBS event at a time; -e hardware gives loads and stores")
+    if len({choice.name for choice in choices}) < len(choices):
+        raise UsageError(f"two events of {sampling.event!r} have one name; add name= terms")
+    return choices
+
+
+def _attr(choice: _Choice, fields: frozenset[str]) -> Attr:
+    config, config1, config2 = choice.pmu.encode(choice.terms)
+    return Attr(
+        choice.pmu.type,
+        config=config,
+        config1=config1,
+        config2=config2,
+        sample_period=choice.sampling.period or choice.sampling.freq or DEFAULT_FREQ,
+        sample_type=sample_type(fields),
+        flags=0 if choice.sampling.period else Flag.FREQ,
+        wakeup_events=1,  # turns off large PEBS, whose batches go round the BPF program
+    )
+
+
+def _core_probe(index: int, choice: _Choice, fields: frozenset[str]) -> Probe:
+    pmu, attr = choice.pmu, _attr(choice, fields)
+    exclusions = choice.sampling.exclusions | (Flag.EXCLUDE_GUEST if "cpu" in pmu.name else 0)
+    precise = min(choice.precise, pmu.max_precise or 0)
+    attr = replace(attr, flags=attr.flags | exclusions | precise << PRECISE_SHIFT)
+    leader = None
+    if _AUX in pmu.events and attr.config & 0xFFFF == pmu.encode(pmu.event("mem-loads"))[0]:
+        leader = Attr(pmu.type, config=pmu.encode(pmu.event(_AUX))[0], flags=exclusions)
+    return Probe(attr, index, pmu.cpus, leader)
+
+
+def _ibs_probe(choice: _Choice, fields: frozenset[str]) -> Probe:
+    sampling = choice.sampling
+    if not features.flags_sample_fields():  # which came in the same release as IBS's addresses
+        raise Unavailable(f"IBS gives data addresses only from Linux 6.1; upgrade, or {_CURE}")
+    if sampling.period and sampling.period < _IBS_LOWEST_PERIOD:
+        raise UsageError(f"IBS needs a period of at least {_IBS_LOWEST_PERIOD}")
+    terms = choice.terms
+    # Zen 5 can drop fast loads by itself, but then it drops all stores too.
+    if sampling.ldlat in _IBS_LDLAT and sampling.ops == {"load"} and "ldlat" in choice.pmu.terms:
+        terms = {"ldlat": sampling.ldlat or 0} | terms
+    rounded = replace(sampling, period=sampling.period and sampling.period & ~15)
+    return Probe(_attr(replace(choice, terms=terms, sampling=rounded), fields | {"data_src"}), 0)
+
+
+def _ibs_defines(sampling: Sampling) -> dict[str, int]:
+    """IBS tags every kind of op and takes no exclude bit, so BPF does the choosing."""
+    ops = sum({"load": LOAD, "store": STORE}[op] for op in sampling.ops)
+    return {"ONLY_OPS": ops, "ONLY_USER": not sampling.kernel, "ONLY_KERNEL": not sampling.user}
+
+
+def plan(sampling: Sampling, wanted: frozenset[str]) -> Plan:
+    """An event for loads and one for stores on each kind of core; or IBS's one for both."""
+    if sampling.ldlat is not None and "load" not in sampling.ops:
+        raise UsageError("--ldlat is for loads; with -t store, use --filter 'weight > N'")
+    choices = _choices(all_pmus(), sampling)
+    count = min(_LATENCY_COUNTS.get(choice.pmu.generation, 2) for choice in choices)
+    given = _ACCESS_FIELDS | PAGE_FIELDS | {*_LATENCIES[:count]}
+    fields = wanted & (given | {"frames"})  # BPF gets a precise event's stack from CALLCHAIN only
+    if fields & {"phys_addr", "page_size"}:
+        fields |= {"addr"}  # IBS and the page walk both start from it
+    defines: dict[str, int] = {}
+    if sampling.ldlat and not any("ldlat" in choice.terms for choice in choices):
+        defines["LOAD_LATENCY_OVER"] = sampling.ldlat
+        fields |= {"data_src", "local_weight"}
+
+    if choices[0].pmu.name == _IBS:
+        probes = [_ibs_probe(choices[0], fields)]
+        defines |= _ibs_defines(choices[0].sampling)
+    else:
+        probes = [_core_probe(index, choice, fields) for index, choice in enumerate(choices)]
+    unit = "cycles" if wanted & given & {"local_weight", *_LATENCIES} else None
+    return Plan(
+        "hardware",
+        [Event(c.name, unit, probe.attr) for c, probe in zip(choices, probes, strict=True)],
+        probes,
+        TASK_FIELDS | given,
+        dict.fromkeys(_LATENCIES[count:], "this CPU does not measure it"),
+        defines,
+        filters_ops="/" in sampling.event and len(sampling.ops) == 1,
+    )
