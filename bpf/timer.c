@@ -1,0 +1,188 @@
+/* The timer source: the data address comes from the interrupted code and its registers.
+ *
+ * Python decodes code, and leaves recipes here under a hash of the code's bytes, so a recipe
+ * cannot be applied to any other code. sources/recipe.py gives the constants, and mirrors
+ * follow(); capture/deferred.py takes the samples that find no recipe.
+ */
+
+#define CODE_WINDOW (CODE_BLOCK + 2 * CODE_MARGIN)
+#define USER_64_CS 0x33
+
+struct step {
+	u8 operation, reg;
+	s16 scale;
+	s32 constant;
+};
+
+struct recipe {
+	u32 situations; /* those that it is for, a bit each */
+	s16 distance;
+	u8 kind, attribution;
+	struct step steps[MAX_STEPS];
+};
+
+struct slot {
+	u64 key;
+	u64 recipe[1 + MAX_STEPS];
+};
+
+/* All that is known of an interrupt. It goes up whole when there is no recipe. */
+struct scene {
+	struct sample sample;
+	u64 key, situation;
+	u64 regs[REGISTERS];
+	u64 pages[REG_FS][2]; /* the physical address and page size at each register */
+	u64 code[CODE_WINDOW / 8];
+	struct recipe recipe; /* a private copy, and not sent */
+};
+
+SHARED_ARRAY(recipes, struct slot, RECIPE_SLOTS);
+BPF_PERCPU_ARRAY(scenes, struct scene, 1);
+BPF_PERF_OUTPUT(deferred);
+
+static void read_registers(void *ctx, struct scene *scene)
+{
+	u64 thread = bpf_get_current_task() + OFFSET(task_struct, thread);
+
+#pragma unroll
+	for (int i = 0; i < REG_FS; i++)
+		scene->regs[i] = *(volatile u64 *)((char *)ctx + 8 * i);
+	scene->regs[REG_FS] = peek(thread + OFFSET(thread_struct, fsbase));
+	scene->regs[REG_GS] = peek(thread + OFFSET(thread_struct, gsbase));
+
+	u64 flags = scene->regs[REG_FLAGS];
+
+	/* Carry, zero and sign, overflow, and a coin. */
+	scene->situation = flags & 1 | flags >> 5 & 6 | flags >> 8 & 8 | bpf_get_prandom_u32() & 16;
+}
+
+static void read_code(struct scene *scene, u64 ip)
+{
+	char *from = (char *)(ip - ip % CODE_BLOCK - CODE_MARGIN), *to = (char *)scene->code;
+	u64 hash = 0;
+
+	/* A margin may lie on an absent page. A read that fails leaves zeros. */
+	if (bpf_probe_read_user(to, CODE_WINDOW, from)) {
+#pragma unroll
+		for (int at = 0; at < CODE_WINDOW; at += CODE_BLOCK)
+			bpf_probe_read_user(to + at, CODE_BLOCK, from + at);
+	}
+#pragma nounroll
+	for (int i = 0; i < CODE_WINDOW / 8; i++)
+		hash = mix(hash, scene->code[i]);
+	scene->key = hash - hash % CODE_BLOCK + ip % CODE_BLOCK;
+}
+
+static bool find_recipe(struct scene *scene)
+{
+	u64 key = scene->key;
+
+#pragma nounroll
+	for (u32 way = 0; way < RECIPE_WAYS; way++) {
+		u32 at = (key * 0x9e3779b97f4a7c15ULL >> 32) % (RECIPE_SLOTS - RECIPE_WAYS) + way;
+		struct slot *slot = recipes.lookup(&at);
+
+		if (!slot || ONCE(slot->key) != key)
+			continue;
+#pragma unroll
+		for (int i = 0; i <= MAX_STEPS; i++)
+			((volatile u64 *)&scene->recipe)[i] = ONCE(slot->recipe[i]);
+		/* Python clears the key before it rewrites a slot. */
+		if (ONCE(slot->key) == key && ONCE(scene->recipe.situations) >> scene->situation & 1)
+			return true;
+	}
+	return false;
+}
+
+static u64 follow(struct scene *scene)
+{
+	u64 address = 0;
+
+#pragma nounroll
+	for (int i = 0; i < MAX_STEPS; i++) {
+		struct step *step = &scene->recipe.steps[i];
+		u64 reg = ONCE(step->reg), operation = ONCE(step->operation), loaded;
+
+		if (operation == STEP_END || reg >= REGISTERS)
+			break;
+
+		u64 operand = scene->regs[reg] * step->scale + step->constant, bits = operand & 63;
+
+		if (operation == STEP_ADD)
+			address += operand;
+		else if (operation == STEP_MUL)
+			address *= operand;
+		else if (operation == STEP_AND)
+			address &= operand;
+		else if (operation == STEP_OR)
+			address |= operand;
+		else if (operation == STEP_XOR)
+			address ^= operand;
+		else if (operation == STEP_SHR)
+			address >>= bits;
+		else if (operation == STEP_ZERO_EXTEND)
+			address = address << bits >> bits;
+		else if (operation == STEP_SIGN_EXTEND)
+			address = (s64)(address << bits) >> bits;
+		else if (bpf_probe_read_user(&loaded, sizeof(loaded), (void *)address))
+			return NA;
+		else
+			address = loaded;
+	}
+	return address >= LOWEST_ADDRESS && address < HIGHEST_ADDRESS ? address : NA;
+}
+
+static enum tally defer(struct hit *hit, struct sample *s, struct scene *scene)
+{
+	/* Page tables may have changed by the time Python knows the address. But most addresses
+	 * are on the page that some register points to, and those can be walked now. */
+#if NEED_phys_addr || NEED_page_size
+#pragma nounroll
+	for (int i = 0; i < REG_FS; i++) {
+		struct page_info page = walk(hit->control, scene->regs[i]);
+
+		scene->pages[i][0] = page.phys_addr;
+		scene->pages[i][1] = page.size;
+	}
+#endif
+#if NEED_code_page_size
+	s->code_page_size = walk(hit->control, s->ip).size;
+#endif
+	read_stack(hit, s);
+	__builtin_memcpy(&scene->sample, s, sizeof(*s));
+	if (deferred.perf_submit(hit->ctx, scene, sizeof(*scene) - sizeof(scene->recipe)))
+		return RING_FULL;
+	return DEFERRED;
+}
+
+static enum tally read_access(struct hit *hit, struct sample *s)
+{
+	u32 zero = 0;
+	struct scene *scene = scenes.lookup(&zero);
+
+#if EVENTS_PER_CPU
+	/* Decoding our own samples would make more of them. */
+	if (id_of(leader_of(bpf_get_current_task())) == OWN_PID)
+		return FILTERED;
+#endif
+	/* This also keeps us from reading user memory on top of kernel code, which can deadlock
+	 * before commit d319f344561d. */
+	if (!scene || (u16)CONTEXT(hit->ctx, 8 * REG_CS) != USER_64_CS)
+		return NOT_MEMORY;
+
+	s->local_weight = s->period;
+	read_registers(hit->ctx, scene);
+	read_code(scene, s->ip);
+	if (!find_recipe(scene))
+		return defer(hit, s, scene);
+
+	u64 kind = scene->recipe.kind;
+
+	if (!kind)
+		return NOT_MEMORY;
+	s->ip += scene->recipe.distance;
+	s->data_src = BARE_DATA_SRC | kind & ~KIND_LOCKED | kind / KIND_LOCKED << 25;
+	s->addr = follow(scene);
+	s->attribution_code = s->addr == NA ? ATTRIBUTION_UNKNOWN : scene->recipe.attribution;
+	return COUNTED;
+}
