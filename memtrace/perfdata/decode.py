@@ -1,0 +1,127 @@
+"""Columns from the samples of a block, for any sample_type."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from memtrace.model.attr import Attr, Sample
+from memtrace.model.samples import NA, Column, Index, constant
+from memtrace.perfdata.format import SAMPLE_ORDER, Damaged
+from memtrace.perfdata.framing import Block
+from memtrace.perfdata.stacks import Stacks
+
+_WORDS = {Sample.IP: "ip", Sample.TIME: "time", Sample.PERIOD: "period"}
+_WORDS |= {Sample.ID: "id", Sample.IDENTIFIER: "id", Sample.TRANSACTION: "txn"}
+# Every spelling of "not available" in data_src is N/A in all its parts, so it stays as it is.
+_WORDS |= {Sample.DATA_SRC: "data_src"}
+_ZERO_IS_UNKNOWN = {
+    Sample.ADDR: "addr",
+    Sample.WEIGHT: "local_weight",
+    Sample.PHYS_ADDR: "phys_addr",
+    Sample.CGROUP: "cgroup_id",
+    Sample.DATA_PAGE_SIZE: "page_size",
+    Sample.CODE_PAGE_SIZE: "code_page_size",
+}
+WEIGHT_PARTS = {"local_weight": (0, 32), "ins_lat": (32, 16), "retire_lat": (48, 16)}
+_HALVES = {Sample.TID: ("pid", "tid"), Sample.CPU: ("cpu", "attribution_code")}
+_READ_TIMES, _READ_PER_VALUE, _READ_GROUP = 0b11, 0b10100, 0b1000
+_BRANCH_HW_INDEX, _BRANCH_COUNTERS = 1 << 17, 1 << 19
+_NO_ID = 0xFFFFFFFF
+
+
+def _unless(column: Column, unknown: int) -> Column:
+    column[column == unknown] = NA
+    return column
+
+
+class _Cursor:
+    """The same place in many samples."""
+
+    def __init__(self, block: Block, starts: Index) -> None:
+        self.block, self._starts, self._offset = block, starts, 1
+
+    @property
+    def places(self) -> Index:
+        return self._starts + self._offset
+
+    def word(self) -> Column:
+        """The word here. One past a sample's end is garbage, which `decode` finds out later."""
+        words = self.block.words
+        return words[min(self._offset, len(words) - 1) :].take(self._starts, mode="clip")
+
+    def count(self) -> Index:
+        """The word here, as a number of things that must fit in a record."""
+        return np.minimum(self.word(), 1 << 16).astype(np.intp)
+
+    def skip(self, words: Index | int) -> None:
+        if isinstance(words, int):
+            self._offset += words
+        else:
+            self._starts = self._starts + words
+
+
+def _length(part: Sample, attr: Attr, cursor: _Cursor) -> Index | int:
+    """The words that a part takes."""
+    if part == Sample.READ:
+        times = (attr.read_format & _READ_TIMES).bit_count()
+        value = 1 + (attr.read_format & _READ_PER_VALUE).bit_count()
+        if attr.read_format & _READ_GROUP:
+            return 1 + times + value * cursor.count()
+        return times + value
+    if part == Sample.CALLCHAIN:
+        return 1 + cursor.count()
+    if part == Sample.RAW:
+        return (cursor.block.halves(cursor.word())[0].astype(np.intp) + 4 + 7) // 8
+    if part == Sample.BRANCH_STACK:
+        entry = 4 if attr.branch_sample_type & _BRANCH_COUNTERS else 3
+        return 1 + bool(attr.branch_sample_type & _BRANCH_HW_INDEX) + entry * cursor.count()
+    if part in (Sample.REGS_USER, Sample.REGS_INTR):
+        mask = attr.sample_regs_user if part == Sample.REGS_USER else attr.sample_regs_intr
+        return 1 + mask.bit_count() * np.minimum(cursor.count(), 1)
+    if part == Sample.STACK_USER:
+        size = cursor.count()
+        return 1 + size // 8 + np.minimum(size, 1)
+    if part == Sample.AUX:
+        return 1 + cursor.count() // 8
+    return 1
+
+
+def _columns(part: Sample, cursor: _Cursor, wanted: frozenset[str]) -> Iterator[tuple[str, Column]]:
+    if _WORDS.get(part) in wanted:
+        yield _WORDS[part], cursor.word()
+    elif _ZERO_IS_UNKNOWN.get(part) in wanted:
+        yield _ZERO_IS_UNKNOWN[part], _unless(cursor.word(), 0)
+    elif wanted.intersection(_HALVES.get(part, ())):
+        for name, half in zip(_HALVES[part], cursor.block.halves(cursor.word()), strict=True):
+            if name in wanted:
+                yield name, _unless(half, 0 if name == "attribution_code" else _NO_ID)
+    elif part == Sample.WEIGHT_STRUCT:
+        for name in wanted.intersection(WEIGHT_PARTS):
+            shift, width = WEIGHT_PARTS[name]
+            yield name, _unless(cursor.word() >> shift & (1 << width) - 1, 0)
+
+
+def decode(
+    block: Block, rows: Index | slice, attr: Attr, wanted: frozenset[str], stacks: Stacks
+) -> dict[str, Column]:
+    """Those of the `wanted` fields that the samples at `rows`, all laid out by `attr`, have."""
+    starts = block.starts[rows]
+    cursor = _Cursor(block, starts)
+    columns: dict[str, Column] = {}
+    chains = None
+    for part in SAMPLE_ORDER:
+        if attr.sample_type & part:
+            if part == Sample.WEIGHT_STRUCT and attr.sample_type & Sample.WEIGHT:
+                continue  # two views of one word
+            if part == Sample.CALLCHAIN and "frames" in wanted:
+                chains = cursor.places + 1, cursor.count()
+            columns.update(_columns(part, cursor, wanted))
+            cursor.skip(_length(part, attr, cursor))
+    if (cursor.places - starts > block.sizes[rows] >> 3).any():
+        raise Damaged("a sample's fields would end outside its record")
+    if chains:
+        columns["frames"] = stacks.codes(block.words, *chains)
+    if "cpumode" in wanted:
+        columns["cpumode"] = (block.miscs[rows] & 7).astype(np.uint64)
+    columns.setdefault("period", constant(attr.sample_period, len(starts)))
+    return columns

@@ -1,0 +1,140 @@
+"""What a recording says of itself, from its header or from the records that replace one."""
+
+import struct
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from memtrace.model.attr import Attr, Sample
+from memtrace.model.fields import FIELDS
+from memtrace.model.stream import Event, Info
+from memtrace.model.topology import Topology
+from memtrace.perfdata import features, naming
+from memtrace.perfdata.extras import Extras
+from memtrace.perfdata.features import Cursor
+from memtrace.perfdata.format import RECORD_HEADER, UPDATE_NAME, Damaged, Feature, User
+
+MAX_EVENTS, MAX_IDS = 4096, 1 << 20
+ARM_SPE = "Arm SPE"
+_TRACES = {1: "Intel PT", 2: "Intel BTS", 3: "Arm CoreSight", 4: ARM_SPE}
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_PERF_FLAGS = {"cpu": "--sample-cpu", "time": "--timestamp", "txn": "--transaction"}
+
+
+def fields_of(attr: Attr) -> frozenset[str]:
+    """The sampled fields in an event's samples."""
+    names = {name for name, entry in FIELDS.items() if entry.bit & attr.sample_type}
+    if attr.sample_type & Sample.WEIGHT:
+        names.add("local_weight")
+    if attr.sample_type & Sample.IDENTIFIER:
+        names.add("id")
+    return frozenset(names | {"event", "period", "cpumode"})
+
+
+def _why_missing(name: str) -> str:
+    if name == "attribution_code":
+        return "only the timer gives it; record with -e timer"
+    if option := FIELDS[name].option:
+        return f"it was not recorded; record with {option}"
+    if name in _PERF_FLAGS:
+        return f"it was not recorded; record with `perf record {_PERF_FLAGS[name]}`"
+    return "the recording does not hold it"
+
+
+class Description:
+    """Gathers events, their names, build ids and nodes."""
+
+    def __init__(self, order: str) -> None:
+        self.order = order
+        self.attrs: list[Attr] = []
+        self.ids: dict[int, int] = {}  # the index in `attrs` of each event id
+        self.build_ids: dict[str, bytes] = {}
+        self.extras = Extras()
+        self.trace: str | None = None  # the kind of hardware trace among the records
+        self.is_part_of_directory = False
+        self.unreadable: dict[str, str] = {}  # features that were passed over, and why
+        self._names: dict[int, str] = {}
+        self._topology = Topology()
+
+    def add_event(self, packed: bytes, ids: bytes) -> None:
+        """Take in an attr of any size, and the ids that its samples carry."""
+        attr = Attr.unpack(packed, self.order)
+        if self.order == ">":  # where bit fields start from the top of each byte
+            attr = replace(attr, flags=int.from_bytes(packed[40:48].translate(_MIRRORED), "little"))
+        numbers = np.frombuffer(ids, self.order + "u8", len(ids) // 8)
+        if len(self.attrs) == MAX_EVENTS or len(self.ids) + len(numbers) > MAX_IDS:
+            raise Damaged(f"it has more than {MAX_EVENTS} events or {MAX_IDS} event ids")
+        known = len(self.ids)
+        self.ids |= dict.fromkeys(numbers.tolist(), len(self.attrs))
+        if len(numbers) - (len(self.ids) - known) > MAX_IDS // MAX_EVENTS:
+            raise Damaged("its events share their ids")
+        self.attrs.append(attr)
+
+    def add_feature(self, feature: int, data: bytes) -> None:
+        """Take in a feature section. The samples can be read without one that is damaged."""
+        cursor = Cursor(data, self.order)
+        try:
+            if feature == Feature.EVENT_DESC:
+                self._names |= zip(range(MAX_EVENTS), features.event_names(cursor), strict=False)
+            elif feature == Feature.BUILD_ID:
+                self.build_ids.update(features.build_ids(cursor))
+            elif feature == Feature.NUMA_TOPOLOGY:
+                self._topology = replace(self._topology, cpu_nodes=features.cpu_nodes(cursor))
+            elif feature == Feature.MEM_TOPOLOGY:
+                self._topology = replace(self._topology, memory=features.memory_ranges(cursor))
+            self.is_part_of_directory |= feature == Feature.DIR_FORMAT
+        except ValueError as error:
+            self.unreadable[Feature(feature).name] = str(error)
+
+    def add_record(self, record: bytes) -> None:
+        """Take in one of perf's own records. Raises struct.error if it is too short."""
+        kind, body = struct.unpack_from(self.order + RECORD_HEADER, record)[0], record[8:]
+        if kind == User.ATTR:
+            size = struct.unpack_from(self.order + "I", body, 4)[0] or 64
+            if not 64 <= size <= len(body):
+                raise Damaged(f"an event's attributes claim a size of {size} bytes")
+            self.add_event(body[:size], body[size:])
+        elif kind == User.FEATURE:
+            self.add_feature(struct.unpack_from(self.order + "Q", body)[0], body[8:])
+        elif kind == User.BUILD_ID:
+            self.add_feature(Feature.BUILD_ID, record)
+        elif kind == User.EVENT_TYPE:
+            self.extras.add(body)
+        elif kind == User.AUXTRACE_INFO:
+            self.trace = _TRACES.get(struct.unpack_from(self.order + "I", body)[0], "hardware")
+        elif kind == User.EVENT_UPDATE:
+            what, number = struct.unpack_from(self.order + "QQ", body)
+            if what == UPDATE_NAME and number in self.ids:
+                self._names[self.ids[number]] = features.c_string(body[16:])
+
+    def names(self) -> list[str]:
+        """A distinct name for each attr."""
+        names: dict[str, None] = {}
+        repeats: Counter[str] = Counter()
+        for index, attr in enumerate(self.attrs):
+            name = self._names.get(index) or naming.default_name(attr)
+            name = base = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+            while name in names:
+                repeats[base] += 1
+                name = f"{base}#{repeats[base] + 1}"
+            names[name] = None
+        return list(names)
+
+    def info(self) -> Info:
+        """The description in the model's terms. Its `build_ids` grow as records bring more."""
+        named = list(zip(self.attrs, self.names(), strict=True))
+        named = [pair for pair in named if not naming.is_dummy(pair[0])] or named
+        sources = {naming.source_of(attr, name) for attr, name in named} - {None}
+        present = frozenset().union(*(fields_of(attr) for attr, _ in named))
+        lacking = (name for name in FIELDS.keys() - present if not FIELDS[name].inputs)
+        info = Info(
+            sources.pop() if len(sources) == 1 else None,
+            [Event(name, naming.weight_unit(attr), attr) for attr, name in named],
+            present,
+            {name: _why_missing(name) for name in lacking},
+            self._topology,
+            self.build_ids,
+        )
+        self.extras.refine(info)
+        return info

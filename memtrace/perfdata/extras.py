@@ -1,0 +1,141 @@
+"""What memtrace stores beyond perf's format: lines of JSON, in records that perf skips.
+
+EVENT_TYPE records have been obsolete since 3.11, and perf passes over them in files and pipes
+alike, whereas it refuses a type that it does not know. They stand among the data, so a recording
+that was cut short has them too.
+"""
+
+import json
+import struct
+from dataclasses import fields
+from typing import Any
+
+from memtrace.model.errors import MemtraceError
+from memtrace.model.fields import FIELDS
+from memtrace.model.stream import Accounting, Event, Info
+from memtrace.model.topology import Topology
+from memtrace.perfdata.format import MAX_RECORD_SIZE, RECORD_HEADER, Damaged, User
+
+VERSION = 1  # raised only for a change that an older reader would misread
+_TAG = b"memtrace"
+_MAX_LINE = 4 << 20
+_SOURCES = ("hardware", "timer", "faults", "watchpoint", None)
+
+
+def _pack(**content: object) -> bytes:
+    line = json.dumps(content, separators=(",", ":")).encode() + b"\n"
+    step = MAX_RECORD_SIZE - 16
+    packed = b""
+    for at in range(0, len(line), step):
+        piece = line[at : at + step]
+        piece += bytes(-len(piece) % 8)
+        packed += struct.pack("=" + RECORD_HEADER, User.EVENT_TYPE, 0, 16 + len(piece))
+        packed += _TAG + piece
+    return packed
+
+
+def pack_info(info: Info) -> bytes:
+    """The first line."""
+    return _pack(
+        version=VERSION,
+        source=info.source,
+        weight_units=[event.weight_unit for event in info.events],
+        fields=sorted(info.fields),
+        missing=info.missing,
+        cpu_nodes=sorted(info.topology.cpu_nodes.items()),
+        memory=info.topology.memory,
+    )
+
+
+def pack_accounting(accounting: Accounting) -> bytes:
+    """The counts since the last such line."""
+    return _pack(accounting=accounting.as_json())
+
+
+def pack_end() -> bytes:
+    """The last line, which tells a whole recording from one that was cut short."""
+    return _pack(end=True)
+
+
+def _count(value: object) -> int:
+    if type(value) is not int or abs(value) >> 63:
+        raise ValueError(value)
+    return value
+
+
+def _one_of(value: str | None, known: tuple[str | None, ...]) -> str | None:
+    return known[known.index(value)]
+
+
+class Extras:
+    """The lines read so far."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._info: Info | None = None
+        self._units: list[str | None] = []
+        self._accounting = Accounting()
+        self.ended = False
+
+    @property
+    def present(self) -> bool:
+        """Whether memtrace wrote the recording."""
+        return self._info is not None
+
+    def add(self, body: bytes) -> None:
+        """Take in an EVENT_TYPE record, which may be perf's own."""
+        if not body.startswith(_TAG):
+            return
+        self._line += body[len(_TAG) :].rstrip(b"\0")
+        if len(self._line) > _MAX_LINE:
+            raise Damaged("memtrace's description in it has no end")
+        if self._line.endswith(b"\n"):
+            try:
+                self._take_in(json.loads(self._line))
+            except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+                raise Damaged("memtrace's description in it cannot be read") from None
+            self._line.clear()
+
+    def _take_in(self, line: dict[str, Any]) -> None:
+        self.ended |= "end" in line
+        if "accounting" in line:
+            stored = line["accounting"]
+            names = [entry.name for entry in fields(Accounting) if entry.name != "lost"]
+            counts: dict[str, Any] = {name: _count(stored.get(name, 0)) for name in names}
+            counts["lost"] = {reason: _count(count) for reason, count in stored["lost"].items()}
+            self._accounting.add(Accounting(**counts))
+        if "version" in line:
+            if _count(line["version"]) > VERSION:
+                raise MemtraceError(
+                    f"the recording has version {line['version']} of memtrace's format, and this "
+                    f"memtrace reads up to {VERSION}; upgrade it"
+                )
+            self._units = [_one_of(unit, ("cycles", "ns", None)) for unit in line["weight_units"]]
+            cpus = {_count(cpu): abs(_count(node)) for cpu, node in line["cpu_nodes"]}
+            memory = [[abs(_count(number)) for number in entry] for entry in line["memory"]]
+            self._info = Info(
+                _one_of(line["source"], _SOURCES),
+                [],
+                frozenset(line["fields"]).intersection(FIELDS),
+                {name: str(reason) for name, reason in line["missing"].items()},
+                Topology(cpus, tuple(sorted((start, end, node) for start, end, node in memory))),
+            )
+
+    def refine(self, info: Info) -> None:
+        """Replace what was inferred from the attrs with what the recorder knew."""
+        if self._info and len(self._units) == len(info.events):
+            info.source, info.topology = self._info.source, self._info.topology
+            units = zip(info.events, self._units, strict=True)
+            info.events = [Event(event.name, unit, event.attr) for event, unit in units]
+            unsampled = info.fields - self._info.fields
+            info.withdraw(unsampled, f"the {info.source} source does not give it")
+            info.fields |= self._info.fields & {"attribution_code"}
+            info.missing |= self._info.missing
+            info.missing = {k: why for k, why in info.missing.items() if k not in info.fields}
+
+    def take_accounting(self) -> Accounting:
+        """The stored counts since the last call, less the samples that are in the file."""
+        taken, self._accounting = self._accounting, Accounting()
+        taken.seen -= taken.counted
+        taken.counted = 0
+        return taken

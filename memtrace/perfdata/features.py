@@ -1,0 +1,161 @@
+"""The feature sections that memtrace reads or writes, each beside its inverse."""
+
+import math
+import os
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from memtrace.model.attr import Attr
+from memtrace.model.records import MODE_KERNEL, MODE_USER
+from memtrace.model.units import MAX_CPUS, parse_cpus
+from memtrace.perfdata.format import MISC_BUILD_ID_SIZE, RECORD_HEADER, User
+
+Ranges = tuple[tuple[int, int, int], ...]
+_SMALLEST_BLOCK = 16 << 20
+_MAX_RANGES = 1 << 16
+
+
+class Cursor:
+    """Reads a section from its start. Going past its end raises ValueError."""
+
+    def __init__(self, data: bytes, order: str) -> None:
+        self._data, self._at, self.order = data, 0, order
+
+    @property
+    def left(self) -> int:
+        """Bytes not yet read."""
+        return len(self._data) - self._at
+
+    def take(self, size: int) -> bytes:
+        """The next bytes."""
+        if not 0 <= size <= self.left:
+            raise ValueError("a size points outside it")
+        self._at += size
+        return self._data[self._at - size : self._at]
+
+    def numbers(self, layout: str) -> tuple[int, ...]:
+        """The next integers."""
+        return struct.unpack(self.order + layout, self.take(struct.calcsize("=" + layout)))
+
+    def string(self) -> str:
+        """A length, and that many bytes of padded text."""
+        return c_string(self.take(*self.numbers("I")))
+
+
+def c_string(data: bytes) -> str:
+    """The text before the first NUL."""
+    return os.fsdecode(data.partition(b"\0")[0])
+
+
+def padded(text: str) -> bytes:
+    """The text, ended with NULs up to a multiple of 8 bytes."""
+    data = os.fsencode(text)
+    return data + bytes(8 - len(data) % 8)
+
+
+def pack_string(text: str) -> bytes:
+    """What Cursor.string reads."""
+    return struct.pack("=I", len(padded(text))) + padded(text)
+
+
+def event_names(cursor: Cursor) -> Iterator[str]:
+    """EVENT_DESC: the name of each event, in the order of the attrs."""
+    count, attr_size = cursor.numbers("II")
+    for _ in range(count):
+        cursor.take(attr_size)
+        (ids,) = cursor.numbers("I")
+        yield cursor.string()
+        cursor.take(8 * ids)
+
+
+def pack_event_names(events: Sequence[tuple[Attr, str, int]]) -> bytes:
+    """EVENT_DESC for events given as (attr, name, id)."""
+    return struct.pack("=II", len(events), Attr.size) + b"".join(
+        attr.pack() + struct.pack("=I", 1) + pack_string(name) + struct.pack("=Q", number)
+        for attr, name, number in events
+    )
+
+
+def build_ids(cursor: Cursor) -> Iterator[tuple[str, bytes]]:
+    """BUILD_ID, a run of records: (path, build id) for the host's binaries.
+
+    Before 5.11 the size is not stored, and a shorter id is padded to 20 bytes with zeros.
+    """
+    while cursor.left:
+        _, misc, size = cursor.numbers(RECORD_HEADER)
+        _pid, stored, path = cursor.take(4), cursor.take(24), c_string(cursor.take(size - 36))
+        if misc & 7 in (0, MODE_KERNEL, MODE_USER):
+            yield path, stored[: min(stored[20], 20) if misc & MISC_BUILD_ID_SIZE else 20]
+
+
+def pack_build_id(path: str, build_id: bytes) -> bytes:
+    """One record of BUILD_ID, which can also stand among the data."""
+    in_kernel = (path.startswith("[") and path != "[vdso]") or ".ko" in path[-7:]
+    misc = MISC_BUILD_ID_SIZE | (MODE_KERNEL if in_kernel else MODE_USER)
+    body = struct.pack("=i20sB3x", -1, build_id, min(len(build_id), 20)) + padded(path) + bytes(4)
+    return struct.pack("=" + RECORD_HEADER, User.BUILD_ID, misc, 8 + len(body)) + body
+
+
+def cpu_nodes(cursor: Cursor) -> dict[int, int]:
+    """NUMA_TOPOLOGY: the node of each CPU."""
+    nodes: dict[int, int] = {}
+    listed = 0
+    for _ in range(*cursor.numbers("I")):
+        node, _total, _free = cursor.numbers("IQQ")
+        for part in cursor.string().split(","):
+            cpus = parse_cpus(part)
+            nodes |= dict.fromkeys(cpus, node)
+            if (listed := listed + len(cpus)) > MAX_CPUS:
+                raise ValueError("it lists too many CPUs")
+    return nodes
+
+
+def pack_cpu_nodes(nodes: dict[int, int], memory: Ranges) -> bytes:
+    """NUMA_TOPOLOGY. Free memory is not known, and is written as 0."""
+    numbers = sorted({*nodes.values(), *(node for _, _, node in memory)})
+    return struct.pack("=I", len(numbers)) + b"".join(
+        struct.pack("=IQQ", number, sum(b - a for a, b, n in memory if n == number) >> 10, 0)
+        + pack_string(",".join(str(cpu) for cpu in sorted(nodes) if nodes[cpu] == number))
+        for number in numbers
+    )
+
+
+def memory_ranges(cursor: Cursor) -> Ranges:
+    """MEM_TOPOLOGY, a map of blocks for each node. A block that two nodes claim is left out."""
+    version, block_size, count = cursor.numbers("QQQ")
+    if version != 1 or count > 4096:
+        raise ValueError(f"it has version {version} and {count} nodes")
+    owners = np.full(0, -1, np.int32)  # -1 for no node, -2 for several
+    for _ in range(count):
+        node, _, bits = cursor.numbers("QQQ")
+        if bits > 1 << 22 or node > 4096 or bits * block_size >> 64:
+            raise ValueError("a node is too large")
+        longs = np.frombuffer(cursor.take((bits + 63) // 64 * 8), cursor.order + "u8")
+        flags = np.unpackbits(longs.astype("<u8").view(np.uint8), count=bits, bitorder="little")
+        blocks = np.flatnonzero(flags)
+        if bits > len(owners):
+            owners = np.pad(owners, (0, bits - len(owners)), constant_values=-1)
+        owners[blocks] = np.where(owners[blocks] == -1, node, -2)
+    edges = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
+    if len(edges) > _MAX_RANGES:
+        raise ValueError("it has too many ranges")
+    runs = zip(edges[:-1].tolist(), edges[1:].tolist(), owners[edges[:-1]].tolist(), strict=True)
+    return tuple((a * block_size, b * block_size, node) for a, b, node in runs if node >= 0)
+
+
+def pack_memory_ranges(memory: Ranges) -> bytes:
+    """MEM_TOPOLOGY, in the largest blocks that fit the ranges."""
+    block_size = math.gcd(*(edge for start, end, _ in memory for edge in (start, end)))
+    block_size = max(block_size, _SMALLEST_BLOCK)
+    maps: dict[int, int] = {}
+    for start, end, node in memory:
+        blocks = (1 << -(-end // block_size)) - (1 << start // block_size)
+        maps[node] = maps.get(node, 0) | blocks
+    packed = struct.pack("=QQQ", 1, block_size, len(maps))
+    for node, blocks in sorted(maps.items()):
+        bits = blocks.bit_length()
+        longs = np.frombuffer(blocks.to_bytes((bits + 63) // 64 * 8, "little"), "<u8")
+        packed += struct.pack("=QQQ", node, bits, bits) + longs.astype("=u8").tobytes()
+    return packed

@@ -1,0 +1,62 @@
+"""The constants of the perf.data container, which perf adds to those of the kernel."""
+
+from enum import IntEnum
+
+from memtrace.model.attr import Sample
+
+MAGIC = 0x32454C4946524550  # "PERFILE2", in the writer's byte order
+PIPE_HEADER_SIZE, FILE_HEADER_SIZE = 16, 104
+RECORD_HEADER = "IHH"  # type, misc, size
+MAX_RECORD_SIZE = 0xFFF8
+MISC_BUILD_ID_SIZE = MISC_LOST_TO_FILTER = 1 << 15
+CONTEXT_KERNEL, CONTEXT_USER, CONTEXT_LOWEST = ((1 << 64) - n for n in (128, 512, 4095))
+UPDATE_NAME = 2  # the kind of EVENT_UPDATE that names an event
+
+
+class User(IntEnum):
+    """The record types that come from perf and not from the kernel."""
+
+    ATTR = 64
+    EVENT_TYPE = 65
+    TRACING_DATA = 66
+    BUILD_ID = 67
+    FINISHED_ROUND = 68
+    ID_INDEX = 69
+    AUXTRACE_INFO = 70
+    AUXTRACE = 71
+    EVENT_UPDATE = 78
+    FEATURE = 80
+    COMPRESSED = 81
+    COMPRESSED2 = 83
+
+
+class Feature(IntEnum):
+    """The sections that describe a recording."""
+
+    BUILD_ID = 2
+    HOSTNAME = 3
+    OSRELEASE = 4
+    ARCH = 6
+    NRCPUS = 7
+    EVENT_DESC = 12
+    NUMA_TOPOLOGY = 14
+    MEM_TOPOLOGY = 22
+    DIR_FORMAT = 24
+
+
+# The parts of a sample, in the order in which they are stored.
+SAMPLE_ORDER = (
+    *(Sample.IDENTIFIER, Sample.IP, Sample.TID, Sample.TIME, Sample.ADDR, Sample.ID),
+    *(Sample.STREAM_ID, Sample.CPU, Sample.PERIOD, Sample.READ, Sample.CALLCHAIN, Sample.RAW),
+    *(Sample.BRANCH_STACK, Sample.REGS_USER, Sample.STACK_USER, Sample.WEIGHT),
+    *(Sample.WEIGHT_STRUCT, Sample.DATA_SRC, Sample.TRANSACTION, Sample.REGS_INTR),
+    *(Sample.PHYS_ADDR, Sample.CGROUP, Sample.DATA_PAGE_SIZE, Sample.CODE_PAGE_SIZE, Sample.AUX),
+)
+# Those that end every other kernel record, with sample_id_all.
+TRAILER_ORDER = (
+    *(Sample.TID, Sample.TIME, Sample.ID, Sample.STREAM_ID, Sample.CPU, Sample.IDENTIFIER),
+)
+
+
+class Damaged(Exception):
+    """The file contradicts itself. The reader adds the file's name and the cure."""

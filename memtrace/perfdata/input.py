@@ -1,0 +1,98 @@
+"""The bytes of a recording: a file, which can be read anywhere, or a stream."""
+
+import os
+import select
+import shutil
+import stat
+import tempfile
+import time
+
+from memtrace.model.errors import MemtraceError
+from memtrace.perfdata.format import Damaged
+
+_PATIENCE = 0.2  # seconds that the start of a chunk waits for the rest, in a stream
+_MAX_SECTION = 64 << 20
+
+
+class Input:
+    """Read, never mapped: a mapped file counts as our memory, and faults if it shrinks."""
+
+    def __init__(self, path: str) -> None:
+        self.name = "standard input" if path == "-" else path
+        try:
+            self._fd = os.dup(0) if path == "-" else os.open(path, os.O_RDONLY)
+        except OSError as error:
+            cures = {
+                FileNotFoundError: "make one with `memtrace record`, or name another with -i",
+                PermissionError: "recordings are private: read it as its owner, or with sudo",
+            }
+            cure = cures.get(type(error), "name a perf.data file with -i")
+            raise MemtraceError(f"cannot open {self.name}: {error.strerror}; {cure}") from None
+        status = os.fstat(self._fd)
+        self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
+        self.position = 0
+        if stat.S_ISDIR(status.st_mode):
+            self.close()
+            raise MemtraceError(
+                f"{self.name} is a directory; name a perf.data file (for the output of "
+                "`perf record --threads`, make one with `perf inject -i DIRECTORY -o FILE`)"
+            )
+        if os.isatty(self._fd):
+            self.close()
+            raise MemtraceError(f"{self.name} is a terminal; pipe a recording in, or name a file")
+
+    def read(self, limit: int) -> bytes:
+        """The next bytes: none at the end, and fewer than `limit` if a stream is slow."""
+        if self.size is not None:
+            data = os.pread(self._fd, limit, self.position)
+            if data and len(data) < limit:  # the end, which has moved if the file is being changed
+                self.size = self.position + len(data)
+        else:
+            pieces = [os.read(self._fd, min(limit, 1 << 20))]
+            deadline = time.monotonic() + _PATIENCE
+            poller = select.poll()
+            poller.register(self._fd, select.POLLIN)
+            while pieces[-1] and (limit := limit - len(pieces[-1])):
+                wait = deadline - time.monotonic()
+                if wait < 0 or not poller.poll(1000 * wait):
+                    break
+                pieces.append(os.read(self._fd, min(limit, 1 << 20)))
+            data = b"".join(pieces)
+        self.position += len(data)
+        return data
+
+    def read_exactly(self, count: int) -> bytes:
+        """The next `count` bytes, or all that are left."""
+        data = b""
+        while len(data) < count and (more := self.read(count - len(data))):
+            data += more
+        return data
+
+    def spool(self, start: bytes) -> None:
+        """Copy a stream, of which `start` has been read, to a temporary file."""
+        with tempfile.TemporaryFile() as copy, open(self._fd, "rb", closefd=False) as stream:
+            copy.write(start)
+            shutil.copyfileobj(stream, copy)
+            copy.flush()
+            self.size = copy.tell()
+            os.dup2(copy.fileno(), self._fd, inheritable=False)
+
+    def holds(self, offset: int, size: int) -> bool:
+        """Whether the file has these bytes."""
+        return offset + size <= (self.size or 0)
+
+    def section(self, offset: int, size: int, what: str) -> bytes:
+        """The bytes that a header points at."""
+        if not size:
+            return b""
+        if not self.holds(offset, size):
+            raise Damaged(f"its {what} would end at byte {offset + size}, outside the file")
+        if size > _MAX_SECTION:
+            raise Damaged(f"its {what} would take {size} bytes, and the limit is 64 MiB")
+        return os.pread(self._fd, size, offset)
+
+    def close(self) -> None:
+        """Release the file."""
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1

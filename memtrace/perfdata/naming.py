@@ -1,0 +1,67 @@
+"""What an attr says of its event, for recordings that say no more."""
+
+import re
+
+from memtrace.model import attr as abi
+from memtrace.model.attr import Attr, Flag, Sample
+
+_GENERIC = {
+    abi.TYPE_HARDWARE: (
+        *("cycles", "instructions", "cache-references", "cache-misses", "branches"),
+        *("branch-misses", "bus-cycles", "stalled-cycles-frontend", "stalled-cycles-backend"),
+        "ref-cycles",
+    ),
+    abi.TYPE_SOFTWARE: (
+        *("cpu-clock", "task-clock", "page-faults", "context-switches", "cpu-migrations"),
+        *("minor-faults", "major-faults", "alignment-faults", "emulation-faults", "dummy"),
+        "bpf-output",
+    ),
+}
+_FAULTS = (abi.SW_PAGE_FAULTS, abi.SW_MINOR_FAULTS, abi.SW_MAJOR_FAULTS)
+_LEVELS = {"k": Flag.EXCLUDE_KERNEL, "u": Flag.EXCLUDE_USER, "h": Flag.EXCLUDE_HV}
+_MEMORY_EVENT = re.compile(r"mem|ibs_op|load|store", re.IGNORECASE)
+WEIGHTS = Sample.WEIGHT | Sample.WEIGHT_STRUCT
+
+
+def default_name(attr: Attr) -> str:
+    """A name in perf's style, such as cycles:upp or raw 0x1cd."""
+    generic = _GENERIC.get(attr.type, ())
+    if attr.config < len(generic):
+        name = generic[attr.config]
+    elif attr.type == abi.TYPE_BREAKPOINT:
+        access = "".join(letter for bit, letter in enumerate("rwx") if attr.bp_type >> bit & 1)
+        name = f"mem:{attr.config1:#x}:{access}"
+    else:
+        kinds = {abi.TYPE_RAW: "raw", abi.TYPE_TRACEPOINT: "tracepoint"}
+        name = f"{kinds.get(attr.type, f'type {attr.type}')} {attr.config:#x}"
+    levels = "".join(letter for letter, flag in _LEVELS.items() if not attr.flags & flag)
+    modifiers = (levels if len(levels) < 3 else "") + "p" * attr.precise_ip
+    return f"{name}:{modifiers}" if modifiers else name
+
+
+def is_dummy(attr: Attr) -> bool:
+    """Whether the event only brings records."""
+    return (attr.type, attr.config) == (abi.TYPE_SOFTWARE, abi.SW_DUMMY)
+
+
+def _on_pmu(attr: Attr) -> bool:
+    return attr.type not in (abi.TYPE_SOFTWARE, abi.TYPE_TRACEPOINT, abi.TYPE_BREAKPOINT)
+
+
+def source_of(attr: Attr, name: str) -> str | None:
+    """Which of memtrace's sources the event amounts to.
+
+    DATA_SRC alone does not make a memory event: -d and --call-graph dwarf set it on any.
+    """
+    if attr.type == abi.TYPE_SOFTWARE and attr.config in _FAULTS:
+        return "faults"
+    if attr.type == abi.TYPE_BREAKPOINT:
+        return "watchpoint"
+    specific = _on_pmu(attr) and attr.type != abi.TYPE_HARDWARE
+    about_memory = attr.sample_type & WEIGHTS or _MEMORY_EVENT.search(name)
+    return "hardware" if specific and about_memory and attr.sample_type & Sample.DATA_SRC else None
+
+
+def weight_unit(attr: Attr) -> str | None:
+    """Only a PMU fills in a weight."""
+    return "cycles" if attr.sample_type & WEIGHTS and _on_pmu(attr) else None
