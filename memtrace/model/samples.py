@@ -1,6 +1,6 @@
 """Samples: a batch of numpy columns, with a count and a weight per row."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,22 @@ def map_distinct(column: Column, function: Callable[[int], int]) -> Column:
     values, inverse = np.unique(column, return_inverse=True)
     results = [NA if value == NA else function(value) for value in values.tolist()]
     return np.array(results, dtype=np.uint64)[inverse]
+
+
+def groups(column: Column | Index) -> Iterator[tuple[int, Index | slice]]:
+    """Each distinct value, with the rows that hold it."""
+    if len(column) and (column == column[0]).all():
+        yield int(column[0]), slice(None)
+    elif len(column):
+        order = np.argsort(column, kind="stable")
+        ordered = column[order]
+        for rows in np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1):
+            yield int(column[rows[0]]), rows
+
+
+def within(rows: Index | slice, chosen: Index | slice) -> Index | slice:
+    """The rows that `chosen` picks from among `rows`, both as `groups` gives them."""
+    return chosen if isinstance(rows, slice) else rows[chosen]
 
 
 class Samples:

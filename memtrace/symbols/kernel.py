@@ -1,0 +1,46 @@
+"""Names for kernel addresses: this kernel's symbols only if it is the one that was sampled."""
+
+import numpy as np
+
+from memtrace.model.samples import NA, Column
+from memtrace.model.text import KERNEL, label
+from memtrace.symbols.binary import same_build
+from memtrace.symbols.image import View
+from memtrace.symbols.kallsyms import Kallsyms, kernel_build_id
+from memtrace.symbols.timeline import NONE
+
+
+class KernelNames:
+    """`build_id` is that of a recording's kernel, or None when live."""
+
+    def __init__(self, build_id: bytes | None) -> None:
+        self._is_live = build_id is None
+        self._is_ours = build_id is None or same_build(build_id, kernel_build_id())
+        self._kallsyms = Kallsyms()
+        self._slide: int | None = None
+        self.is_hidden = False
+
+    def objects(self, view: View, addresses: Column, times: Column) -> Column:
+        """The module at each address, or else the kernel for all of the upper half."""
+        found = view.find(addresses, times, times)
+        is_kernel = (found == NONE) & (addresses >> 63 == 1) & (addresses != NA)
+        return np.where(is_kernel, np.uint64(label(KERNEL)), view.names[found])
+
+    def _find_slide(self, view: View) -> int:
+        """How far this boot has put the kernel from where the recording had it."""
+        self.is_hidden = not self._kallsyms.address_of("_stext")
+        for mapping in () if self._is_live else view.mappings:
+            if mapping.name == KERNEL and mapping.record.offset:
+                here = self._kallsyms.address_of(mapping.record.path.removeprefix(KERNEL))
+                return here - mapping.record.offset & NA
+        return 0 if self._is_live else NA
+
+    def symbols(self, view: View, addresses: Column, objects: Column) -> tuple[Column, Column]:
+        """The symbol at each address, and the offset in it."""
+        if self._is_ours and self._slide is None:
+            self._slide = self._find_slide(view)
+        if self._slide in (None, NA):
+            return np.full_like(addresses, NA), np.full_like(addresses, NA)
+        if self._slide:  # another boot, whose modules lay elsewhere
+            addresses = (addresses + np.uint64(self._slide)) * (objects == label(KERNEL))
+        return self._kallsyms.symbols.find(addresses)

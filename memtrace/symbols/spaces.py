@@ -1,0 +1,120 @@
+"""Every process's address spaces over time, built from records."""
+
+import bisect
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+
+import numpy as np
+
+from memtrace.model.records import KERNEL_PID, Comm, Exit, Fork, Mmap
+from memtrace.model.samples import Column, Index, Mask, Samples, groups, within
+from memtrace.model.text import KERNEL
+from memtrace.symbols.binary import Binary
+from memtrace.symbols.image import Image, Mapping
+from memtrace.symbols.timeline import NONE
+
+AFTERLIFE_NS = 1_000_000_000  # a task runs on in the kernel for a while after its exit record
+
+
+@dataclass
+class _Process:
+    images: list[Image] = field(default_factory=lambda: [Image(0, [])])
+    threads: set[int] = field(default_factory=set)
+    changed: int = 0  # the time of its latest record
+
+    def position(self, time: int) -> int:
+        return max(bisect.bisect(self.images, time, key=attrgetter("born")) - 1, 0)
+
+
+def times_of(samples: Samples) -> tuple[Column, Column]:
+    """When each row began and ended. With no times at all, the latest state holds."""
+    first = samples["time"]
+    return first, samples.columns.get("last_time", first)
+
+
+class AddressSpaces:
+    """The kernel's own mappings are those of KERNEL_PID."""
+
+    def __init__(self) -> None:
+        self._processes: dict[int, _Process] = {}
+        self._changed: set[int] = set()
+        self._exits: deque[tuple[int, int]] = deque()
+
+    def _process(self, pid: int, time: int) -> _Process:
+        process = self._processes.get(pid) or self._processes.setdefault(pid, _Process())
+        process.changed = max(process.changed, time)
+        self._changed.add(pid)
+        return process
+
+    def image(self, pid: int, time: int) -> Image:
+        """What `pid` was running at `time`."""
+        process = self._processes.get(pid) or _Process()
+        return process.images[process.position(time)]
+
+    def map(self, record: Mmap, binary: Binary | None) -> Image:
+        """Take in a mapping, and return the image that it belongs to."""
+        if record.path.startswith(KERNEL) and record.start < record.offset:
+            # Old perf starts the kernel at 0, and gives its true address as the offset.
+            length = max(record.start + record.length - record.offset, 0)
+            record = replace(record, start=record.offset, length=length)
+        self._process(record.pid, record.time)
+        image = self.image(record.pid, record.time)
+        image.add(Mapping(record, binary))
+        return image
+
+    def _begin(self, process: _Process, time: int, inherited: list[Mapping]) -> None:
+        at = process.position(time)
+        process.images.insert(at + 1, Image(time, inherited + process.images[at].cut(time)))
+        process.threads.clear()
+
+    def follow(self, record: Comm | Fork | Exit) -> None:
+        """Take in a change of a task."""
+        process = self._process(record.pid, record.time)
+        if isinstance(record, Exit):
+            process.threads.discard(record.tid)
+            if not process.threads:
+                self._exits.append((record.time, record.pid))
+            return
+        if isinstance(record, Comm) and record.exec:
+            self._begin(process, record.time, [])
+        elif isinstance(record, Fork) and record.pid == record.tid != record.ppid:
+            parent = self.image(record.ppid, record.time)
+            self._begin(process, record.time, parent.until(record.time) * record.copies_mappings)
+        process.threads.add(record.tid)
+
+    def by_image(self, samples: Samples) -> Iterator[tuple[int, Image, Index | slice]]:
+        """Each pid and image that `samples` come from, with its rows."""
+        for pid, rows in groups(samples["pid"]):
+            images = (self._processes.get(pid) or _Process()).images
+            births = np.array([image.born for image in images[1:]], np.uint64)
+            times = samples["time"][rows]
+            if not len(births) or times.min() >= births[-1]:
+                yield pid, images[-1], rows
+            else:
+                for at, chosen in groups(np.searchsorted(births, times, side="right")):
+                    yield pid, images[at], within(rows, chosen)
+
+    def uncovered(self, samples: Samples, column: str) -> Mask:
+        """The rows whose address in `column` lies in no mapping that we know of."""
+        _, last = times_of(samples)
+        strays = np.zeros(len(samples), bool)
+        for _, image, rows in self.by_image(samples):
+            times = last[rows]
+            strays[rows] = image.view.find(samples[column][rows], times, times) == NONE
+        return strays
+
+    def forget_before(self, time: int) -> None:
+        """Drop what no sample from `time` on can need."""
+        for pid in list(self._changed):
+            process = self._processes[pid]
+            del process.images[: process.position(time)]
+            process.images[0].forget_before(time)
+            if process.changed <= time:
+                self._changed.remove(pid)
+        while self._exits and self._exits[0][0] < time - AFTERLIFE_NS:
+            exited, pid = self._exits.popleft()
+            gone = self._processes.get(pid)
+            if gone and not gone.threads and gone.changed <= exited and pid != KERNEL_PID:
+                del self._processes[pid]

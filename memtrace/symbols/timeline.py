@@ -1,0 +1,96 @@
+"""Which of many overlapping address ranges was on top, at an address and a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from memtrace.model.samples import Column, Index, Mask
+
+NONE, SEVERAL = -1, -2  # in place of a range's position
+
+
+class Timeline:
+    """Ranges in time order, each hiding those before it.
+
+    Their ends cut the address space into segments, and each range is filed under the few nodes
+    of a binary tree that cover its segments. So a heap that grew a million times, or an address
+    mapped a million times, costs a logarithm for each look-up.
+    """
+
+    def __init__(self, ranges: Sequence[tuple[int, int, int, int]]) -> None:
+        """Each range is (start, end, time, identity). Those of one identity are as good as one."""
+        starts, ends, self._times, identities = np.array(ranges, np.uint64).reshape(-1, 4).T.copy()
+        self._edges = np.unique(np.concatenate([starts, ends]))
+        self._identities = np.append(identities, np.uint64(0))  # so that NONE is a position too
+        self._stride = len(starts) + 1
+        self._height = len(self._edges).bit_length()
+        low, high = (self._segment(bound) + (1 << self._height) for bound in (starts, ends))
+        position = np.arange(len(starts))
+        entries = [np.array([-1])]
+        while (open_ := low < high).any():
+            low, high, position = low[open_], high[open_], position[open_]
+            entries.append((low * self._stride + position)[low & 1 == 1])
+            entries.append(((high - 1) * self._stride + position)[high & 1 == 1])
+            low, high = low + 1 >> 1, high >> 1
+        self._entries = np.sort(np.concatenate(entries))  # by node, then by position
+
+    def _segment(self, addresses: Column) -> Index:
+        return np.searchsorted(self._edges, addresses, side="right")
+
+    def epoch(self, times: Column) -> Index:
+        """How many ranges there were at each time."""
+        earliest, latest = np.searchsorted(self._times, [times.min(), times.max()], side="right")
+        if earliest == latest:
+            return np.broadcast_to(earliest, times.shape)
+        return np.searchsorted(self._times, times, side="right")
+
+    def _nodes(self, segment: Index) -> Index:
+        """For each segment, a column with the first entry that each node above it could have."""
+        leaves = segment + (1 << self._height)
+        nodes: Index = (leaves >> np.arange(self._height + 1)[:, None]) * self._stride
+        return nodes
+
+    def _search(self, segment: Index, epoch: Index | int) -> Index:
+        nodes = self._nodes(segment)
+        before = self._entries[np.searchsorted(self._entries, nodes + epoch) - 1]
+        found: Index = np.maximum((before - nodes).max(axis=0), NONE)
+        return found
+
+    def _top(self, segment: Index, epoch: Index) -> Index:
+        """_search, once for each distinct question."""
+        width, earliest = len(self._edges) + 1, int(epoch.min())
+        asked = (epoch - earliest) * width + segment
+        possible = (int(epoch.max()) - earliest + 1) * width
+        if possible <= len(asked):
+            distinct = np.arange(possible)
+        else:
+            distinct, asked = np.unique(asked, return_inverse=True)
+        return self._search(distinct % width, distinct // width + earliest)[asked]
+
+    def _changed(self, segment: Index, first: Index, last: Index, final: Index) -> Mask:
+        """Whether another identity than that of `final` was on top between two epochs."""
+        identity, initial = self._identities[final], self._top(segment, first)
+        filed = self._identities[self._entries % self._stride]
+        turns = np.cumsum(np.append(False, filed[1:] != filed[:-1]))
+        nodes = self._nodes(segment)
+        begin, end = (np.searchsorted(self._entries, nodes + epoch) for epoch in (first, last))
+        mixed = turns[np.minimum(begin, end - 1)] != turns[end - 1]
+        between = ((begin < end) & (mixed | (filed[end - 1] != identity))).any(axis=0)
+        changed: Mask = between | ((initial != NONE) & (self._identities[initial] != identity))
+        return changed
+
+    def find(self, addresses: Column, first: Column, last: Column) -> Index:
+        """The position of the range that held each address from time `first` to `last`."""
+        segment, final = self._segment(addresses), self.epoch(last)
+        found = self._top(segment, final)
+        initial = final if first is last else self.epoch(first)
+        if len(rows := np.flatnonzero(initial != final)):
+            changed = self._changed(segment[rows], initial[rows], final[rows], found[rows])
+            found[rows[changed]] = SEVERAL
+        return found
+
+    def still_needed(self, time: int) -> list[int]:
+        """The positions of the ranges that `find` can give for `time` or later."""
+        epoch = int(np.searchsorted(self._times, np.uint64(time), side="right"))
+        on_top = np.unique(self._search(np.arange(len(self._edges)), epoch))
+        return [*on_top[on_top != NONE].tolist(), *range(epoch, len(self._times))]
