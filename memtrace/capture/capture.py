@@ -25,11 +25,11 @@ from memtrace.model.fields import is_named, sampled_inputs
 from memtrace.model.filter import ops_filter
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import Samples
-from memtrace.model.stream import Batch, Info
+from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.model.topology import Topology
 from memtrace.sources.choose import make_plan
 from memtrace.sources.plan import PAGE_FIELDS, Plan, Sampling
-from memtrace.symbols import procfs
+from memtrace.symbols.kallsyms import kernel_mappings
 from memtrace.symbols.namer import Namer
 
 _CTRL_C_GRACE = 0.25  # seconds for a command to act on the signal that stopped us
@@ -92,7 +92,7 @@ class Capture:
         events = Events(plan, module)
         self._stack.callback(events.close)
         self._listen(target, query, layout)
-        drain = Drain(module, state, plan, layout, self._limits)
+        drain = Drain(module, state, plan, layout, self._limits, query, info.topology)
         self._attach(events, plan, target, state)
         self._ordered = query.ordered
         self._collector = Collector(drain, events, self._sideband, lifetimes, plan.samples_all)
@@ -133,7 +133,7 @@ class Capture:
             self._sideband = Sideband(cpus, size, command, mappings)
             self._stack.callback(self._sideband.rings.close)
             if query.recording:
-                self._sideband.add(procfs.kernel_mappings())
+                self._sideband.add(kernel_mappings())
 
     def _attach(self, events: Events, plan: Plan, target: Target, state: State) -> None:
         if not program.follows_threads(plan, target):
@@ -198,5 +198,7 @@ def _in_time_order(batches: Collector) -> Iterator[Batch]:
             samples = samples.take(np.argsort(samples["time"], kind="stable"))
             ready = int(np.searchsorted(samples["time"], np.uint64(batch.time)))
             batch.samples, held = samples.take(slice(ready)), samples.take(slice(ready, None))
+            moved = ready - batch.accounting.counted  # each is accounted for where it is yielded
+            batch.accounting.add(Accounting(seen=moved, counted=moved))
         yield batch
-    yield Batch(held)
+    yield Batch(held, accounting=Accounting(seen=len(held), counted=len(held)))

@@ -74,7 +74,9 @@ def with_cgroup_ids(selection: Filter) -> Filter:
     def by_id(each: Comparison) -> Comparison:
         if each.field != "cgroup":
             return each
-        return Comparison("cgroup_id", each.operator, cgroups.folder(LABELS[each.value]).stat().st_ino)
+        return Comparison(
+            "cgroup_id", each.operator, cgroups.folder(LABELS[each.value]).stat().st_ino
+        )
 
     return Filter(tuple(tuple(map(by_id, clause)) for clause in selection.clauses))
 

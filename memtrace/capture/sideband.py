@@ -51,10 +51,12 @@ class Sideband:
         try:
             return procfs.snapshot(pid, time=at, mappings=self._mappings)
         except PermissionError:
-            self.notes = ["names are N/A in other users' processes: reading their maps needs CAP_SYS_PTRACE"]
+            self.notes = [
+                "names are N/A in other users' processes: reading their maps needs CAP_SYS_PTRACE"
+            ]
             return procfs.snapshot(pid, time=at, mappings=False)
 
-    def add(self, known: list[Record]) -> None:
+    def add(self, known: Iterable[Record]) -> None:
         """Pass on records that come from elsewhere."""
         self._waiting += known
 

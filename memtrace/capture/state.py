@@ -10,7 +10,9 @@ from memtrace.model.topology import Topology
 
 # These mirror `enum tally`, `struct cpu_state` and `struct control` in bpf/sample.c.
 Tally = IntEnum(
-    "Tally", "COUNTED FILTERED NOT_MEMORY MAP_FULL RING_FULL DEFERRED SEEN THROTTLED ECHOES", start=0
+    "Tally",
+    "COUNTED FILTERED NOT_MEMORY MAP_FULL RING_FULL DEFERRED SEEN THROTTLED ECHOES",
+    start=0,
 )
 _ENTERED, _LEFT, _NODE, _WANTED, _TALLIES = range(5)
 _CPU_WORDS = 32

@@ -8,14 +8,14 @@ import mmap
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from memtrace.kernel.privilege import NotPrivileged
 from memtrace.kernel.ring import BPF_OUTPUT, Rings
-from memtrace.model.errors import MemtraceError
+from memtrace.model.errors import MemtraceError, NotPrivileged
 from memtrace.model.samples import Column
 
 SOURCES = Path(__file__).parent.parent / "bpf"
@@ -89,9 +89,9 @@ class Module:
         if self._bcc.lib.bpf_update_elem(self._map_fd(name), key, value, 0):
             raise MemtraceError(f"cannot fill BPF map {name}: {os.strerror(ctypes.get_errno())}")
 
-    def output(self, name: str, cpus: Iterable[int], size: int) -> Rings:
-        """Give a BPF_PERF_OUTPUT its rings, which close with the module."""
-        rings = Rings(BPF_OUTPUT, cpus, size)
+    def output(self, name: str, cpus: Iterable[int], size: int, urgent: bool = False) -> Rings:
+        """Give a BPF_PERF_OUTPUT its rings. `urgent` ones wake a poller at their first byte."""
+        rings = Rings(replace(BPF_OUTPUT, wakeup_events=int(urgent)), cpus, size)
         self._rings.append(rings)
         for cpu, ring in rings.by_cpu.items():
             self.store_descriptor(name, cpu, ring.fd)

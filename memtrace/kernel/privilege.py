@@ -7,7 +7,7 @@ import resource
 from enum import IntEnum
 from pathlib import Path
 
-from memtrace.model.errors import MemtraceError
+from memtrace.model.errors import NotPrivileged
 
 
 class Capability(IntEnum):
@@ -20,13 +20,6 @@ class Capability(IntEnum):
     SYSLOG = 34
     PERFMON = 38
     BPF = 39
-
-
-class NotPrivileged(MemtraceError):
-    """Sampling was refused for want of privilege."""
-
-    def __init__(self) -> None:
-        super().__init__("sampling needs root, or CAP_BPF and CAP_PERFMON")
 
 
 def has(capability: Capability) -> bool:

@@ -25,7 +25,8 @@ class Ring:
     """The buffer of one event."""
 
     def __init__(self, attr: Attr, tid: int, cpu: int, size: int) -> None:
-        attr = replace(attr, flags=attr.flags | Flag.WATERMARK, wakeup_events=size // 4)
+        watermark = attr.wakeup_events or size // 4
+        attr = replace(attr, flags=attr.flags | Flag.WATERMARK, wakeup_events=watermark)
         self.fd = open_event(attr, tid, cpu)
         try:
             self._map = mmap.mmap(self.fd, mmap.PAGESIZE + size)

@@ -12,6 +12,13 @@ class UsageError(MemtraceError):
     """Options that make no sense as given; the command exits with status 2."""
 
 
+class NotPrivileged(MemtraceError):
+    """Sampling was refused for want of privilege."""
+
+    def __init__(self) -> None:
+        super().__init__("sampling needs root, or CAP_BPF and CAP_PERFMON")
+
+
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
     """Say that `name` is not a `what`, and suggest the nearest one or list them all."""
     choices = list(known)

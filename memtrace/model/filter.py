@@ -121,12 +121,14 @@ class _Parser:
             clauses[-1].append(self._comparison())
             joiner = self._next()
             if not joiner:
-                return Filter(tuple(map(tuple, clauses)))
+                break
             if joiner == ",":
                 clauses.append([])
             elif joiner != "||":
                 self._fail("expected ',' (and) or '||' (or)")
-        self._fail(f"more than {MAX_COMPARISONS} comparisons")
+        else:
+            self._fail(f"more than {MAX_COMPARISONS} comparisons")
+        return Filter(tuple(map(tuple, clauses)))
 
     def _comparison(self) -> Comparison:
         term = self._next().lower()

@@ -84,6 +84,11 @@ class Accounting:
         for reason, count in other.lost.items():
             self.lost[reason] = self.lost.get(reason, 0) + count
 
+    def count_as_filtered(self, samples: int) -> None:
+        """Note that a later filter has dropped some counted samples."""
+        self.counted -= samples
+        self.filtered += samples
+
     def as_json(self) -> dict[str, Any]:
         """The `accounting` object of --json."""
         return {**vars(self), "lost": dict(self.lost)}

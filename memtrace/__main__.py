@@ -1,0 +1,5 @@
+"""python -m memtrace."""
+
+from memtrace.cli.main import run
+
+run()

@@ -1,0 +1,138 @@
+"""The entry point: picks the command, and turns failures into one message and a status."""
+
+import argparse
+import contextlib
+import difflib
+import importlib
+import os
+import shlex
+import shutil
+import signal
+import sys
+from typing import NoReturn
+
+from memtrace.model.errors import MemtraceError, NotPrivileged, UsageError
+from memtrace.model.text import printable
+
+COMMANDS = {
+    "report": "the perf-mem-like report, by default of perf.data",
+    "hist": "a histogram, counted in the kernel",
+    "record": "write samples to a perf.data file",
+    "script": "print a line for each sample",
+    "dump": "print every field of each sample",
+    "advise": "say what to change: huge pages, placement, sharing, churn",
+    "heatmap": "draw address against time",
+    "diff": "show how shares moved between two recordings",
+    "top": "watch processes, mappings and pages live",
+    "serve": "publish counts for Prometheus",
+    "doctor": "say which sources and fields work here",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+
+def _parser(name: str | None) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=f"memtrace {name or ''}".strip(),
+        description=name and COMMANDS[name][0].upper() + COMMANDS[name][1:] + ".",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    module = importlib.import_module(f"memtrace.cli.{name or 'report'}")
+    parser.set_defaults(run=module.run, subcommand=name)
+    module.configure(parser)
+    if not name:
+        listing = "".join(f"\n  {command:9}{summary}" for command, summary in COMMANDS.items())
+        parser.usage = "memtrace [OPTIONS] [-- COMMAND]\n       memtrace SUBCOMMAND [OPTIONS] ..."
+        parser.description = (
+            f"Sample memory accesses, then print a report.\n\nsubcommands:{listing}"
+        )
+        parser.add_argument("--version", action="store_true", help="print the version")
+    return parser
+
+
+def _check_command(words: list[str], args: argparse.Namespace) -> None:
+    """Words without a -- before them are a command, as in perf, but are often a slip."""
+    if shutil.which(words[0]):
+        return
+    if words[0].isdigit():
+        raise UsageError(f"stray number {words[0]}; join pids with commas, as in -p 12,34")
+    nearest = difflib.get_close_matches(words[0], COMMANDS, n=1)
+    if nearest and not args.subcommand:
+        raise UsageError(f"unknown command {words[0]!r}; did you mean '{nearest[0]}'?")
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    cut = argv.index("--") if "--" in argv else len(argv)
+    options, rest = argv[:cut], argv[cut:]
+    name = options.pop(0) if options and options[0] in COMMANDS else None
+    args = _parser(name).parse_args(options)
+    words = getattr(args, "command", None)
+    if not name and words and words[0] in COMMANDS:  # as in `perf mem -t load record`
+        return _parse([words[0], *options[: -len(words)], *words[1:], *rest])
+    if words is None and rest:
+        return _parser(name).parse_args(argv[1:])
+    if words:
+        _check_command(words, args)
+    args.command = [*words, *rest] if words else rest[1:]
+    if rest and not args.command:
+        raise UsageError("no command after --")
+    return args
+
+
+def _sudo_command(argv: list[str]) -> str:
+    """By full path, since sudo has a PATH of its own."""
+    program = os.path.abspath(sys.argv[0])
+    is_script = os.path.basename(program) == "memtrace"
+    return shlex.join(
+        ["sudo", *([program] if is_script else [sys.executable, "-m", "memtrace"]), *argv]
+    )
+
+
+def _fail(message: str, status: int) -> int:
+    print("memtrace: error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    return status
+
+
+def main(argv: list[str]) -> int:
+    """Run a command line, and return its exit status."""
+    try:
+        args = _parse(argv)
+        if getattr(args, "version", False):
+            print("memtrace", importlib.import_module("importlib.metadata").version("memtrace"))
+            return 0
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except NotPrivileged as error:
+        return _fail(f"{error}; run: {_sudo_command(argv)}", 1)
+    except MemtraceError as error:
+        return _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except BrokenPipeError:
+        return 0
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except SystemExit as stop:  # after --help
+        return int(stop.code or 0)
+
+
+def run() -> NoReturn:
+    """The memtrace program."""
+    # numpy would start an idle thread for each CPU. A command gets os.environ, which is untouched.
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    status = main(sys.argv[1:])
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)  # taking LLVM and large tables apart would only delay the answer
+
+
+def run_memtop() -> NoReturn:
+    """The memtop program."""
+    sys.argv.insert(1, "top")
+    run()

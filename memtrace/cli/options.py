@@ -1,0 +1,160 @@
+"""The options that commands share, and what they amount to."""
+
+import argparse
+import textwrap
+from argparse import ArgumentParser, Namespace
+
+from memtrace.capture.limits import MAP_ENTRIES, MAX_MAP_ENTRIES, Limits
+from memtrace.cli import values
+from memtrace.model.errors import UsageError
+from memtrace.model.fields import FIELDS
+from memtrace.model.filter import Filter, parse_filter
+from memtrace.model.query import Target
+from memtrace.reports.tally import MAX_ROWS
+from memtrace.sources.plan import Sampling
+
+DEFAULT_FILE = "perf.data"
+
+# fmt: off
+
+
+def add_target(parser: ArgumentParser, files: bool = True) -> None:
+    """Whose samples, and for how long. With `files`, also -i."""
+    parser.usage = "%(prog)s [OPTIONS] [-- COMMAND]"
+    add = parser.add_argument_group("target").add_argument
+    add("-p", "--pid", type=values.pids, nargs="?", const="", action="extend", default=[],
+        metavar="PID[,PID]", help="these processes, with their threads and descendants")
+    add("--tid", type=values.ids, action="extend", default=[], metavar="TID[,TID]",
+        help="these threads")
+    add("--comm", type=values.names, action="extend", default=[], metavar="NAME[,NAME]",
+        help="threads or processes of this name")
+    add("--cgroup", type=values.word, metavar="PATH", help="this cgroup (v2) and those below it")
+    add("-C", "--cpu", type=values.cpus, default=frozenset(), metavar="CPUS",
+        help="these CPUs, such as 0-3,8")
+    add("-a", "--all-cpus", action="store_true", help="the whole system")
+    add("--duration", type=values.seconds, metavar="SECONDS", help="stop after this long")
+    add("--as-root", action="store_true", help="under sudo, run COMMAND as root, not as you")
+    parser.set_defaults(input=None, symfs=None)
+    if files:
+        add("-i", "--input", type=values.word, metavar="FILE",
+            help="read a perf.data file (- for stdin); other targets then filter it")
+        add("--symfs", type=values.word, metavar="DIR", help="where that file's binaries are")
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND",
+        help="launch and sample this; beside another target, it only sets the length")
+
+
+def add_sampling(parser: ArgumentParser, short_freq: bool = True) -> None:
+    """What to sample, how often, and what to keep. `short_freq` lets -F mean --freq."""
+    group = parser.add_argument_group("sampling")
+    add = group.add_argument
+    add("-e", "--event", type=values.word, action="append", metavar="SOURCE",
+        help="auto (default), hardware, timer, faults, mem:ADDR[/LEN][:w|rw] or PMU/terms/")
+    add("-t", "--type", type=values.ops, default=Sampling.ops, metavar="load,store",
+        help="which accesses (default: both)")
+    add("--ldlat", type=values.number(0, 65535), metavar="CYCLES",
+        help="hardware: the shortest load latency to sample")
+    rate = group.add_mutually_exclusive_group().add_argument
+    rate("-c", "--count", type=values.number(1), dest="period", metavar="PERIOD",
+         help="take one sample in this many events (timer: nanoseconds)")
+    rate(*["-F"] * short_freq, "--freq", type=values.number(1), metavar="HZ",
+         help="take this many samples a second (timer default: 997)")
+    level = group.add_mutually_exclusive_group().add_argument
+    level("--all-user", action="store_true", help="only what user code does")
+    level("--all-kernel", action="store_true", help="only what the kernel does")
+    add("--filter", action="append", default=[], metavar="EXPR",
+        help="keep only samples such as 'page_size == 4K, weight > 100'")
+    add("--map-entries", type=values.number(1, MAX_MAP_ENTRIES), default=MAP_ENTRIES, metavar="N",
+        help="rows that the kernel can count between drains (default: %(default)s)")
+    add("--ring-size", type=values.power_of_two("4K", "1G"), metavar="SIZE",
+        help="size of each CPU's perf buffers")
+    add("-v", "--verbose", action="store_true", help="print the attrs of the events")
+
+
+def add_fields(parser: ArgumentParser, on: bool = True) -> None:
+    """What each sample carries. `on` is the default for -d and -W."""
+    add = parser.add_argument_group("fields").add_argument
+    default = " (default)" * on
+    add("-d", "--data", action="store_true", default=on, help="data address and source" + default)
+    add("--no-data", action="store_false", dest="data", default=on, help="neither of them")
+    add("-W", "--weight", "-l", "--cost", action="store_true", default=on,
+        help="latency, or a fault's duration" + default)
+    add("--no-weight", action="store_false", dest="weight", default=on, help="no weight")
+    add("--phys-data", action="store_true", help="physical data address")
+    add("--data-page-size", action="store_true", help="size of the data's page")
+    add("--code-page-size", action="store_true", help="size of the code's page")
+    add("-g", action="store_true", dest="stacks", help="call stacks, by frame pointers")
+
+
+def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> None:
+    """Grouped rows, and the formats that they come in."""
+    group = parser.add_argument_group("output")
+    add = group.add_argument
+    add("--top", type=values.number(0), default=top, metavar="N",
+        help="rows in a table; 0 for all (default: %(default)s)")
+    form = group.add_mutually_exclusive_group().add_argument
+    form("--json", action="store_true", help="all rows, as JSON")
+    form("--csv", action="store_true", help="all rows, as CSV")
+    if folded:
+        form("--folded", action="store_true", help="call stacks for flame-graph tools; implies -g")
+    add("-o", "--output", type=values.word, metavar="FILE", help="write here, not to stdout")
+    add("--bucket", type=values.power_of_two("1", "1024T"), default=0, metavar="SIZE",
+        help="make `page` and `phys_page` blocks of this size")
+    add("--max-rows", type=values.number(1), default=MAX_ROWS, metavar="N",
+        help="past this many rows, fold the rarest into one (default: %(default)s)")
+
+
+# fmt: on
+
+
+def keys_help() -> str:
+    """Every key, for the end of --help."""
+    lines = ["keys:"]
+    for entry in FIELDS.values():
+        if entry.title:
+            also = f" (also {', '.join(entry.aliases)})" if entry.aliases else ""
+            first, indent = f"  {entry.name:16}", " " * 18
+            lines += textwrap.wrap(
+                entry.help + also, 80, initial_indent=first, subsequent_indent=indent
+            )
+    return "\n".join(lines)
+
+
+def target_of(args: Namespace, reads_file: bool = False, claims_stdout: bool = False) -> Target:
+    """With `reads_file`, no target means perf.data; -C alone then picks among its CPUs."""
+    is_live = any((args.pid, args.tid, args.comm, args.cgroup, args.all_cpus, args.command))
+    if args.all_cpus and (args.pid or args.tid):
+        raise UsageError("-a is the whole system; drop it, or drop -p and --tid")
+    file = args.input or (DEFAULT_FILE if reads_file and not is_live else None)
+    if args.symfs and not file:
+        raise UsageError("--symfs is for the binaries of a recording; give one with -i")
+    return Target(
+        pids=tuple(dict.fromkeys(args.pid)),
+        tids=tuple(dict.fromkeys(args.tid)),
+        comms=tuple(args.comm),
+        cgroup=args.cgroup,
+        cpus=args.cpu,
+        system=args.all_cpus,
+        command=tuple(args.command),
+        as_root=args.as_root,
+        command_output_to_stderr=claims_stdout,
+        duration=args.duration,
+        file=file,
+        symfs=args.symfs,
+    )
+
+
+def sampling_of(args: Namespace) -> Sampling:
+    """What add_sampling's options say."""
+    event = ",".join(dict.fromkeys(name.strip() for name in args.event or ["auto"]))
+    rate = (args.ldlat, args.period, args.freq)
+    return Sampling(event, args.type, *rate, user=not args.all_kernel, kernel=not args.all_user)
+
+
+def limits_of(args: Namespace) -> Limits:
+    """--map-entries and --ring-size."""
+    return Limits(args.map_entries, args.ring_size)
+
+
+def filter_of(args: Namespace) -> Filter:
+    """Every --filter must hold."""
+    return Filter(tuple(clause for text in args.filter for clause in parse_filter(text).clauses))

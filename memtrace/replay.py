@@ -1,0 +1,164 @@
+"""A perf.data file, read as if it were being captured: the same targets, filters and intervals."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from memtrace.model.errors import MemtraceError, UsageError, unknown_name
+from memtrace.model.fields import is_named, sampled_inputs
+from memtrace.model.filter import Comparison, Filter, ops_filter
+from memtrace.model.query import Query, Target
+from memtrace.model.records import Fork, Record
+from memtrace.model.samples import NA, Mask, Samples, map_distinct
+from memtrace.model.stream import Accounting, Batch, Event, Info
+from memtrace.model.text import LABELS, label
+from memtrace.perfdata.reader import Reader
+from memtrace.sources.plan import Sampling
+from memtrace.symbols.locate import RecordedBinaries
+
+MAX_INTERVALS = 1_000_000
+_KERNEL_MODES = (1, 4)  # of the host and of a guest
+
+
+def _chosen_events(info: Info, wanted: str) -> list[Event]:
+    """By their whole name, by a list of names, or by a part such as mem-loads."""
+    if wanted in ("auto", info.source):
+        return info.events
+    names = [event.name for event in info.events]
+    chosen: set[str] = set()
+    for word in [wanted] if wanted in names else wanted.split(","):
+        matches = [word] if word in names else [name for name in names if word and word in name]
+        if not matches:
+            raise MemtraceError("in this file: " + unknown_name("event", word, names))
+        chosen.update(matches)
+    return [event for event in info.events if event.name in chosen]
+
+
+class Replay:
+    """What capture.Capture is for a live target."""
+
+    exit_status = 0
+
+    def __init__(self, target: Target, sampling: Sampling) -> None:
+        assert target.file
+        live_only = (target.command, target.duration, sampling.period, sampling.freq)
+        if any(live_only) or sampling.ldlat is not None:
+            raise UsageError(
+                f"a command, --duration, -c, --freq and --ldlat do not apply to {target.file}; "
+                "to sample, drop -i and give a target such as -a or -p PID"
+            )
+        if target.symfs and not os.path.isdir(target.symfs):
+            raise MemtraceError(f"--symfs {target.symfs} is not a folder")
+        self._target, self._sampling = target, sampling
+        self.reader = Reader(target.file)
+        written = os.stat(target.file).st_mtime if os.path.isfile(target.file) else time.time()
+        self.binaries = RecordedBinaries(self.reader.info.build_ids, target.symfs, written)
+        self.source = self.reader.info.source
+        self._family = set(target.pids)
+        self._query = Query(())
+        self._stopped = False
+        self.filter = Filter()
+        self.selects_by: tuple[str, ...] = ()  # the columns that `mask` reads
+
+    @property
+    def notes(self) -> list[str]:
+        """Warnings for the user."""
+        return (
+            self.reader.notes + ["interrupted: the rest of the file was not read"] * self._stopped
+        )
+
+    def start(self, query: Query) -> Info:
+        """Check that the file can answer `query`."""
+        target, sampling, info = self._target, self._sampling, self.reader.info
+        events = _chosen_events(info, sampling.event)
+        self.filter = query.filter & ops_filter(sampling.ops)
+        if len(events) < len(info.events):
+            self.filter &= Filter.any_of(Comparison("event", "==", label(e.name)) for e in events)
+        asked = {
+            "pid": target.pids,
+            "tid": target.tids,
+            "comm": target.comms,
+            "process_comm": target.comms,
+            "cgroup": target.cgroup,
+            "cpu": target.cpus,
+            "cpumode": not (sampling.user and sampling.kernel),
+        }
+        self.selects_by = (*self.filter.fields, *(name for name in asked if asked[name]))
+        info.require(self.selects_by)
+        if query.interval and (reason := info.why_not("time")):
+            raise MemtraceError(f"intervals need each sample's time, but {reason}")
+        self._query = query
+        if not query.weight and "local_weight" not in sampled_inputs(query.fields):
+            events = [replace(event, weight_unit=None) for event in events]
+        return replace(info, events=events)
+
+    def _follow(self, records: list[Record]) -> None:
+        for record in records if self._family else ():
+            if isinstance(record, Fork) and record.ppid in self._family:
+                self._family.add(record.pid)
+
+    def batches(self) -> Iterator[Batch]:
+        """The file's samples, not yet filtered."""
+        query = self._query
+        names = (*query.fields, *self.selects_by, *["local_weight"] * query.weight)
+        needs_records = bool(self._family) or query.recording or any(map(is_named, names))
+        wanted = sampled_inputs((*names, "event", "period"))
+        if needs_records or query.interval or query.ordered:
+            wanted |= {"time"}
+        batches = self.reader.batches(wanted, needs_records, query.ordered or bool(query.interval))
+        for batch in _by_interval(batches, query.interval) if query.interval else batches:
+            self._follow(batch.records)
+            yield batch
+            if self._stopped:
+                return
+
+    def mask(self, samples: Samples) -> Mask:
+        """The rows to keep."""
+        target, keep = self._target, self.filter.mask(samples)
+        if target.pids or target.tids:
+            of_process = np.isin(samples["pid"], np.array(list(self._family), np.uint64))
+            keep &= of_process | np.isin(samples["tid"], np.array(target.tids, np.uint64))
+        if target.comms:
+            cut = [label(os.fsdecode(os.fsencode(name)[:15])) for name in target.comms]
+            names = np.array(cut, np.uint64)
+            keep &= np.isin(samples["comm"], names) | np.isin(samples["process_comm"], names)
+        if target.cgroup:
+            top = os.path.join("/", target.cgroup.removeprefix("/sys/fs/cgroup"), "")
+            below = map_distinct(samples["cgroup"], lambda c: f"{LABELS[c]}/".startswith(top))
+            keep &= below == 1
+        if target.cpus:
+            keep &= np.isin(samples["cpu"], np.array(list(target.cpus), np.uint64))
+        if "cpumode" in self.selects_by:
+            keep &= np.isin(samples["cpumode"], _KERNEL_MODES) == self._sampling.kernel
+        return keep
+
+    def stop(self) -> None:
+        """End after the batch at hand."""
+        self._stopped = True
+
+    def close(self) -> None:
+        """Close the file."""
+        self.reader.close()
+
+
+def _by_interval(batches: Iterator[Batch], seconds: float) -> Iterator[Batch]:
+    """Cut batches in time order wherever an interval ends, counting from the first sample."""
+    length, ends, count = max(round(seconds * 1e9), 1), None, 0
+    for batch in batches:
+        while len(batch.samples):
+            times = batch.samples["time"]
+            ends = ends or min(int(times[0]) + length, NA)
+            if times[-1] < ends or ends == NA:
+                break
+            if (count := count + 1) > MAX_INTERVALS:
+                raise MemtraceError(f"over {MAX_INTERVALS:,} intervals; give a longer --interval")
+            cut = int(np.searchsorted(times, np.uint64(ends)))
+            early, batch.samples = (batch.samples.take(s) for s in (slice(cut), slice(cut, None)))
+            yield Batch(early, batch.records, Accounting(cut, cut), ends_interval=True)
+            batch.accounting.add(Accounting(-cut, -cut))
+            batch.records, ends = [], min(ends + length, NA)
+        yield batch
+    yield Batch(ends_interval=True)

@@ -1,0 +1,69 @@
+"""Columns of text, fitted to the width of a terminal."""
+
+import textwrap
+from dataclasses import dataclass
+
+from rich.cells import cell_len, set_cell_size
+
+_SHORTEST = 9  # a name is not cut to less than this
+
+
+@dataclass
+class Cells:
+    """One column. Only names, which are `elastic`, are ever cut."""
+
+    title: str
+    texts: list[str]
+    right: bool = False
+    elastic: bool = False
+
+    @property
+    def needed(self) -> int:
+        """The width of its texts, and of its title once that is wrapped."""
+        return max(map(cell_len, (*self.texts, *self.title.split())), default=0)
+
+    @property
+    def least(self) -> int:
+        """The width below which it stops being of use. Addresses stay whole."""
+        whole = (t for t in self.texts if not self.elastic or t.startswith("0x"))
+        floor = max(map(cell_len, (*whole, *self.title.split())), default=0)
+        return max(floor, min(self.needed, _SHORTEST))
+
+    def fitted(self, text: str, width: int) -> str:
+        """Exactly `width` cells."""
+        spare = width - cell_len(text)
+        if spare < 0:
+            return set_cell_size(text, width - 1) + "…"
+        return " " * spare + text if self.right else text + " " * spare
+
+
+def _widths(columns: list[Cells], limit: int | None) -> tuple[list[int], int]:
+    """Give up, in turn: one-line titles, the long tails of names, and wide gaps."""
+    needed = [column.needed for column in columns]
+    natural = [max(width, len(c.title)) for width, c in zip(needed, columns, strict=True)]
+    gaps = len(columns) - 1
+    if limit is None or sum(natural) + 2 * gaps <= limit:
+        return natural, 2
+    least = [column.least for column in columns]
+    for gap, caps in ((2, range(min(max(needed), limit), 17, -1)), (1, range(24, 0, -1))):
+        for cap in caps:
+            widths = [max(min(width, cap), low) for width, low in zip(needed, least, strict=True)]
+            if sum(widths) + gap * gaps <= limit:
+                return widths, gap
+    return least, 1
+
+
+def lay_out(columns: list[Cells], limit: int | None) -> tuple[list[str], list[str]]:
+    """The lines of the titles and those of the rows. With no limit, nothing is cut or wrapped."""
+    widths, gap = _widths(columns, limit)
+    titles = [textwrap.wrap(c.title, max(w, 1)) for c, w in zip(columns, widths, strict=True)]
+    height = max(map(len, titles))
+    texts = [
+        [
+            column.fitted(text, width)
+            for text in (*[""] * (height - len(title)), *title, *column.texts)
+        ]
+        for column, title, width in zip(columns, titles, widths, strict=True)
+    ]
+    lines = [(" " * gap).join(parts).rstrip() for parts in zip(*texts, strict=True)]
+    return lines[:height], lines[height:]

@@ -1,0 +1,99 @@
+"""What every report says beside its rows: what a count means, and where the samples went."""
+
+import textwrap
+
+from memtrace.model.stream import Accounting, Info
+from memtrace.model.text import printable
+from memtrace.reports.cells import weight_text
+from memtrace.reports.result import EventRows
+
+_MEANINGS = {
+    "hardware": "A sample is a load or store that the CPU picked.",
+    "timer": "A sample is time spent at an access: shares are shares of time, not of accesses.",
+    "faults": "A sample is a page fault: pages that are already mapped do not show.",
+    "watchpoint": "A sample is an access to the watched address.",
+    None: "A sample is an occurrence of the event, which need not be a memory access.",
+}
+_CURES = {
+    "map_full": "raise --map-entries, or count by fewer keys",
+    "ring_full": "raise --ring-size, or sample less with -c or --freq",
+    "missed": "the kernel skips samples while another BPF program or map call runs on their CPU",
+}
+_WHY_NONE = {
+    "hardware": "the target made no access that qualifies; is it idle, or --ldlat too high?",
+    "timer": "the target did not run; it may be idle, so put it under load or sample for longer",
+    "faults": "the target had no page faults; a warmed-up program has few, so try -e timer",
+    "watchpoint": "nothing accessed the address; with ASLR it changes from run to run",
+}
+
+
+def comment(text: str, width: int | None) -> list[str]:
+    """Lines that start with #."""
+    wrapped = textwrap.wrap(printable(text), max((width or 100) - 2, 20), break_on_hyphens=False)
+    return [f"# {line}" for line in wrapped]
+
+
+def source_line(info: Info) -> str:
+    """The source, and what a count means there."""
+    return f"Source: {info.source or 'another kind of event'}. {_MEANINGS[info.source]}"
+
+
+def event_line(info: Info, own: EventRows) -> str:
+    """An event's totals, and what its Overhead is a share of."""
+    line = f"Samples: {own.rows.total():,} of event '{own.event.name}'."
+    if not own.is_weighted:
+        return f"{line} Overhead is by event count ({own.rows.total('period'):,} in all)."
+    unit = own.event.weight_unit
+    total = own.rows.total("weight")
+    amount = weight_text(total, unit) if unit == "ns" else f"{total:,} {unit}"
+    what = {"faults": "time in faults", "timer": "time at accesses"}.get(
+        info.source or "", "weight"
+    )
+    return f"{line} Overhead is by {what} ({amount} in all)."
+
+
+def accounting_line(counts: Accounting) -> str:
+    """The identity, and what is reported beside it."""
+    lost = ", ".join(f"{count:,} {reason}" for reason, count in counts.lost.items() if count)
+    beside = {
+        "times throttled": counts.throttled,
+        "mmap or task records lost": counts.lost_records,
+        "stacks lost": counts.lost_stacks,
+    }
+    return (
+        f"Seen {counts.seen:,} = {counts.counted:,} counted + {counts.filtered:,} filtered"
+        f" + {counts.not_memory:,} not memory + {counts.total_lost:,} lost"
+        + f" ({lost})" * bool(lost)
+        + "".join(f"; {count:,} {what}" for what, count in beside.items() if count)
+    )
+
+
+def loss_warnings(counts: Accounting) -> list[str]:
+    """Each kind of loss, with its cure."""
+    warnings = [
+        f"{count:,} samples were lost ({reason})"
+        + (f"; {_CURES[reason]}" if reason in _CURES else "")
+        for reason, count in counts.lost.items()
+        if count
+    ]
+    if counts.throttled:
+        warnings.append(f"the kernel throttled sampling {counts.throttled:,} times; lower the rate")
+    if counts.lost_records:
+        warnings.append(
+            f"{counts.lost_records:,} mmap or task records were lost, so names may be missing or "
+            "out of date; raise --ring-size"
+        )
+    return warnings
+
+
+def why_no_samples(info: Info, counts: Accounting, is_file: bool) -> str:
+    """The likely reason for an empty report."""
+    if counts.filtered:
+        return f"{counts.filtered:,} were seen, but none matched the target, -t and --filter"
+    if counts.not_memory:
+        return (
+            f"all {counts.not_memory:,} fell in the kernel, in idle time or on other instructions"
+        )
+    if counts.total_lost:
+        return "all were lost"
+    return "the file holds none" if is_file else _WHY_NONE[info.source or ""]

@@ -1,0 +1,66 @@
+"""A finished count, which each output format prints in its own way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memtrace.model.samples import Samples
+from memtrace.model.stream import Accounting, Event, Info
+from memtrace.model.text import label
+from memtrace.reports.tally import overhead, ranked
+
+
+@dataclass(frozen=True)
+class EventRows:
+    """The rows of one event, whose shares add up to 1."""
+
+    event: Event
+    rows: Samples
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether any of its samples has a weight."""
+        return bool(self.event.weight_unit and self.rows["weighted_samples"].any())
+
+    def shares(self, chosen: Samples) -> NDArray[np.float64]:
+        """The Overhead of some of the rows."""
+        whole = overhead(self.rows, self.is_weighted).sum(dtype=np.float64)
+        return overhead(chosen, self.is_weighted) / (whole or 1.0)
+
+    def top(self, keys: tuple[str, ...], count: int = 0) -> Samples:
+        """The largest rows, in order; all of them for a count of 0."""
+        if keys == ("local_weight",) and not 0 < count < len(self.rows):
+            return self.rows.take(np.argsort(self.rows["local_weight"]))  # a distribution
+        return ranked(self.rows, keys, self.is_weighted, count)
+
+
+def by_event(info: Info, rows: Samples) -> Iterator[EventRows]:
+    """Each event that has rows."""
+    for event in info.events:
+        own = rows["event"] == label(event.name)
+        if own.any():
+            yield EventRows(event, rows if own.all() else rows.take(own))
+
+
+@dataclass(frozen=True)
+class Result:
+    """Rows from a Tally, and where every sample went."""
+
+    info: Info
+    keys: tuple[str, ...]
+    rows: Samples
+    accounting: Accounting
+    interval: int | None = None  # its number, from 1, with --interval
+
+    @property
+    def all_keys(self) -> tuple[str, ...]:
+        """For formats that have one list of rows: `event` is a key if there are several."""
+        several = len(self.info.events) > 1 and "event" not in self.keys
+        return ("event", *self.keys) if several else self.keys
+
+    @property
+    def events(self) -> list[EventRows]:
+        """Each event that has rows."""
+        return list(by_event(self.info, self.rows))

@@ -1,0 +1,120 @@
+"""The perf-mem-like table and the histogram, for a terminal."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from memtrace.model.fields import FIELDS, Kind
+from memtrace.model.samples import NA, Samples
+from memtrace.reports.cells import text_of, weight_text
+from memtrace.reports.grid import Cells, lay_out
+from memtrace.reports.heading import accounting_line, comment, event_line, source_line
+from memtrace.reports.result import EventRows, Result
+
+_BAR, _SHORTEST_BAR = 40, 10
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a table looks."""
+
+    top: int = 0  # rows for each event; 0 for all
+    width: int | None = None  # None: as wide as it takes
+    histogram: bool = False  # keys first, bars last, and weights in powers of two
+    block: str = "#"  # what bars are made of
+    optional: frozenset[str] = frozenset()  # keys to drop where they are N/A in every row
+
+
+def _weight_cell(weight: int, unit: str | None, is_bucket: bool) -> str:
+    if weight == NA:
+        return "N/A"
+    if is_bucket:
+        return f"[{weight_text(weight, unit)}, {weight_text(2 * weight, unit)})"
+    return f"{weight}"
+
+
+def _variable_cells(rows: Samples) -> list[str]:
+    """The Data Symbol as perf shows it: a variable and an offset, or else the address."""
+    columns = (rows[name].tolist() for name in ("data_sym", "data_symoff", "addr"))
+    return [
+        text_of("addr", address) if offset == NA else f"{text_of('data_sym', name)}+{offset:#x}"
+        for name, offset, address in zip(*columns, strict=True)
+    ]
+
+
+def _key_column(key: str, own: EventRows, rows: Samples, style: Style) -> Cells:
+    entry, values = FIELDS[key], rows[key].tolist()
+    if key == "local_weight":
+        texts = [_weight_cell(value, own.event.weight_unit, style.histogram) for value in values]
+    elif key == "data_sym" and "data_symoff" in rows:
+        texts = _variable_cells(rows)
+    else:
+        texts = [text_of(key, value) for value in values]
+    texts = ["(other)" if o == 1 else t for t, o in zip(texts, rows["other"].tolist(), strict=True)]
+    is_name = entry.kind in (Kind.NAME, Kind.PATH, Kind.STACK)
+    return Cells(entry.title, texts, entry.kind in (Kind.NUMBER, Kind.SIZE), is_name)
+
+
+def _shown_keys(result: Result, own: EventRows, style: Style) -> list[str]:
+    keys = [key for key in result.keys if key != "stack"]
+    absent = {key for key in style.optional if (own.rows[key] == NA).all()}
+    if "data_symoff" in own.rows:  # the address then goes in the Data Symbol column
+        absent = (absent | {"addr"}) - ({"data_sym"} if "addr" not in absent else set())
+    return [key for key in keys if key not in absent]
+
+
+def _measures(result: Result, own: EventRows, rows: Samples, style: Style) -> list[Cells]:
+    columns = [
+        Cells("Overhead", [f"{share:.2%}" for share in own.shares(rows).tolist()], right=True),
+        Cells("Samples", list(map(str, rows["samples"].tolist())), right=True),
+    ]
+    if own.is_weighted and result.info.weight_is_latency and "local_weight" not in result.keys:
+        pairs = zip(rows["weight"].tolist(), rows["weighted_samples"].tolist(), strict=True)
+        means = [weight_text(w / n, own.event.weight_unit) if n else "N/A" for w, n in pairs]
+        columns.append(Cells("Mean Weight" if style.histogram else "Local Weight", means, True))
+    return columns
+
+
+def _with_bars(lines: list[str], shares: list[float], style: Style) -> list[str]:
+    used = max(map(len, lines))
+    room = max(min((style.width or 100) - used - 2, _BAR), _SHORTEST_BAR)
+    lengths = [round(room * share / (max(shares) or 1)) for share in shares]
+    return [f"{line}  {style.block * n}".rstrip() for line, n in zip(lines, lengths, strict=True)]
+
+
+def event_table(result: Result, own: EventRows, style: Style) -> Iterator[str]:
+    """One event's rows."""
+    rows = own.top(result.keys, style.top)
+    keys = [_key_column(key, own, rows, style) for key in _shown_keys(result, own, style)]
+    measures = _measures(result, own, rows, style)
+    if style.histogram:
+        limit = style.width and style.width - _SHORTEST_BAR - 2
+        titles, lines = lay_out([*keys, *measures], limit)
+        lines = _with_bars(lines, own.shares(rows).tolist(), style)
+    else:
+        titles, lines = lay_out([*measures, *keys], style.width)
+    yield from titles
+    for line, stack in zip(lines, rows["stack"].tolist(), strict=True):
+        yield line
+        if "stack" in result.keys:
+            calls = text_of("stack", stack)
+            parts = textwrap.wrap(calls, max(style.width - 10, 20)) if style.width else [calls]
+            yield from (" " * 10 + part for part in parts)
+    if hidden := len(own.rows) - len(rows):
+        share = max(1 - own.shares(rows).sum(), 0)
+        yield f"# {hidden:,} more rows ({share:.2%}) are left out; --top 0 shows all"
+
+
+def tables(result: Result, style: Style, summaries: dict[str, list[str]]) -> Iterator[str]:
+    """The whole report. `summaries` has lines to put before each event's table, by its name."""
+    if result.interval:
+        yield f"# Interval {result.interval}"
+    if (result.interval or 1) == 1:
+        yield from comment(source_line(result.info), style.width)
+    yield from comment(accounting_line(result.accounting), style.width)
+    for own in result.events:
+        yield from comment(event_line(result.info, own), style.width)
+        yield ""
+        yield from summaries.get(own.event.name, ())
+        yield from event_table(result, own, style)
+        yield ""
