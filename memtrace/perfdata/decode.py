@@ -77,10 +77,10 @@ def _length(part: Sample, attr: Attr, cursor: _Cursor) -> Index | int:
         return 1 + bool(attr.branch_sample_type & _BRANCH_HW_INDEX) + entry * cursor.count()
     if part in (Sample.REGS_USER, Sample.REGS_INTR):
         mask = attr.sample_regs_user if part == Sample.REGS_USER else attr.sample_regs_intr
-        return 1 + mask.bit_count() * np.minimum(cursor.count(), 1)
+        return np.where(cursor.word(), 1 + mask.bit_count(), 1)
     if part == Sample.STACK_USER:
         size = cursor.count()
-        return 1 + size // 8 + np.minimum(size, 1)
+        return 1 + size // 8 + (size > 0).astype(np.intp)
     if part == Sample.AUX:
         return 1 + cursor.count() // 8
     return 1
@@ -98,7 +98,7 @@ def _columns(part: Sample, cursor: _Cursor, wanted: frozenset[str]) -> Iterator[
     elif part == Sample.WEIGHT_STRUCT:
         for name in wanted.intersection(WEIGHT_PARTS):
             shift, width = WEIGHT_PARTS[name]
-            yield name, _unless(cursor.word() >> shift & (1 << width) - 1, 0)
+            yield name, _unless(cursor.word() >> np.uint64(shift) & np.uint64((1 << width) - 1), 0)
 
 
 def decode(

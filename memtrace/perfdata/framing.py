@@ -74,7 +74,10 @@ class _Chains:
         plain = ((kinds < User.ATTR.value) | (kinds == User.FINISHED_ROUND.value)) & (
             ends <= len(words)
         )
-        self._starts, self._ends = (starts, ends) if plain.all() else (starts[plain], ends[plain])
+        if not plain.all():
+            starts, ends = starts[plain], ends[plain]
+        self._starts: Index = starts
+        self._ends: Index = ends
         breaks = np.flatnonzero(self._ends[:-1] != self._starts[1:])
         self._lasts = np.append(breaks, len(self._starts) - 1)
 

@@ -104,7 +104,8 @@ class Parser:
         if len(self._attrs) > 1:
             events = self._events(block.words.take(ends - self._trailer_id, mode="clip"))
         back = self._trailer_times[np.maximum(events, 0)] * self._has_trailers
-        return block.words.take(ends - back, mode="clip") * ((back > 0) & (back < lengths))
+        stamps = block.words.take(ends - back, mode="clip")
+        return np.where((back > 0) & (back < lengths), stamps, np.uint64(0))
 
     def _records(self, block: Block, rows: Index, times: Column) -> list[Record]:
         found = []

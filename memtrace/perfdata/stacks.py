@@ -11,9 +11,9 @@ MAX_STACKS = 1_000_000  # past this many distinct ones, new stacks are N/A and c
 
 def _mix(words: Column) -> Column:
     """The finalizer of SplitMix64."""
-    words = (words ^ words >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ words >> 27) * np.uint64(0x94D049BB133111EB)
-    return words ^ words >> 31
+    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return words ^ words >> np.uint64(31)
 
 
 class Stacks:

@@ -1,0 +1,151 @@
+"""memtrace.read and memtrace.sample: a row for each sample, in columns that pandas takes."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memtrace.model.errors import UsageError, unknown_name
+from memtrace.model.fields import FIELDS, KEYS, Field, Kind
+from memtrace.model.filter import Filter, parse_filter
+from memtrace.model.query import Query, Target
+from memtrace.model.samples import NA, Column, Samples
+from memtrace.model.stream import Accounting
+from memtrace.model.text import CALLS, LABELS
+from memtrace.reports.heading import loss_warnings
+from memtrace.run import Run
+from memtrace.sources.plan import Sampling
+
+_FIELDS = KEYS | {
+    name: FIELDS[name] for name in ("time", "period", "data_src", "symoff", "data_symoff")
+}
+_USUAL = (
+    *("time", "event", "comm", "pid", "tid", "cpu", "period", "ip", "sym", "dso"),
+    *("addr", "mapping", "op", "mem", "weight"),
+)
+_IF_RECORDED = ("phys_addr", "page_size", "code_page_size")
+_TEXTS = (Kind.TEXT, Kind.NAME, Kind.PATH, Kind.STACK)
+_EXACT_IN_FLOAT = 1 << 53
+
+Path = str | os.PathLike[str]
+
+
+class Columns(dict[str, NDArray[Any]]):
+    """Equally long arrays by name, and what the run says of them."""
+
+    source: str | None
+    weight_units: dict[str, str | None]
+    accounting: dict[str, Any]
+    exit_status: int
+
+
+def _array(column: Column, field: Field) -> NDArray[Any]:
+    if field.kind in _TEXTS:
+        table = CALLS if field.kind is Kind.STACK else LABELS
+        codes, inverse = np.unique(column, return_inverse=True)
+        texts = (None if code == NA else table[code] for code in codes.tolist())
+        return np.fromiter(texts, object, len(codes))[inverse]
+    unknown = column == NA
+    values = np.where(unknown, np.uint64(0), column)
+    # pandas makes floats of integers with gaps, which would round a kernel address.
+    if unknown.any() and values.max() > _EXACT_IN_FLOAT:
+        return np.ma.masked_array(values.astype(object), unknown)
+    return np.ma.masked_array(values != 0 if field.kind is Kind.FLAG else values, unknown)
+
+
+def _collect(
+    target: Target,
+    sampling: Sampling,
+    fields: str | Iterable[str] | None,
+    expression: str | None,
+    usual: Sequence[str],
+) -> Columns:
+    words = fields.replace(",", " ").split() if isinstance(fields, str) else fields
+    names = list(usual if words is None else words)
+    for name in names:
+        if name not in _FIELDS:
+            raise UsageError(unknown_name("field", str(name), _FIELDS))
+    wanted = tuple(dict.fromkeys(_FIELDS[name].name for name in names))
+    selection = parse_filter(expression) if expression else Filter()
+    accounting, pieces = Accounting(), [Samples.empty(wanted)]
+    with Run(target, sampling) as run:
+        info = run.start(
+            Query(wanted, selection, "local_weight" in wanted, each=True, ordered=True)
+        )
+        for name in list(names):
+            if reason := info.why_not(_FIELDS[name].name):
+                if fields is not None:
+                    raise UsageError(f"cannot give {name}: {reason}")
+                names.remove(name)
+        try:
+            for batch in run:
+                accounting.add(batch.accounting)
+                pieces.append(batch.samples.select(wanted))
+        except KeyboardInterrupt:
+            run.stop()
+            raise
+        for note in (*run.notes, *loss_warnings(accounting)):
+            warnings.warn(note, RuntimeWarning, stacklevel=3)
+    samples = Samples.concatenate(pieces)
+    del pieces
+    columns = Columns({name: _array(samples[_FIELDS[name].name], _FIELDS[name]) for name in names})
+    columns.source, columns.exit_status = info.source, run.exit_status
+    columns.weight_units = {event.name: event.weight_unit for event in info.events}
+    columns.accounting = accounting.as_json()
+    return columns
+
+
+def read(
+    path: Path,
+    fields: str | Iterable[str] | None = None,
+    *,
+    event: str = "auto",
+    filter: str | None = None,
+    symfs: Path | None = None,
+) -> Columns:
+    """The samples of a perf.data file, in time order.
+
+    `fields` are keys as for `hist --by`, or time, period, data_src, symoff and data_symoff; by
+    default, the usual ones that the file has. `event`, `filter` and `symfs` are as -e, --filter
+    and --symfs. Numbers come as masked arrays, and names as object arrays with None for N/A.
+    """
+    if not os.fspath(path):
+        raise UsageError("the path is empty; name a perf.data file")
+    target = Target(file=os.fspath(path), symfs=os.fspath(symfs) if symfs else None)
+    return _collect(target, Sampling(event), fields, filter, (*_USUAL, *_IF_RECORDED))
+
+
+def sample(
+    target: int | Sequence[Path],
+    fields: str | Iterable[str] | None = None,
+    *,
+    event: str = "auto",
+    filter: str | None = None,
+    duration: float | None = None,
+    period: int | None = None,
+    freq: int | None = None,
+) -> Columns:
+    """Sample a pid, or a command given as a list, until it exits or for `duration` seconds.
+
+    It needs root, or CAP_BPF and CAP_PERFMON. `period` and `freq` are as -c and --freq; the rest
+    is as for `read`.
+    """
+    for name, value in (("duration", duration), ("period", period), ("freq", freq)):
+        if value is not None and not 0 < value < (math.inf if name == "duration" else 1 << 63):
+            raise UsageError(f"{name} must be a positive number, not {value}")
+    if period and freq:
+        raise UsageError("give period or freq, not both")
+    if isinstance(target, int | np.integer) and 0 < target < 1 << 31:
+        if target == os.getpid() and not duration:
+            raise UsageError("sampling this very process would never end; give a duration")
+        chosen = Target(pids=(int(target),), duration=duration)
+    elif isinstance(target, list | tuple) and target:
+        chosen = Target(command=tuple(map(os.fspath, target)), duration=duration)
+    else:
+        raise UsageError(f"cannot sample {target!r}; give a pid, or a command such as ['ls', '-l']")
+    sampling = Sampling(event, period=period and int(period), freq=freq and int(freq))
+    return _collect(chosen, sampling, fields, filter, _USUAL)

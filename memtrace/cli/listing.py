@@ -1,0 +1,78 @@
+"""What script, dump and report -D share: text for each sample, in time order."""
+
+import contextlib
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from memtrace.cli import options, values
+from memtrace.cli.output import Output, open_output
+from memtrace.cli.session import Session, session
+from memtrace.model.attr import Attr
+from memtrace.model.filter import Filter
+from memtrace.model.query import Query
+from memtrace.model.samples import Samples
+from memtrace.model.stream import Info
+from memtrace.perfdata.encode import stored_attrs
+
+
+def configure(parser: ArgumentParser, short_freq: bool) -> None:
+    """Add the options that script and dump both have."""
+    parser.add_argument(
+        "-o", "--output", type=values.word, metavar="FILE", help="write here, not to stdout"
+    )
+    options.add_target(parser)
+    options.add_sampling(parser, short_freq)
+    options.add_fields(parser)
+
+
+def flagged_fields(args: Namespace) -> tuple[str, ...]:
+    """The sampled fields that -d, -W, --phys-data and the like ask for."""
+    flags = {
+        ("addr", "data_src"): args.data,
+        ("local_weight", "ins_lat", "retire_lat"): args.weight,
+        ("phys_addr",): args.phys_data,
+        ("page_size",): args.data_page_size,
+        ("code_page_size",): args.code_page_size,
+        ("frames",): args.stacks,
+    }
+    return tuple(name for names in flags if flags[names] for name in names)
+
+
+@dataclass
+class Listing:
+    """A session, and where its text goes."""
+
+    session: Session
+    output: Output
+    filter: Filter
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it samples, as opposed to reading a file."""
+        return not self.session.run.target.file
+
+    def start(self, columns: tuple[str, ...]) -> tuple[Info, dict[str, Attr]]:
+        """Begin. Also returns each event's attr, which live is what a recording would have."""
+        weight = "local_weight" in columns
+        info = self.session.start(Query(columns, self.filter, weight, each=True, ordered=True))
+        attrs = stored_attrs(info) if self.is_live else [event.attr for event in info.events]
+        return info, {event.name: attr for event, attr in zip(info.events, attrs, strict=True)}
+
+    def print(self, text: Callable[[Samples], Iterator[bytes]], heading: str = "") -> None:
+        """Go through the run."""
+        self.output.write([heading])
+        for batch in self.session:
+            self.output.write(piece.decode() for piece in text(batch.samples))
+
+
+@contextlib.contextmanager
+def listing(args: Namespace, reads_file: bool = True) -> Iterator[Listing]:
+    """No status line is drawn among lines that go to a terminal."""
+    selection = options.filter_of(args)
+    target = options.target_of(args, reads_file, claims_stdout=args.output in (None, "-"))
+    with (
+        open_output(args.output, target.file) as output,
+        session(args, target, status=not output.stream.isatty()) as current,
+    ):
+        yield Listing(current, output, selection)

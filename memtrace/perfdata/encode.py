@@ -1,0 +1,173 @@
+"""Samples and records as the kernel would have written them."""
+
+import struct
+from dataclasses import replace
+
+import numpy as np
+
+from memtrace.model import datasrc, records
+from memtrace.model.attr import PRECISE_SHIFT, Attr, Flag, Sample
+from memtrace.model.fields import sample_type
+from memtrace.model.records import Cgroup, Comm, Fork, Mmap, Record
+from memtrace.model.samples import NA, Column, Index, Samples, map_distinct
+from memtrace.model.stream import Info
+from memtrace.model.text import FRAMES, label
+from memtrace.perfdata.decode import WEIGHT_PARTS
+from memtrace.perfdata.features import padded
+from memtrace.perfdata.format import CONTEXT_KERNEL, CONTEXT_USER, RECORD_HEADER, SAMPLE_ORDER
+
+_FIELD_OF = {
+    Sample.IP: "ip",
+    Sample.TIME: "time",
+    Sample.ADDR: "addr",
+    Sample.PERIOD: "period",
+    Sample.WEIGHT: "local_weight",
+    Sample.TRANSACTION: "txn",
+    Sample.PHYS_ADDR: "phys_addr",
+    Sample.CGROUP: "cgroup_id",
+    Sample.DATA_PAGE_SIZE: "page_size",
+    Sample.CODE_PAGE_SIZE: "code_page_size",
+}
+_KEPT_FLAGS = (
+    Flag.EXCLUDE_USER | Flag.EXCLUDE_KERNEL | Flag.EXCLUDE_HV | Flag.FREQ | 3 << PRECISE_SHIFT
+)
+_SIDEBAND_FLAGS = Flag.MMAP | Flag.MMAP2 | Flag.MMAP_DATA | Flag.COMM | Flag.COMM_EXEC | Flag.TASK
+_NO_ID = 0xFFFFFFFF
+_MAX_FRAMES = 8000  # a record has room for no more
+
+
+def stored_attrs(info: Info) -> list[Attr]:
+    """Each event's attr as a recording has it: it tells the layout, not how BPF got the fields."""
+    parts = sample_type(info.fields - {"id"}) | Sample.TID | Sample.TIME | Sample.PERIOD
+    if "addr" in info.fields:
+        parts |= Sample.DATA_SRC  # without which `perf mem report` refuses the file
+    if "attribution_code" in info.fields:
+        parts |= Sample.CPU
+    if parts & Sample.WEIGHT_STRUCT and not info.fields & {"ins_lat", "retire_lat"}:
+        parts ^= Sample.WEIGHT_STRUCT | Sample.WEIGHT  # 32 bits of nanoseconds are only 4 s
+    if len(info.events) > 1:
+        parts |= Sample.IDENTIFIER
+    return [
+        replace(
+            event.attr,
+            size=Attr.size,
+            sample_type=int(parts),
+            read_format=0,
+            flags=int(event.attr.flags & _KEPT_FLAGS | _SIDEBAND_FLAGS | Flag.SAMPLE_ID_ALL),
+        )
+        for event in info.events
+    ]
+
+
+def record(kind: int, body: bytes = b"", misc: int = 0) -> bytes:
+    """A header and its body."""
+    return struct.pack("=" + RECORD_HEADER, kind, misc, 8 + len(body)) + body
+
+
+def _known(column: Column, otherwise: int = 0) -> Column:
+    return np.where(column == NA, np.uint64(otherwise), column)
+
+
+def _pair(first: Column, second: Column) -> Column:
+    """Two u32 in a word. N/A is -1."""
+    return np.stack([first, second], axis=1).astype(np.uint32).view(np.uint64)[:, 0]
+
+
+def _chain(code: int) -> list[int]:
+    """A call chain with its length, and a marker wherever it enters the kernel or user code."""
+    words = []
+    context = None
+    for address in () if code == NA else FRAMES[code][:_MAX_FRAMES]:
+        if context != (context := CONTEXT_KERNEL if address >> 63 else CONTEXT_USER):
+            words.append(context)
+        words.append(address)
+    return [len(words[:_MAX_FRAMES]), *words[:_MAX_FRAMES]]
+
+
+def _spans(starts: Index, lengths: Index) -> Index:
+    """Each start, and the numbers that follow it up to its length."""
+    return np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+
+
+class Encoder:
+    """Encodes for the events of `info`, whose ids count from 1."""
+
+    def __init__(self, info: Info) -> None:
+        self.attrs = stored_attrs(info)
+        self._ids = {label(event.name): at + 1 for at, event in enumerate(info.events)}
+        self._parts = [part for part in SAMPLE_ORDER if self.attrs[0].sample_type & part]
+
+    def _word(self, part: Sample, samples: Samples) -> Column:
+        if part == Sample.IDENTIFIER:
+            return map_distinct(samples["event"], self._ids.__getitem__)
+        if part == Sample.TID:
+            return _pair(samples["pid"], samples["tid"])
+        if part == Sample.CPU:  # whose second half is reserved, and ignored by perf
+            return _pair(samples["cpu"], _known(samples["attribution_code"]))
+        if part == Sample.DATA_SRC:
+            return _known(samples["data_src"], datasrc.NOT_AVAILABLE)
+        if part == Sample.WEIGHT_STRUCT:
+            word = np.zeros(len(samples), np.uint64)
+            for name, (shift, width) in WEIGHT_PARTS.items():
+                word |= np.minimum(_known(samples[name]), (1 << width) - 1) << np.uint64(shift)
+            return word
+        return _known(samples[_FIELD_OF[part]])
+
+    def samples(self, samples: Samples) -> memoryview:
+        """A record for each row."""
+        fixed = [part for part in self._parts if part != Sample.CALLCHAIN]
+        table = np.empty((len(samples), 1 + len(fixed)), np.uint64)
+        for at, part in enumerate(fixed, 1):
+            table[:, at] = self._word(part, samples)
+        headers = table.view(np.uint16)
+        table.view(np.uint32)[:, 0] = records.SAMPLE
+        headers[:, 2] = _known(samples["cpumode"], records.MODE_USER)
+        headers[:, 3] = 8 * table.shape[1]
+        if Sample.CALLCHAIN not in self._parts:
+            return table.data.cast("B")
+        codes, inverse = np.unique(samples["frames"], return_inverse=True)
+        chains = [_chain(code) for code in codes.tolist()]
+        pool = np.array([word for chain in chains for word in chain], np.uint64)
+        sizes = np.array([len(chain) for chain in chains])
+        lengths = sizes[inverse]
+        headers[:, 3] += (8 * lengths).astype(np.uint16)
+        places = np.arange(len(table)) * table.shape[1] + 1 + self._parts.index(Sample.CALLCHAIN)
+        chained = pool[_spans((np.cumsum(sizes) - sizes)[inverse], lengths)]
+        return np.insert(table.ravel(), np.repeat(places, lengths), chained).data.cast("B")
+
+    def _trailer(self, time: int, pid: int = _NO_ID, tid: int = _NO_ID) -> bytes:
+        trailer = struct.pack("=IIQ", pid, tid, time) + bytes(8 * (Sample.CPU in self._parts))
+        return trailer + struct.pack("=Q", 1) * (Sample.IDENTIFIER in self._parts)
+
+    def lost(self, samples: int, others: int, time: int) -> bytes:
+        """Tell perf of lost samples and other records, in the two ways that it reports."""
+        packed = record(records.LOST, struct.pack("=QQ", 1, samples + others) + self._trailer(time))
+        if samples:
+            packed += record(records.LOST_SAMPLES, struct.pack("=Q", samples) + self._trailer(0))
+        return packed
+
+    def record(self, it: Record) -> bytes:
+        """The inverse of records.parse_record."""
+        if isinstance(it, Cgroup):
+            body = struct.pack("=Q", it.id) + padded(it.path)
+            return record(records.CGROUP, body + self._trailer(it.time))
+        misc = records.MODE_KERNEL if it.pid == records.KERNEL_PID else records.MODE_USER
+        if isinstance(it, Mmap):
+            kind = records.MMAP2
+            misc |= 0 if it.prot & records.PROT_EXEC else records.MISC_MMAP_DATA
+            body = struct.pack("=IIQQQ", it.pid, it.tid, it.start, it.length, it.offset)
+            if it.build_id:
+                misc |= records.MISC_MMAP_BUILD_ID
+                body += struct.pack("=B3x20s", len(it.build_id), it.build_id)
+            else:
+                body += struct.pack("=IIQQ", *it.device, it.inode, it.generation)
+            body += struct.pack("=II", it.prot, it.flags) + padded(it.path[:8192])
+        elif isinstance(it, Comm):
+            kind = records.COMM
+            misc |= records.MISC_COMM_EXEC * it.exec
+            body = struct.pack("=II", it.pid, it.tid) + padded(it.name)
+        else:
+            kind = records.FORK if isinstance(it, Fork) else records.EXIT
+            misc |= records.MISC_FORK_EXEC * (isinstance(it, Fork) and not it.copies_mappings)
+            body = struct.pack("=IIIIQ", it.pid, it.ppid, it.tid, it.ptid, it.time)
+        return record(kind, body + self._trailer(it.time, it.pid, it.tid), misc)

@@ -1,0 +1,179 @@
+"""Writing a perf.data that is valid at every moment, however the run ends."""
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterator, Mapping
+
+from memtrace.model.attr import Attr
+from memtrace.model.errors import MemtraceError
+from memtrace.model.stream import Accounting, Batch, Info
+from memtrace.perfdata import extras, features
+from memtrace.perfdata.encode import Encoder, record
+from memtrace.perfdata.format import (
+    FILE_HEADER_SIZE,
+    MAGIC,
+    MAX_RECORD_SIZE,
+    PIPE_HEADER_SIZE,
+    UPDATE_NAME,
+    Feature,
+    User,
+)
+from memtrace.perfdata.output import open_output
+
+_PIECE = 4096  # samples in one write: the most that a full disk can take with it
+_DATA_SIZE_AT, _FEATURE_MAP_AT = 48, 72
+
+
+class Writer:
+    """In a file, the header's data size moves on after each write of whole records, and the
+    feature sections are announced only once they are there. "-" or a pipe gets the pipe format.
+    """
+
+    def __init__(
+        self, path: str, info: Info, owner: tuple[int, int] | None = None, local: bool = True
+    ) -> None:
+        """`local` says that the samples were taken on this machine."""
+        self.name = "standard output" if path == "-" else path
+        self.size = self.samples = 0
+        self._info, self._local = info, local
+        self._encoder = Encoder(info)
+        self._build_ids: dict[str, bytes] = {}
+        self._unwritten = Accounting()
+        self._data_offset = self._latest = self._at_mark = self._marks_owed = 0
+        self._fd, self._is_stream = open_output(path, owner)
+        try:
+            self._begin()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Release the file, finished or not."""
+        os.close(self._fd)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                if not self._is_stream:
+                    os.ftruncate(self._fd, self.size)
+            raise MemtraceError(
+                f"cannot write {self.name}: {error.strerror}; its first {self.samples:,} samples "
+                "can be read. Make room, or record less with --filter or -c"
+            ) from None
+
+    def _put(self, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[os.write(self._fd, view) :]
+
+    def _append(self, records: bytes | memoryview) -> None:
+        if not records:
+            return
+        with self._explained():
+            self._put(records)
+            if self._data_offset:
+                data_size = self.size + len(records) - self._data_offset
+                os.pwrite(self._fd, struct.pack("=Q", data_size), _DATA_SIZE_AT)
+        self.size += len(records)
+
+    def _events(self) -> list[tuple[Attr, str, int]]:
+        pairs = zip(self._encoder.attrs, self._info.events, strict=True)
+        return [(attr, event.name[:4096], at) for at, (attr, event) in enumerate(pairs, 1)]
+
+    def _begin(self) -> None:
+        events = self._events()
+        # These names and the extras stand among the data, where a cut leaves them.
+        first = b"".join(
+            record(User.EVENT_UPDATE, struct.pack("=QQ", UPDATE_NAME, at) + features.padded(name))
+            for _, name, at in events
+        ) + extras.pack_info(self._info)
+        if self._is_stream:
+            head = struct.pack("=QQ", MAGIC, PIPE_HEADER_SIZE)
+            for attr, _, at in events:
+                head += record(User.ATTR, attr.pack() + struct.pack("=Q", at))
+            for feature, data in self._machine().items():
+                if len(data) <= MAX_RECORD_SIZE - 24:
+                    body = struct.pack("=Q", feature) + data + bytes(-len(data) % 8)
+                    head += record(User.FEATURE, body)
+            self._append(head + first)
+            return
+        entry = Attr.size + 16
+        attrs_at = FILE_HEADER_SIZE + 8 * len(events)
+        data_at = attrs_at + entry * len(events)
+        sections = (attrs_at, data_at - attrs_at, data_at, len(first))
+        head = struct.pack("=7Q48x", MAGIC, FILE_HEADER_SIZE, entry, *sections)
+        head += b"".join(struct.pack("=Q", at) for _, _, at in events)
+        for attr, _, at in events:
+            head += attr.pack() + struct.pack("=QQ", FILE_HEADER_SIZE + 8 * (at - 1), 8)
+        self._append(head + first)
+        self._data_offset = data_at
+
+    def _machine(self) -> dict[Feature, bytes]:
+        topology, system = self._info.topology, os.uname()
+        sections = {}
+        if self._local:
+            sections[Feature.HOSTNAME] = features.pack_string(system.nodename)
+            sections[Feature.OSRELEASE] = features.pack_string(system.release)
+            sections[Feature.ARCH] = features.pack_string(system.machine)
+        if cpus := topology.cpu_nodes:
+            sections[Feature.NRCPUS] = struct.pack("=II", max(cpus) + 1, len(cpus))
+            sections[Feature.NUMA_TOPOLOGY] = features.pack_cpu_nodes(cpus, topology.memory)
+        if topology.memory:
+            sections[Feature.MEM_TOPOLOGY] = features.pack_memory_ranges(topology.memory)
+        return sections
+
+    def _losses(self, counts: Accounting) -> bytes:
+        if counts.total_lost <= 0 and not counts.lost_records:
+            return b""
+        return self._encoder.lost(max(counts.total_lost, 0), counts.lost_records, self._latest)
+
+    def write(self, batch: Batch, build_ids: Mapping[str, bytes]) -> None:
+        """Add a batch, and those of `build_ids` that are new."""
+        samples, counts = batch.samples, batch.accounting
+        new = {path: id_ for path, id_ in build_ids.items() if self._build_ids.get(path) != id_}
+        self._build_ids |= new
+        packed = [features.pack_build_id(*item) for item in new.items()]
+        packed += map(self._encoder.record, batch.records)
+        self._latest = max(self._latest, int(samples["time"].max(initial=0)))
+        self._latest = max([self._latest, *(it.time for it in batch.records)])
+        self._unwritten.add(counts)
+        if counts.seen != counts.counted or counts.throttled or counts.lost_records:
+            packed += [self._losses(counts), extras.pack_accounting(self._unwritten)]
+            self._unwritten = Accounting()
+        self._append(b"".join(packed))
+        for at in range(0, len(samples), _PIECE):
+            piece = samples.take(slice(at, at + _PIECE))
+            self._append(self._encoder.samples(piece))
+            self.samples += len(piece)
+        if len(samples) or batch.records:
+            self._marks_owed = 2  # a reader lets go of a record at the second mark after it
+        # A mark promises that nothing older than the previous mark's newest record will follow.
+        if self._marks_owed and batch.time >= max(self._at_mark, 1):
+            self._append(record(User.FINISHED_ROUND))
+            self._at_mark = self._latest
+            self._marks_owed -= 1
+
+    def finish(self) -> None:
+        """Mark the recording as whole, and add the feature sections."""
+        self._append(extras.pack_accounting(self._unwritten) + extras.pack_end())
+        if self._is_stream:
+            return
+        sections = self._machine()
+        sections[Feature.EVENT_DESC] = features.pack_event_names(self._events())
+        if self._build_ids:
+            packed = (features.pack_build_id(*item) for item in self._build_ids.items())
+            sections[Feature.BUILD_ID] = b"".join(packed)
+        table, body = b"", b""
+        for _, data in sorted(sections.items()):
+            table += struct.pack("=QQ", self.size + 16 * len(sections) + len(body), len(data))
+            body += data
+        with self._explained():
+            self._put(table + body)
+            os.pwrite(self._fd, struct.pack("=Q", sum(1 << f for f in sections)), _FEATURE_MAP_AT)
+        self.size += len(table + body)

@@ -1,0 +1,90 @@
+"""How perf spells the things that its line-by-line outputs share."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from memtrace.model import datasrc
+from memtrace.model.attr import Attr, Sample
+from memtrace.model.samples import NA, Column, Mask, Samples
+from memtrace.model.text import ANONYMOUS, LABELS, label, printable
+from memtrace.reports.lines import Part, Spelling, known, only
+
+
+class EventRows:
+    """Finds the rows of some of a run's events, given the attr of each by name."""
+
+    def __init__(self, attrs: Mapping[str, Attr]) -> None:
+        self._attrs = {label(name): attr for name, attr in attrs.items()}
+
+    def where(self, samples: Samples, test: Callable[[Attr], object]) -> Mask:
+        """The rows whose event's attr passes `test`."""
+        codes = [code for code, attr in self._attrs.items() if test(attr)]
+        if len(codes) in (0, len(self._attrs)):
+            return np.full(len(samples), bool(codes))
+        return np.isin(samples["event"], np.array(codes, np.uint64))
+
+    def having(self, samples: Samples, parts: int) -> Mask:
+        """The rows whose event samples any of `parts`."""
+        return self.where(samples, lambda attr: attr.sample_type & parts)
+
+    def data_src(self, samples: Samples) -> Column:
+        """As it is stored, or 0 for an event without it."""
+        stored = known(samples["data_src"], datasrc.NOT_AVAILABLE)
+        return stored * self.having(samples, Sample.DATA_SRC)
+
+
+def names(unknown: str, form: str = "{}") -> Spelling:
+    """For a column of labels."""
+    return Spelling(lambda code: form.format(unknown if code == NA else printable(LABELS[code])))
+
+
+def objects(unknown: str, form: str = "{}") -> Spelling:
+    """For a column of files and mappings."""
+
+    def spell(code: int) -> str:
+        name = unknown if code == NA else printable(LABELS[code])
+        return form.format("//anon" if name == ANONYMOUS else name)
+
+    return Spelling(spell)
+
+
+def ids(form: str = "{}") -> Spelling:
+    """For pids, tids and CPUs."""
+    return Spelling(lambda number: form.format(-1 if number == NA else number))
+
+
+def page_size(size: int) -> str:
+    """4K, 2M, 1024M: perf moves to the next unit at two of it."""
+    if size == NA:
+        return "N/A"
+    power = next(power for power in range(4) if size >> 10 * power < 2048 or power == 3)
+    return f"{size >> 10 * power}{'BKMG'[power]}"
+
+
+def data_source(value: int) -> str:
+    """The number and its parts, in the words of current perf."""
+    blocked = datasrc.blocked_label(value)
+    parts = {
+        "OP": datasrc.op_label(value),
+        "LVL": datasrc.level_label(value),
+        "SNP": datasrc.snoop_label(value),
+        "TLB": datasrc.tlb_label(value),
+        "LCK": datasrc.lock_label(value) if value else "No",
+        "BLK": f" {blocked or 'N/A'}",
+    }
+    return f"{value:16x} " + "".join(f"|{name} {text or 'N/A'}" for name, text in parts.items())
+
+
+class Comm:
+    """The thread's name, or a colon and its id."""
+
+    def __init__(self, width: int = 0) -> None:
+        self._names = names("", f"{{:>{width}}}")
+        self._tids = Spelling(lambda tid: f":{-1 if tid == NA else tid}".rjust(width))
+
+    def __call__(self, samples: Samples) -> Iterator[Part]:
+        named = samples["comm"] != NA
+        yield from only(named, self._names(samples["comm"]))
+        if not named.all():
+            yield from only(~named, self._tids(samples["tid"]))

@@ -1,0 +1,49 @@
+"""The raw dump of `perf mem report -D`: a row of numbers for each sample."""
+
+from collections.abc import Iterator, Mapping
+
+from memtrace.model.attr import Attr
+from memtrace.model.samples import NA, Samples
+from memtrace.reports import perfstyle
+from memtrace.reports.lines import Part, Spelling, known, number, render
+
+COLUMNS = ("event", "pid", "tid", "ip", "addr", "local_weight", "data_src", "dso", "sym")
+OPTIONAL = {"phys_addr": "PHYS ADDR", "page_size": "DATA PAGE SIZE"}
+
+
+class RawDump:
+    """`optional` names those of the OPTIONAL columns that are wanted."""
+
+    def __init__(
+        self,
+        attrs: Mapping[str, Attr],
+        optional: tuple[str, ...],
+        separator: str | None,
+        hide_unresolved: bool,
+    ) -> None:
+        self._events = perfstyle.EventRows(attrs)
+        self._optional, self._hide_unresolved = optional, hide_unresolved
+        self._separator = (separator or " ").encode(errors="replace")
+        self._id, self._page_size = perfstyle.ids(), Spelling(perfstyle.page_size)
+        self._object, self._symbol = perfstyle.objects("???"), perfstyle.names("???", ":{}\n")
+        middle = "".join(f"{title}, " for name, title in OPTIONAL.items() if name in optional)
+        self.heading = f"# PID, TID, IP, ADDR, {middle}LOCAL WEIGHT, DSRC, SYMBOL\n"
+
+    def text(self, samples: Samples) -> Iterator[bytes]:
+        """The rows of `samples`."""
+        if self._hide_unresolved:
+            samples = samples.take(samples["sym"] != NA)
+        return render(samples, self._parts)
+
+    def _parts(self, samples: Samples) -> Iterator[Part]:
+        gap = self._separator
+        yield from (self._id(samples["pid"]), gap, self._id(samples["tid"]), gap)
+        for name in ("ip", "addr"):
+            yield from (b"0x", number(known(samples[name]), base=16), gap)
+        if "phys_addr" in self._optional:
+            yield from (b"0x", number(known(samples["phys_addr"]), 16, 16, b"0"), gap)
+        if "page_size" in self._optional:
+            yield from (self._page_size(samples["page_size"]), gap)
+        yield from (number(known(samples["local_weight"])), gap)
+        yield from (b"0x", number(self._events.data_src(samples), base=16), gap)
+        yield from (self._object(samples["dso"]), self._symbol(samples["sym"]))

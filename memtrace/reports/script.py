@@ -1,0 +1,170 @@
+"""A line for each sample, in the field order and spelling of `perf script`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from memtrace.model import attr as abi
+from memtrace.model.attr import Attr
+from memtrace.model.errors import UsageError, unknown_name
+from memtrace.model.samples import NA, Samples
+from memtrace.model.text import FRAMES, UNKNOWN
+from memtrace.reports import perfstyle
+from memtrace.reports.lines import Part, Spelling, known, lookup, number, only, render, spaces
+
+_RENAMED = {"weight": "local_weight", "data_page_size": "page_size"}
+_ORDER = (
+    *("comm", "pid", "tid", "cpu", "time", "period", "event", "addr", "data_src", "weight"),
+    *("ins_lat", "ip", "sym", "symoff", "dso", "phys_addr", "data_page_size", "code_page_size"),
+)
+COLUMNS = {name: _RENAMED.get(name, name) for name in _ORDER}  # by perf's name for the field
+# What perf prints by default for any event, and what it adds for those of a PMU.
+PLAIN = frozenset({"comm", "tid", "cpu", "time", "period", "event", "ip", "sym", "symoff", "dso"})
+MEMORY = frozenset(COLUMNS) - PLAIN - {"pid"}
+_OF_FAULTING_ADDRESS = {"sym": "data_sym", "symoff": "data_symoff", "dso": "mapping"}
+_FAULTS = (abi.SW_PAGE_FAULTS, abi.SW_MINOR_FAULTS, abi.SW_MAJOR_FAULTS)
+
+Name = Callable[[Samples, Iterable[str]], None]  # adds named columns, as symbols.Namer.name
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What -F says."""
+
+    named: frozenset[str] = frozenset()
+    removed: frozenset[str] = frozenset()
+    keeps_defaults: bool = True
+
+    @classmethod
+    def parse(cls, text: str) -> "Choice":
+        """Read "comm,addr", or changes to the default such as "+addr,-period"."""
+        words = text.replace(",", " ").split()
+        signs = {word[0] in "+-" for word in words}
+        if len(signs) != 1:
+            raise UsageError(
+                "-F takes fields such as comm,addr, or only changes such as +addr,-cpu"
+            )
+        wanted = {}
+        for word in words:
+            name = word[1:] if word[0] in "+-" else word
+            if name not in COLUMNS:
+                raise UsageError(unknown_name("field", name, COLUMNS))
+            wanted[name] = word[0] != "-"
+        named = frozenset(name for name in wanted if wanted[name])
+        choice = cls(named, frozenset(wanted) - named, signs.pop())
+        fields = choice.fields(PLAIN)
+        if "symoff" in named and "sym" not in fields:
+            raise UsageError("symoff is printed as a part of sym; add sym to -F")
+        if (orphans := named & {"sym", "dso"}) and not fields & {"ip", "addr"}:
+            raise UsageError(f"{min(orphans)} is printed after its address; add ip to -F")
+        return choice
+
+    def fields(self, defaults: Iterable[str]) -> frozenset[str]:
+        """The fields to print."""
+        return frozenset(defaults if self.keeps_defaults else ()) - self.removed | self.named
+
+
+def columns_for(fields: frozenset[str], faults: bool, stacks: bool) -> tuple[str, ...]:
+    """What a run must give for `fields`. perf also names the address of a fault."""
+    columns = [COLUMNS[name] for name in COLUMNS if name in fields]
+    if faults and "addr" in fields:
+        columns += [column for name, column in _OF_FAULTING_ADDRESS.items() if name in fields]
+    return (*columns, "event", *["tid"] * ("comm" in fields), *["stack", "frames", "pid"] * stacks)
+
+
+def _is_fault(attr: Attr) -> bool:
+    return attr.type == abi.TYPE_SOFTWARE and attr.config in _FAULTS
+
+
+class Script:
+    """Prints `fields`. With `name_frames`, a call chain takes the place of the ip."""
+
+    def __init__(
+        self, fields: frozenset[str], attrs: Mapping[str, Attr], name_frames: Name | None = None
+    ) -> None:
+        self._fields, self._name_frames = fields, name_frames if "ip" in fields else None
+        self._events = perfstyle.EventRows(attrs)
+        self._comm = perfstyle.Comm(0 if self._name_frames else 16)
+        self._event = perfstyle.names("", f"{{:>{max(map(len, attrs))}}}: ")
+        both = {"pid", "tid"} <= fields
+        self._ids = {
+            "pid": perfstyle.ids("{:5}/" if both else "{:5} "),
+            "tid": perfstyle.ids("{:<5} " if both else "{:5} "),
+            "cpu": perfstyle.ids("[{:03}] "),
+        }
+        self._symbol = perfstyle.names(UNKNOWN, " {}")
+        self._object = perfstyle.objects(UNKNOWN, " ({})")
+        self._page_size = Spelling(lambda size: " " + perfstyle.page_size(size))
+        self._data_source = Spelling(perfstyle.data_source)
+        self._widest_source = 0
+
+    def text(self, samples: Samples) -> Iterator[bytes]:
+        """The lines of `samples`."""
+        return render(samples, self._parts)
+
+    def _parts(self, samples: Samples) -> Iterator[Part]:
+        fields = self._fields
+        if "comm" in fields:
+            yield from (*self._comm(samples), b" ")
+        yield from (spell(samples[name]) for name, spell in self._ids.items() if name in fields)
+        if "time" in fields:
+            seconds, micro = np.divmod(known(samples["time"]) // np.uint64(1000), np.uint64(10**6))
+            yield from (number(seconds, 5), b".", number(micro, 6, fill=b"0"), b": ")
+        if "period" in fields:
+            yield from (number(samples["period"], 10), b" ")
+        if "event" in fields:
+            yield self._event(samples["event"])
+        if "addr" in fields:
+            yield number(known(samples["addr"]), 16, 16)
+            if (faults := self._events.where(samples, _is_fault)).any():
+                yield from only(faults, *self._names(samples, *_OF_FAULTING_ADDRESS.values()))
+        if "data_src" in fields:
+            yield from self._data_sources(samples)
+        for name in ("weight", "ins_lat"):
+            if name in fields:
+                yield number(known(samples[COLUMNS[name]]), 16)
+        if self._name_frames:
+            yield from (b"\n", self._chains(samples, self._name_frames))
+        elif "ip" in fields:
+            yield from (b" ", *self._code(samples))
+        if "phys_addr" in fields:
+            yield number(known(samples["phys_addr"]), 16, 16)
+        for name in ("data_page_size", "code_page_size"):
+            if name in fields:
+                yield self._page_size(samples[COLUMNS[name]])
+        yield b"\n"
+
+    def _names(self, samples: Samples, symbol: str, offset: str, file: str) -> Iterator[Part]:
+        if "sym" in self._fields:
+            yield self._symbol(samples[symbol])
+            if "symoff" in self._fields:
+                offsets = samples[offset]
+                yield from only(offsets != NA, b"+0x", number(known(offsets), base=16))
+        if "dso" in self._fields:
+            yield self._object(samples[file])
+
+    def _code(self, samples: Samples) -> Iterator[Part]:
+        yield number(known(samples["ip"]), 16, 16)
+        yield from self._names(samples, "sym", "symoff", "dso")
+
+    def _data_sources(self, samples: Samples) -> Iterator[Part]:
+        """perf pads each to the widest so far."""
+        texts, indices = self._data_source.distinct(self._events.data_src(samples))
+        lengths = np.array([len(text) for text in texts])[indices]
+        widths = np.maximum.accumulate(np.maximum(lengths, self._widest_source))
+        self._widest_source = int(widths[-1])
+        yield from (lookup(texts, indices), spaces(widths - lengths))
+
+    def _chains(self, samples: Samples, name: Name) -> Part:
+        """A line for each frame. Each distinct chain is named once, as of its first sample."""
+        ips = np.where(samples["frames"] == NA, samples["ip"], np.uint64(0))
+        keys = np.stack([samples["pid"], samples["frames"], samples["stack"], ips], axis=1)
+        _, firsts, indices = np.unique(keys.view("V32")[:, 0], True, True)
+        chains = [(ip,) if code == NA else FRAMES[code] for _, code, _, ip in keys[firsts].tolist()]
+        frames = samples.select(["pid", "time"]).take(np.repeat(firsts, list(map(len, chains))))
+        frames["ip"] = np.array([address for chain in chains for address in chain], np.uint64)
+        name(frames, self._fields & {"sym", "symoff", "dso"})
+        text = b"".join(render(frames, lambda rows: iter((b"\t", *self._code(rows), b"\n"))))
+        lines = iter(text.splitlines(keepends=True))
+        return lookup([b"".join(next(lines) for _ in chain) for chain in chains], indices)
