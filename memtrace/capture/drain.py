@@ -6,16 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from memtrace.capture.deferred import Deferred
 from memtrace.capture.limits import Limits
 from memtrace.capture.program import Layout, index_buckets
 from memtrace.capture.stacks import Stacks
 from memtrace.capture.state import ROWS_USED, State, Tally
 from memtrace.kernel.bcc import Module
 from memtrace.kernel.topology import online_cpus
-from memtrace.model.fields import FIELDS
+from memtrace.model.fields import FIELDS, Context
+from memtrace.model.query import Query
 from memtrace.model.samples import NA, Column, Samples, constant, map_distinct
 from memtrace.model.stream import Accounting, Batch
 from memtrace.model.text import label
+from memtrace.model.topology import Topology
 from memtrace.sources.plan import Plan
 
 
@@ -25,10 +28,17 @@ def _comm_labels(words: Column) -> Column:
 
 
 class Drain:
-    """The Python end of count.c or emit.c."""
+    """The Python end of count.c or emit.c, and of the side channels of stack.c and timer.c."""
 
     def __init__(
-        self, module: Module, state: State, plan: Plan, layout: Layout, limits: Limits
+        self,
+        module: Module,
+        state: State,
+        plan: Plan,
+        layout: Layout,
+        limits: Limits,
+        query: Query,
+        topology: Topology,
     ) -> None:
         self._state, self._layout, self._entries = state, layout, limits.map_entries
         self._events = [label(event.name) for event in plan.events]
@@ -42,12 +52,18 @@ class Drain:
             self._index = module.shared("buckets", 2, 2 * index_buckets(self._entries))
         if "frames" in layout.key:
             self._stacks = Stacks(module.output("stacks", cpus, limits.ring(16 << 20, len(cpus))))
+        self._deferred = None
+        if plan.source == "timer":
+            rings = module.output("deferred", cpus, limits.ring(4 << 20, len(cpus)), urgent=True)
+            context = Context(topology, query.bucket)
+            self._deferred = Deferred(module, rings, layout, query.filter, context)
         self.occurrences = 0  # how much of the events' own counts the program has accounted for
         self.ahead = 0  # samples taken from rings before their tally; none once events are off
 
     def wake(self, poller: select.poll) -> None:
         """Let `poller` return when a ring is filling."""
-        for rings in (self._emitted, self._stacks and self._stacks.rings):
+        channels = (self._stacks, self._deferred)
+        for rings in (self._emitted, *(channel.rings for channel in channels if channel)):
             if rings:
                 rings.wake(poller)
 
@@ -55,6 +71,8 @@ class Drain:
         """Keep the side channels flowing, and say whether samples should be taken now."""
         if self._stacks:
             self._stacks.read()
+        if self._deferred:
+            self._deferred.read()
         return self._layout.emits or self._state.rows_used > self._entries // 4
 
     def decode(self, names: Sequence[str], words: Column) -> dict[str, Column]:
@@ -103,6 +121,12 @@ class Drain:
             # Rings run ahead of the tallies, so a sample is `seen` in the batch that holds it.
             accounting.seen += len(samples) - tally[Tally.COUNTED]
             self.ahead += len(samples) - tally[Tally.COUNTED]
+        if self._deferred:
+            settled, fates = self._deferred.take(self.decode)
+            samples = Samples.concatenate([samples, settled])
+            accounting.add(fates)
+            accounting.seen -= tally[Tally.DEFERRED]
+            self.ahead += fates.seen - tally[Tally.DEFERRED]
         if self._stacks:
             accounting.lost_stacks = int(samples["samples"][samples["frames"] == NA].sum())
         return Batch(samples, accounting=accounting)
