@@ -101,6 +101,11 @@ static bool read_task(struct hit *hit, struct sample *s)
 	s->image = peek(leader_of(task) + OFFSET(task_struct, start_time)) +
 		   peek(task + OFFSET(task_struct, self_exec_id));
 #endif
+#if NEED_heap_start
+	u64 mm = peek(bpf_get_current_task() + OFFSET(task_struct, mm));
+
+	s->heap_start = mm ? peek(mm + OFFSET(mm_struct, start_brk)) : NA;
+#endif
 #if NEED_uid || NEED_gid
 	u64 owner = bpf_get_current_uid_gid();
 

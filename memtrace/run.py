@@ -7,6 +7,7 @@ from memtrace.capture.limits import Limits
 from memtrace.model.attr import Attr
 from memtrace.model.fields import Context, compute, is_named
 from memtrace.model.query import Query, Target
+from memtrace.model.records import Record
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Batch, Info
 from memtrace.replay import Replay
@@ -33,6 +34,7 @@ class Run:
             self._origin = capture.Capture(target, sampling or Sampling(), limits or Limits())
         self.source = self._origin.source
         self.namer = Namer(())
+        self._opening: list[Record] = []
         self._query, self._context = Query(()), Context()
 
     def __enter__(self) -> "Run":
@@ -71,6 +73,11 @@ class Run:
         self._query, self._context = query, Context(info.topology, query.bucket)
         recorded = self._origin.binaries if isinstance(self._origin, Replay) else None
         self.namer = Namer(query.fields, recorded, gather=query.recording and not recorded)
+        if not isinstance(self._origin, Replay):
+            # Now, so that the target's files are open even if it exits with its first sample.
+            self._opening = self._origin.opening_records()
+            self.namer.learn(self._opening)
+            self._origin.enable()
         return info
 
     def _annotate(self, samples: Samples, fields: tuple[str, ...]) -> None:
@@ -88,14 +95,15 @@ class Run:
         origin = self._origin
         for batch in origin.batches():
             self.namer.learn(batch.records)
+            batch.records, self._opening = self._opening + batch.records, []
             if not isinstance(origin, Replay):
                 origin.refine(batch, self.namer)
             elif origin.selects_by:
                 self._select(batch, origin)
             self._annotate(batch.samples, self._query.fields)
+            yield batch
             if batch.time:
                 self.namer.forget_before(batch.time)
-            yield batch
 
     def set_interval(self, seconds: float) -> None:
         """Change the length of a live run's intervals, from the current one on."""

@@ -16,6 +16,7 @@ from memtrace.capture.lifetime import Lifetime
 from memtrace.capture.limits import Limits
 from memtrace.capture.sideband import Sideband
 from memtrace.capture.state import ECHOES, State
+from memtrace.capture.untold import Untold
 from memtrace.kernel import cgroups, privilege, tasks
 from memtrace.kernel.bcc import Module
 from memtrace.kernel.topology import online_cpus, read_topology
@@ -24,6 +25,7 @@ from memtrace.model.errors import MemtraceError
 from memtrace.model.fields import is_named, sampled_inputs
 from memtrace.model.filter import ops_filter
 from memtrace.model.query import Query, Target
+from memtrace.model.records import Record
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.model.topology import Topology
@@ -44,6 +46,8 @@ class Capture:
         self._command: Command | None = None
         self._collector: Collector | None = None
         self._sideband: Sideband | None = None
+        self._untold: Untold | None = None
+        self._to_enable: Events | None = None
         self._stopped = self._ordered = False
         self.attrs: list[Attr] = []
         self.exit_status = 0
@@ -59,7 +63,7 @@ class Capture:
         return self._sideband.notes if self._sideband else []
 
     def start(self, query: Query) -> Info:
-        """Compile the program, open the events and start sampling."""
+        """Compile the program and open the events."""
         target = self._target
         if target.command:
             self._command = Command(target)  # first, so that it has none of our changed limits
@@ -99,12 +103,23 @@ class Capture:
         self._collector.interval = query.interval
         self._stack.callback(self._collector.close)
         if not (target.command and program.follows_threads(plan, target)):
-            events.enable()
+            self._to_enable = events
         return info
+
+    def opening_records(self) -> list[Record]:
+        """What is known of the target before it is sampled. No batch repeats these."""
+        return self._sideband.read() if self._sideband else []
+
+    def enable(self) -> None:
+        """Start sampling; a command starts its own events when it execs."""
+        if self._to_enable:
+            self._to_enable.enable()
 
     def _plan(self, query: Query) -> tuple[Plan, Query]:
         """The source's plan for just the wanted fields, and the query as the kernel runs it."""
         selection = program.with_cgroup_ids(query.filter)
+        if query.recording and "addr" in query.fields:
+            query = replace(query, fields=(*query.fields, "heap_start"))
         if make_plan(self._sampling, frozenset()).filters_ops:
             selection &= ops_filter(self._sampling.ops)
         weight = ("local_weight",) if query.weight else ()
@@ -132,6 +147,7 @@ class Capture:
             mappings = query.recording or named != {"cgroup"}
             self._sideband = Sideband(cpus, size, command, mappings)
             self._stack.callback(self._sideband.rings.close)
+            self._untold = Untold(self._sideband.snapshot)
             if query.recording:
                 self._sideband.add(kernel_mappings())
 
@@ -160,9 +176,8 @@ class Capture:
 
     def refine(self, batch: Batch, namer: Namer) -> None:
         """Add the records that the kernel did not send and that `batch` turns out to need."""
-        if self._sideband and len(batch.samples):
-            found = self._sideband.new_cgroups(batch.samples)
-            found += self._sideband.unannounced_mappings(batch.samples, namer.spaces)
+        if self._untold and len(batch.samples):
+            found = self._untold.find(batch.samples, namer.spaces)
             namer.learn(found)
             batch.records = sorted(batch.records + found, key=lambda record: record.time)
 

@@ -110,7 +110,6 @@ class Collector:
                     poller.unregister(fd)  # it would be ready for ever
 
     def _last_batch(self, occurrences: int) -> Batch:
-        self._drain.finish()
         batch = self._take()
         batch.ends_interval = True
         accounting = batch.accounting

@@ -4,22 +4,17 @@ import struct
 import time
 from collections.abc import Iterable
 
-import numpy as np
-
-from memtrace.kernel import cgroups, perf_event
+from memtrace.kernel import perf_event
 from memtrace.kernel.features import counts_lost_records
 from memtrace.kernel.ring import Rings
 from memtrace.model import records
 from memtrace.model.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag, Sample
-from memtrace.model.records import Cgroup, Fork, Mmap, Record, parse_record
-from memtrace.model.samples import NA, Samples
+from memtrace.model.records import Cgroup, Fork, Record, parse_record
 from memtrace.symbols import procfs
-from memtrace.symbols.spaces import AddressSpaces
 
 _TASKS = Flag.COMM | Flag.COMM_EXEC | Flag.TASK | Flag.CGROUP
 _MAPPINGS = Flag.MMAP | Flag.MMAP2 | Flag.MMAP_DATA
 _FORMAT_LOST = 1 << 4
-_REREAD_SECONDS = 0.5
 _U64 = struct.Struct("=Q")
 
 
@@ -44,16 +39,13 @@ class Sideband:
         self._only: set[int] | None = None
         self._waiting: list[Record] = []
         self._lost = 0
-        self._cgroups: set[int] = {NA}
-        self._reread: dict[int, float] = {}
 
-    def _snapshot(self, pid: int, at: int = 0) -> list[Record]:
+    def snapshot(self, pid: int, at: int = 0) -> list[Record]:
+        """What /proc says of a process now, dated `at`."""
         try:
             return procfs.snapshot(pid, time=at, mappings=self._mappings)
         except PermissionError:
-            self.notes = [
-                "names are N/A in other users' processes: reading their maps needs CAP_SYS_PTRACE"
-            ]
+            self.notes = ["some names are N/A: reading other users' maps needs CAP_SYS_PTRACE"]
             return procfs.snapshot(pid, time=at, mappings=False)
 
     def add(self, known: Iterable[Record]) -> None:
@@ -65,7 +57,7 @@ class Sideband:
         pids = set(pids)
         self._only = pids if only else None
         for pid in pids:
-            self.add(self._snapshot(pid))
+            self.add(self.snapshot(pid))
 
     def _is_wanted(self, record: Record) -> bool:
         if isinstance(record, Cgroup) or record.pid == records.KERNEL_PID:
@@ -95,30 +87,3 @@ class Sideband:
         if self.attr.read_format:
             return sum(perf_event.read_lost(ring.fd) for ring in self.rings.by_cpu.values())
         return self._lost
-
-    def new_cgroups(self, samples: Samples) -> list[Record]:
-        """The paths of cgroups that `samples` are the first to mention."""
-        ids = set(np.unique(samples["cgroup_id"]).tolist()) - self._cgroups
-        paths = cgroups.paths_by_id() if ids else {}
-        self._cgroups |= ids
-        return [Cgroup(0, number, paths[number]) for number in ids if number in paths]
-
-    def unannounced_mappings(self, samples: Samples, spaces: AddressSpaces) -> list[Record]:
-        """Look in /proc for mappings that `samples` hit but no record told of: mremap has none."""
-        now = time.monotonic()
-        self._reread = {pid: at for pid, at in self._reread.items() if at > now - _REREAD_SECONDS}
-        column = next((name for name in ("small_page", "addr", "ip") if name in samples), None)
-        if not (column and self._mappings and "pid" in samples and "time" in samples):
-            return []
-        strays = samples.take(spaces.uncovered(samples, column) & (samples[column] >> 63 == 0))
-        found: list[Record] = []
-        for pid in set(np.unique(strays["pid"]).tolist()) - self._reread.keys():
-            self._reread[pid] = now
-            own = strays.take(strays["pid"] == pid)
-            addresses = np.sort(own[column])
-            for record in self._snapshot(pid, int(own["time"].min())):
-                if isinstance(record, Mmap):
-                    bounds = np.array([record.start, record.start + record.length], np.uint64)
-                    if np.ptp(np.searchsorted(addresses, bounds)):
-                        found.append(record)
-        return sorted(found, key=lambda record: record.time)

@@ -137,7 +137,8 @@ def _named(
     help: str = "",
     *aliases: str,
 ) -> Field:
-    return Field(name, title, kind, help, aliases, inputs=("pid", address), optional=("image",))
+    optional = ("image", "heap_start") if address == "small_page" else ("image",)
+    return Field(name, title, kind, help, aliases, inputs=("pid", address), optional=optional)
 
 
 def _remote(samples: Samples, _: Context) -> Column:
@@ -169,6 +170,7 @@ _TABLE = (
     Field("cgroup", "Cgroup", Kind.NAME, "cgroup v2 path", inputs=("cgroup_id",)),
     _sampled("event", "Event", Kind.TEXT, "the event's name"),
     _sampled("image"),  # live only: tells apart the programs that one pid has run
+    _sampled("heap_start"),  # live only: the record of a program's first brk does not say [heap]
     _sampled("uid"),
     _sampled("gid"),
     _sampled("id", bit=Sample.ID),

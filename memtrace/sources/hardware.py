@@ -80,7 +80,8 @@ def _standard(pmus: dict[str, Pmu], sampling: Sampling) -> list[_Choice]:
                 ldlat = DEFAULT_LDLAT if sampling.ldlat is None else sampling.ldlat
                 terms["ldlat"] = max(ldlat, _LOWEST_LDLAT)
                 name += f",ldlat={terms['ldlat']}"
-            choices.append(_Choice(f"{pmu.name}/{name}/", pmu, terms, sampling))
+            own = replace(sampling, ops=frozenset({op}))
+            choices.append(_Choice(f"{pmu.name}/{name}/", pmu, terms, own))
     if not choices:
         raise Unavailable(_why_absent(pmus, sampling.ops))
     return choices
@@ -92,6 +93,8 @@ def _spelled_out(pmus: dict[str, Pmu], event: Spelled, sampling: Sampling) -> _C
         _standard(pmus, sampling)  # raises if there is a deeper reason
         raise Unavailable(unknown_name("PMU", event.pmu, pmus))
     pmu, name = pmus[event.pmu], event.text
+    if pmu.max_precise == 0:
+        _standard(pmus, sampling)
     named: dict[str, int] = {}
     given: dict[str, int] = {}
     for term, text in event.terms:
@@ -161,7 +164,7 @@ def _attr(choice: _Choice, fields: frozenset[str]) -> Attr:
 
 def _core_probe(index: int, choice: _Choice, fields: frozenset[str]) -> Probe:
     pmu, attr = choice.pmu, _attr(choice, fields)
-    exclusions = choice.sampling.exclusions | (Flag.EXCLUDE_GUEST if "cpu" in pmu.name else 0)
+    exclusions = choice.sampling.exclusions
     precise = min(choice.precise, pmu.max_precise or 0)
     attr = replace(attr, flags=attr.flags | exclusions | precise << PRECISE_SHIFT)
     leader = None

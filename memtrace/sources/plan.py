@@ -9,7 +9,7 @@ from memtrace.model.stream import Event
 # The sampled fields that the BPF program reads from the task and the CPU, whatever the source.
 TASK_FIELDS = frozenset(
     {"pid", "tid", "cpu", "cgroup_id", "event", "image", "uid", "gid", "id", "time", "period"}
-    | {"ip", "cpumode", "frames"}
+    | {"ip", "cpumode", "frames", "heap_start"}
 )
 # Those that the kernel, or else our own walk, reads from the page tables.
 PAGE_FIELDS = frozenset({"phys_addr", "page_size", "code_page_size"})

@@ -61,18 +61,21 @@ class Binary:
             name = os.fsdecode(string_at(elf.contents(link), 0))
             yield from (f"{at}/{name}" for at in (folder, f"{folder}/.debug", _DEBUG + folder))
 
-    def _debug_file(self, elf: Elf) -> Elf | None:
-        for path in self._debug_paths(elf) if is_stripped(elf) else ():
-            for root in self.debug_roots:
-                if debug := elf_with_build_id(open_regular(path, root), elf.build_id):
-                    return debug
+    @cached_property
+    def debug_file(self) -> Elf | None:
+        """The separate file that has a stripped one's symbols."""
+        with contextlib.suppress(Corrupt):
+            for path in self._debug_paths(self.elf) if self.elf and is_stripped(self.elf) else ():
+                for root in self.debug_roots:
+                    if debug := elf_with_build_id(open_regular(path, root), self.build_id):
+                        return debug
         return None
 
     @cached_property
     def symbols(self) -> SymbolTable:
         """By the addresses that the linker gave."""
         try:
-            return symbol_table(self.elf, self._debug_file(self.elf)) if self.elf else NO_SYMBOLS
+            return symbol_table(self.elf, self.debug_file) if self.elf else NO_SYMBOLS
         except Corrupt:
             return NO_SYMBOLS
 

@@ -115,7 +115,8 @@ class Elf:
     @cached_property
     def named(self) -> dict[bytes, Section]:
         """The sections by name."""
-        names = self.contents(self.section(self._section_counts[1])) if self.sections else b""
+        table = self.section(self._section_counts[1]) if self.sections else None
+        names = self.bytes_at(table.offset, min(table.size, 1 << 20)) if table else b""
         return {string_at(names, section.name)[:64]: section for section in self.sections}
 
     @cached_property

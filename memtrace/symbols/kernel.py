@@ -11,11 +11,10 @@ from memtrace.symbols.timeline import NONE
 
 
 class KernelNames:
-    """`build_id` is that of a recording's kernel, or None when live."""
+    """`build_ids` are those of a recording, or None when live."""
 
-    def __init__(self, build_id: bytes | None) -> None:
-        self._is_live = build_id is None
-        self._is_ours = build_id is None or same_build(build_id, kernel_build_id())
+    def __init__(self, build_ids: dict[str, bytes] | None) -> None:
+        self._build_ids, self._is_live = build_ids, build_ids is None
         self._kallsyms = Kallsyms()
         self._slide: int | None = None
         self.is_hidden = False
@@ -37,7 +36,8 @@ class KernelNames:
 
     def symbols(self, view: View, addresses: Column, objects: Column) -> tuple[Column, Column]:
         """The symbol at each address, and the offset in it."""
-        if self._is_ours and self._slide is None:
+        recorded = (self._build_ids or {}).get(KERNEL, b"")
+        if self._slide is None and (self._is_live or same_build(recorded, kernel_build_id())):
             self._slide = self._find_slide(view)
         if self._slide in (None, NA):
             return np.full_like(addresses, NA), np.full_like(addresses, NA)

@@ -52,6 +52,7 @@ class _LiveBinary(Binary):
                 file := open_regular(path, root, links=False)
             ) and file.status.st_ino == record.inode:
                 self.file, self.debug_roots = file, ["/", f"{process}/root"]
+                self.debug_file  # noqa: B018
                 return
         file = open_regular(self.path, "/", links=False)
         if file and file.status.st_ino == record.inode:
@@ -93,10 +94,15 @@ class LiveBinaries:
 
 
 class _RecordedBinary(Binary):
-    def __init__(self, record: Mmap, build_id: bytes, finder: "RecordedBinaries") -> None:
+    def __init__(self, record: Mmap, finder: "RecordedBinaries") -> None:
         super().__init__(record.path.removesuffix(" (deleted)"))
         self.debug_roots = [*filter(None, [finder.symfs]), "/"]
-        self._record, self._build_id, self._finder = record, build_id, finder
+        self._record, self._finder = record, finder
+
+    @property
+    def _build_id(self) -> bytes:
+        """Looked up late, as a pipe tells it only before the first sample that needs it."""
+        return self._record.build_id or self._finder.build_ids.get(self._record.path, b"")
 
     def _by_build_id(self) -> Elf | None:
         digits = self._build_id.hex()
@@ -147,8 +153,7 @@ class RecordedBinaries:
         if not _has_binary(record):
             return None
         key = (record.path, record.inode, record.build_id)
-        build_id = record.build_id or self.build_ids.get(record.path, b"")
-        binary = self._known.get(key) or _RecordedBinary(record, build_id, self)
+        binary = self._known.get(key) or _RecordedBinary(record, self)
         self._known[key] = binary
         if record.prot & PROT_EXEC:
             self._code.add(binary)

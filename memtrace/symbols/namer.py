@@ -40,7 +40,7 @@ class Namer:
         """`recorded` is None when live. With `gather`, note the build ids of what samples hit."""
         self._fields, self._recorded, self._gather = frozenset(fields), recorded, gather
         self._binaries = recorded or LiveBinaries(gather or bool(self._fields & _FROM_BINARIES))
-        self._kernel = KernelNames(recorded.build_ids.get(KERNEL, b"") if recorded else None)
+        self._kernel = KernelNames(recorded.build_ids if recorded else None)
         self._threads = ThreadNames() if recorded else None
         self._cgroups: dict[int, int] = {}
         self._build_ids: dict[str, bytes] = {}

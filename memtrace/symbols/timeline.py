@@ -65,7 +65,8 @@ class Timeline:
             distinct = np.arange(possible)
         else:
             distinct, asked = np.unique(asked, return_inverse=True)
-        return self._search(distinct % width, distinct // width + earliest)[asked]
+        found: Index = self._search(distinct % width, distinct // width + earliest)[asked]
+        return found
 
     def _changed(self, segment: Index, first: Index, last: Index, final: Index) -> Mask:
         """Whether another identity than that of `final` was on top between two epochs."""

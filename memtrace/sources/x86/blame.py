@@ -1,4 +1,4 @@
-"""Which access a timer sample is charged to, and how its address is found.
+"""Which access a timer sample is charged to.
 
 An interrupt waits for the oldest unfinished instruction and reports the next one, so the
 instruction that held the program up is the one that ran last. docs/timer.md lists the rules.
@@ -6,22 +6,21 @@ instruction that held the program up is the one that ran last. docs/timer.md lis
 
 from iced_x86 import FlowControl, Instruction
 
-from memtrace.sources.recipe import ALWAYS, COIN, EXACT, INFERRED, UNKNOWN, Recipe, Step
-from memtrace.sources.x86 import effects
-from memtrace.sources.x86.effects import GENERAL, Access, mnemonics
-from memtrace.sources.x86.flow import Edge, Flow, is_call, situations_where
-from memtrace.sources.x86.machine import Machine
-from memtrace.sources.x86.values import steps_for
+from memtrace.model.datasrc import LOAD
+from memtrace.sources.recipe import ALWAYS, COIN, EXACT, INFERRED, UNKNOWN, Recipe
+from memtrace.sources.x86 import addresses, effects
+from memtrace.sources.x86.effects import Access, mnemonics
+from memtrace.sources.x86.flow import Edge, Flow, is_branch, is_call, situations_where
 
 Recipes = dict[Recipe, int]  # each with the situations that it is for
 
 _LOOK_BACK = 12  # instructions
 _HEADS = situations_where(COIN.__and__)
 _FUSES = mnemonics("cmp test add sub and")
-# These take a cycle at most, so time that seems to be theirs is likelier the next access's.
-_QUICK = mnemonics(
-    "mov movzx movsx movsxd cdqe lea add sub inc dec neg not and or xor cmp test shl shr sar nop"
-)
+_SCALAR = "mov movzx movsx movsxd cdqe lea add sub inc dec neg not and or xor cmp test shl shr sar"
+_SSE = "paddb paddw paddd paddq psubb psubw psubd psubq pand por pxor movaps movdqa pcmpeqb"
+# These take one cycle, so time that seems to be theirs is likelier that of an access beside them.
+_QUICK = mnemonics(" ".join(["nop", _SCALAR, _SSE, *(f"v{name}" for name in _SSE.split())]))
 
 
 def _is_repeated(instruction: Instruction) -> bool:
@@ -29,95 +28,86 @@ def _is_repeated(instruction: Instruction) -> bool:
     return repeats and instruction.is_string_instruction
 
 
-def _shared_out(recipes: list[Recipe]) -> Recipes:
-    """Nothing shows which side of a copy or comparison stalled, so a coin decides."""
-    if len(recipes) == 1:
-        return {recipes[0]: ALWAYS}
-    heads, tails = map(_doubted, recipes)
-    return {heads: ALWAYS} if heads == tails else {heads: _HEADS, tails: ALWAYS ^ _HEADS}
-
-
 def _doubted(recipe: Recipe) -> Recipe:
     return recipe._replace(attribution=INFERRED) if recipe.attribution == EXACT else recipe
 
 
-def _recipe(access: Access, distance: int, attribution: int, steps: tuple[Step, ...]) -> Recipe:
+def _shared_out(recipes: list[Recipe]) -> Recipes:
+    """Nothing shows which side of a copy or comparison stalled, so a coin decides."""
+    if len(recipes) < 2:
+        return dict.fromkeys(recipes, ALWAYS)
+    heads, tails = map(_doubted, recipes)
+    return {heads: ALWAYS} if heads == tails else {heads: _HEADS, tails: ALWAYS ^ _HEADS}
+
+
+def _recipe(access: Access, distance: int, attribution: int, steps: addresses.Steps) -> Recipe:
     return Recipe(access.kind, attribution if steps else UNKNOWN, distance, steps)
 
 
 def _about_to_run(instruction: Instruction, attribution: int) -> Recipes:
-    machine = Machine(instruction.ip)
     recipes = [
-        _recipe(each, 0, attribution, steps_for(machine.address(each.operand), machine.registers))
-        for each in effects.accesses(instruction)
+        _recipe(access, 0, attribution, addresses.as_it_stands(access.operand, instruction.ip))
+        for access in effects.accesses(instruction)
     ]
-    return _shared_out(recipes) if recipes else {Recipe(): ALWAYS}
+    return _shared_out(recipes)
 
 
-def _looking_back(run: list[Instruction], access: Access, ip: int) -> tuple[Step, ...]:
-    """The address of the last instruction of `run`, from the registers that `run` leaves."""
-    machine = Machine(ip)
-    for instruction in run[:-1]:
-        machine.run(instruction)
-    address = machine.address(access.operand)
-    machine.run(run[-1])
-    return steps_for(address, machine.registers)
-
-
-def _next_link(flow: Flow, load: Instruction, access: Access, ip: int) -> tuple[Step, ...]:
-    """Where a load is a link of a chain, the next address that its result leads to."""
-    machine = Machine(ip)
-    at_sample = dict(machine.registers)
-    loaded = GENERAL.get(load.op0_register)
-    path = flow.path(ip, load.ip)
-    following = flow.instructions.get(ip)
-    if not path and following and following == load:
-        path = [following]  # unrolled further than the window shows
-    first = None
-    for instruction in path:
-        for each in effects.accesses(instruction) if first is None else ():
-            if loaded in (address := machine.address(each.operand)).origins:
-                first = address
-        if instruction is not path[-1]:
-            machine.run(instruction)
-    if first is None or loaded not in machine.address(access.operand).origins:
-        return ()
-    return steps_for(first, at_sample)
-
-
-def _has_run(flow: Flow, instruction: Instruction, ip: int) -> Recipes:
+def _has_run(flow: Flow, instruction: Instruction, ip: int, attribution: int) -> Recipes:
     recipes = []
     for access in effects.accesses(instruction):
-        attribution, steps = EXACT, _looking_back([instruction], access, ip)
+        steps = addresses.looking_back([], access.operand, [instruction], ip)
         if not steps:  # it overwrote a register of its own address
-            run = [*flow.before(instruction, _LOOK_BACK), instruction]
-            steps = _looking_back(run, access, ip) or _next_link(flow, instruction, access, ip)
-            attribution = INFERRED
+            attribution, before = INFERRED, flow.before(instruction, _LOOK_BACK)
+            steps = addresses.looking_back(before, access.operand, [instruction], ip)
+            steps = steps or addresses.next_link(flow, instruction, access.operand, ip)
         recipes.append(_recipe(access, instruction.ip - ip, attribution, steps))
-    return _shared_out(recipes) if recipes else {}
+    return _shared_out(recipes)
+
+
+def _fused_with(flow: Flow, branch: Instruction, ip: int) -> Recipes:
+    """A conditional branch retires as one with the comparison before it."""
+    edges = flow.edges_into(branch.ip)
+    if not edges or edges[0].source.next_ip != branch.ip or edges[0].source.mnemonic not in _FUSES:
+        return {}
+    return _has_run(flow, edges[0].source, ip, EXACT if len(edges) == 1 else INFERRED)
+
+
+def _fed_by_load(flow: Flow, last: Instruction, ip: int) -> Recipes:
+    """A quick instruction that takes what the one before it loaded was waiting for that."""
+    for load in flow.before(last, 1):
+        accesses = effects.accesses(load)
+        if [each.kind for each in accesses] == [LOAD] and effects.feeds(load, last):
+            steps = addresses.looking_back([], accesses[0].operand, [load, last], ip)
+            return {Recipe(LOAD, INFERRED, load.ip - ip, steps): ALWAYS} if steps else {}
+    return {}
 
 
 def _by_way_of(flow: Flow, last: Instruction, ip: int) -> Recipes:
     """The recipes if `last` ran last; none if it made no access."""
-    if last.is_jcc_short_or_near:  # it retires as one with the comparison before it
-        edges = flow.edges_into(last.ip)
-        if not edges or edges[0].source.next_ip != last.ip:
-            return {}
-        return _has_run(flow, edges[0].source, ip) if edges[0].source.mnemonic in _FUSES else {}
-    return {} if is_call(last) else _has_run(flow, last, ip)
+    if last.is_jcc_short_or_near:
+        return _fused_with(flow, last, ip)
+    return {} if is_call(last) else _has_run(flow, last, ip, EXACT)
 
 
-def _is_quick(edge: Edge) -> bool:
-    branches = (FlowControl.CONDITIONAL_BRANCH, FlowControl.UNCONDITIONAL_BRANCH)
-    return edge.source.mnemonic in _QUICK or edge.source.flow_control in branches
+def _beside(flow: Flow, lasts: list[Instruction], ip: int) -> Recipes:
+    """Where no instruction that may have run last made an access, or can have taken long."""
+    if not all(last.mnemonic in _QUICK or is_branch(last) for last in lasts):
+        return {}
+    if len(lasts) == 1 and (recipes := _fed_by_load(flow, lasts[0], ip)):
+        return recipes
+    # An access that loses its line to another CPU starts again, and is interrupted before it.
+    here = flow.instructions.get(ip)
+    if here and here.flow_control == FlowControl.NEXT and effects.has_explicit_operand(here):
+        return _about_to_run(here, INFERRED)
+    return {}
 
 
-def _groups(edges: list[Edge]) -> list[tuple[int, list[Edge]]]:
-    """Situations, split by which edges they allow."""
-    groups: list[tuple[int, list[Edge]]] = [(ALWAYS, [])]
+def _groups(edges: list[Edge]) -> list[tuple[int, list[Instruction]]]:
+    """Situations, split by which instructions can have run last."""
+    groups: list[tuple[int, list[Instruction]]] = [(ALWAYS, [])]
     for edge in edges:
-        allowed = [(each & edge.situations, [*ways, edge]) for each, ways in groups]
-        barred = [(each & ~edge.situations, ways) for each, ways in groups]
+        allowed = [(each & edge.situations, [*lasts, edge.source]) for each, lasts in groups]
+        barred = [(each & ~edge.situations, lasts) for each, lasts in groups]
         groups = [group for group in allowed + barred if group[0]]
     return groups
 
@@ -125,21 +115,18 @@ def _groups(edges: list[Edge]) -> list[tuple[int, list[Edge]]]:
 def recipes_at(flow: Flow, ip: int) -> Recipes:
     """Recipes for a sample at an offset of the window. Every situation has exactly one."""
     here = flow.instructions.get(ip)
-    if here and _is_repeated(here):  # these are interrupted part of the way through
-        return _about_to_run(here, EXACT)
+    # These are interrupted part of the way through.
+    if here and _is_repeated(here) and (repeated := _about_to_run(here, EXACT)):
+        return repeated
     edges = flow.edges_into(ip)
     blamed = {edge.source.ip: _by_way_of(flow, edge.source, ip) for edge in edges}
-    looping = set()
-    if len(edges) > 1:
-        looping = {edge.source.ip for edge in edges if flow.path(ip, edge.source.ip)}
+    looping = {at for at in blamed if len(edges) > 1 and flow.path(ip, at)}
     recipes: Recipes = {}
     for situations, possible in _groups(edges):
         # A loop goes round more often than it is entered, and an access stalls more than the rest.
-        likely = [edge for edge in possible if edge.source.ip in looping] or possible
-        chosen = next(filter(None, (blamed[edge.source.ip] for edge in likely)), None)
-        if not chosen:
-            waits = here and effects.has_explicit_operand(here) and all(map(_is_quick, likely))
-            chosen = _about_to_run(here, INFERRED) if here and waits else {Recipe(): ALWAYS}
+        likely = [last for last in possible if last.ip in looping] or possible
+        chosen = next(filter(None, (blamed[last.ip] for last in likely)), None)
+        chosen = chosen or _beside(flow, likely, ip) or {Recipe(): ALWAYS}
         for recipe, its_situations in chosen.items():
             if both := situations & its_situations:
                 recipe = _doubted(recipe) if len(possible) > 1 else recipe

@@ -1,12 +1,20 @@
 """What one instruction does: the memory that it touches and the registers that it writes."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import iced_x86
 from iced_x86 import Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, RegisterExt
 
 from memtrace.model.datasrc import LOAD, PREFETCH, STORE
 from memtrace.sources.recipe import LOCKED, Register
+
+if TYPE_CHECKING:
+    from iced_x86 import _iced_x86_py
+
+    IcedRegister = _iced_x86_py.Register
+else:
+    IcedRegister = int
 
 
 def mnemonics(names: str) -> frozenset[int]:
@@ -37,12 +45,13 @@ _PREFETCHES = mnemonics(
 _INFO = InstructionInfoFactory()
 
 
-class Operand(NamedTuple):
-    """segment + base + index * scale + displacement. The registers are iced's, or 0."""
+@dataclass(frozen=True)
+class Operand:
+    """segment + base + index * scale + displacement. A register that it lacks is 0."""
 
     segment: Register | None
-    base: int
-    index: int
+    base: IcedRegister
+    index: IcedRegister
     scale: int
     displacement: int  # with `relative`, an offset in the window
     relative: bool = False
@@ -60,7 +69,7 @@ def explicit_operand(instruction: Instruction) -> Operand:
     relative = instruction.is_ip_rel_memory_operand
     return Operand(
         _SEGMENTS.get(instruction.memory_segment),
-        0 if relative else instruction.memory_base,
+        iced_x86.Register.NONE if relative else instruction.memory_base,
         instruction.memory_index,
         instruction.memory_index_scale,
         instruction.memory_displacement,
@@ -96,7 +105,8 @@ def accesses(instruction: Instruction) -> list[Access]:
 
 def registers_used(instruction: Instruction) -> tuple[set[Register], set[Register]]:
     """The general registers that it may read, and those that it may write."""
-    read, written = set(), set()
+    read: set[Register] = set()
+    written: set[Register] = set()
     for each in _INFO.info(instruction).used_registers():
         if (register := GENERAL.get(each.register)) is not None:
             kind = _KINDS.get(each.access, 0)
@@ -105,3 +115,11 @@ def registers_used(instruction: Instruction) -> tuple[set[Register], set[Registe
             if kind & LOAD or each.access == OpAccess.COND_WRITE:
                 read.add(register)
     return read, written
+
+
+def feeds(first: Instruction, second: Instruction) -> bool:
+    """Whether `second` reads the register, general or vector, that `first` names as its result."""
+    result = RegisterExt.full_register(first.op0_register)
+    used = _INFO.info(second).used_registers()
+    read = (each.register for each in used if _KINDS.get(each.access, 0) & LOAD)
+    return result in map(RegisterExt.full_register, read)

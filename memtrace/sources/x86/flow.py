@@ -48,6 +48,11 @@ class Edge(NamedTuple):
     situations: int  # those that it can leave behind
 
 
+def is_branch(instruction: Instruction) -> bool:
+    """Whether it is a jump, conditional or not, to a place that it names."""
+    return instruction.flow_control in _BRANCHES
+
+
 def is_call(instruction: Instruction) -> bool:
     """Whether other code runs between this instruction and the next."""
     return instruction.flow_control in _CALLS
@@ -119,7 +124,7 @@ class Flow:
     def before(self, instruction: Instruction, limit: int) -> list[Instruction]:
         """Up to `limit` instructions that must have run just before this one, in order."""
         run: list[Instruction] = []
-        while len(run) < limit and len(edges := self._into.get(instruction.ip, ())) == 1:
+        while len(run) < limit and len(edges := self._into.get(instruction.ip, [])) == 1:
             instruction = edges[0].source
             if is_call(instruction):
                 break

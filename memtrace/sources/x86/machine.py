@@ -6,7 +6,7 @@ from iced_x86 import Instruction, MemorySizeExt, Mnemonic, OpKind, RegisterExt
 from memtrace.model.datasrc import STORE
 from memtrace.sources.recipe import Operation, Register
 from memtrace.sources.x86 import effects
-from memtrace.sources.x86.effects import GENERAL, Operand, mnemonics
+from memtrace.sources.x86.effects import GENERAL, IcedRegister, Operand, mnemonics
 from memtrace.sources.x86.flow import is_call
 from memtrace.sources.x86.values import NOTHING, Atom, Value, combine, low_bits, number, opaque
 
@@ -14,13 +14,12 @@ _START = {
     register: opaque(frozenset([register]))
     for register in (*dict.fromkeys(GENERAL.values()), Register.RIP, Register.FS, Register.GS)
 }
-_STACK = {Register.RSP, Register.RBP}
-_CALL_CLOBBERS = {Register[f"R{name}"] for name in "AX CX DX SI DI 8 9 10 11".split()}  # noqa: SIM905
+_CALL_CLOBBERS = {Register[f"R{name}"] for name in ("AX", "CX", "DX", "SI", "DI", 8, 9, 10, 11)}
 _HIGH_BYTES = {getattr(iced_x86.Register, name) for name in ("AH", "BH", "CH", "DH")}
 _BITWISE = {Mnemonic.AND: Operation.AND, Mnemonic.OR: Operation.OR, Mnemonic.XOR: Operation.XOR}
 _SIGNS = {Mnemonic.ADD: 1, Mnemonic.INC: 1, Mnemonic.SUB: -1, Mnemonic.DEC: -1}
 _MOVES, _EXTENDS = mnemonics("mov movzx"), mnemonics("movsx movsxd")
-_SHIFTS = mnemonics("shl sal shr")
+_SHIFTS = mnemonics("shl sal shr sar")
 _MODELLED = {*_BITWISE, *_SIGNS, *_MOVES, *_EXTENDS, *_SHIFTS, Mnemonic.LEA, Mnemonic.IMUL}
 
 
@@ -36,7 +35,7 @@ class Machine:
         self.registers = dict(_START)
         self._loads: list[Atom] = []
 
-    def _read(self, register: int) -> Value:
+    def _read(self, register: IcedRegister) -> Value:
         if register not in GENERAL or register in _HIGH_BYTES:  # such as a gather's vector
             return opaque(frozenset())
         return low_bits(self.registers[GENERAL[register]], 8 * RegisterExt.size(register))
@@ -57,14 +56,16 @@ class Machine:
         return value.plus(_START[operand.segment]) if operand.segment else value
 
     def _load(self, instruction: Instruction) -> Value:
-        """Recipes may read pointers and the stack again. Anything else might be a device."""
+        """Recipes may read the stack again, and pointers. Anything else might be a device."""
         operand = effects.explicit_operand(instruction)
         address, bits = self.address(operand), 8 * MemorySizeExt.size(instruction.memory_size)
-        if bits < 64 and (operand.index or GENERAL.get(operand.base) not in _STACK):
+        base = None if operand.index else GENERAL.get(operand.base)
+        on_stack = base == Register.RSP or (base == Register.RBP and operand.displacement >> 63)
+        if bits < 64 and not on_stack:
             return opaque(address.origins, bits)
-        value = combine(Operation.LOAD, address)
-        self._loads += value.terms
-        return low_bits(value, bits)
+        load = Atom(address.origins, Operation.LOAD, address, NOTHING, only_as_base=not on_stack)
+        self._loads.append(load)
+        return low_bits(Value({load: 1}), bits)
 
     def _operand(self, instruction: Instruction, position: int) -> Value:
         kind = instruction.op_kind(position)
@@ -100,7 +101,10 @@ class Machine:
             return NOTHING.plus(left, right.constant)
         if right.terms:
             return None
-        shift = right.constant % (8 * RegisterExt.size(instruction.op0_register))
+        width = 8 * RegisterExt.size(instruction.op0_register)
+        shift = right.constant % width
+        if mnemonic == Mnemonic.SAR:
+            return _sign_extended(combine(Operation.SHR, left, number(shift)), width - shift)
         if mnemonic == Mnemonic.SHR:
             return combine(Operation.SHR, left, number(shift), max(left.bits - shift, 0))
         return NOTHING.plus(left, 1 << shift)

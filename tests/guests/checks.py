@@ -1,0 +1,197 @@
+"""What each guest runs, in one process, as starting Python and bcc there takes long.
+
+The file's name keeps it out of a plain pytest run: it needs two nodes and a disk to swap to.
+"""
+
+import contextlib
+import os
+import platform
+import subprocess
+import threading
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from memtrace.capture.limits import Limits
+from memtrace.doctor.finding import Verdict
+from memtrace.doctor.selftest import self_test
+from memtrace.model.filter import parse_filter
+from memtrace.model.query import Query, Target
+from memtrace.model.samples import NA, Samples
+from memtrace.model.stream import Accounting
+from memtrace.model.text import CALLS, LABELS
+from memtrace.run import Run
+from memtrace.sources.plan import Sampling
+from tests import sysfs
+from tests.guests.boot import GUESTS
+from tests.support import running, workload
+
+SERIES = os.environ["MEMTRACE_GUEST"]
+SMALL, HUGE = 4096, 2 << 20
+HALF = 16 * HUGE
+
+
+class Workload:
+    def __init__(self, process):
+        self.process, self.pid = process, process.pid
+        self.region = int(process.stdout.readline())
+        self.inside = parse_filter(f"addr >= {self.region}, addr < {self.region + 2 * HALF}")
+
+    def do(self, job, first=0, count=0):
+        print(job, first, count, file=self.process.stdin)
+        return int(self.process.stdout.readline())
+
+    def fill(self):
+        self.do("touch", 0, HALF // SMALL)
+        self.do("touch", HALF, HALF // HUGE)
+
+    def pagemap(self, addresses):
+        with open(f"/proc/{self.pid}/pagemap", "rb") as pagemap:
+            raw = os.pread(pagemap.fileno(), 2 * HALF // SMALL * 8, self.region // SMALL * 8)
+        frames = np.frombuffer(raw, np.uint64) & np.uint64((1 << 55) - 1)
+        pages, offsets = np.divmod(addresses - np.uint64(self.region), np.uint64(SMALL))
+        return (frames[pages] * np.uint64(SMALL) + offsets).tolist()
+
+    def pages_on_node(self, node):
+        """In small pages, by the kernel's own account."""
+        lines = Path(f"/proc/{self.pid}/numa_maps").read_text().splitlines()
+        words = (word for line in lines if " bind:" in line for word in line.split())
+        return sum(int(word.split("=")[1]) for word in words if word.startswith(f"N{node}="))
+
+
+@pytest.fixture
+def program():
+    with running(workload("guest")) as process:
+        yield Workload(process)
+
+
+@contextlib.contextmanager
+def sampled(target, sampling, query):
+    """Yields Samples that are filled in at the end of the block."""
+    result, tally, batches = Samples.empty(), Accounting(), []
+    with Run(target, sampling, Limits(1 << 15, 2 << 20)) as run:
+        info = run.start(query)
+        assert not any(info.why_not(name) for name in query.fields), info.missing
+        reader = threading.Thread(target=lambda: batches.extend(run))
+        reader.start()
+        try:
+            yield result
+        finally:
+            run.stop()
+            reader.join()
+    for batch in batches:
+        tally.add(batch.accounting)
+    result.columns = Samples.concatenate([batch.samples for batch in batches]).columns
+    assert tally.seen == tally.counted + tally.filtered + tally.not_memory + tally.total_lost
+    assert (tally.counted, tally.total_lost) == (result.total(), 0), tally
+
+
+def totals(samples, *keys):
+    sums = Counter()
+    for *key, count in zip(*(samples[name].tolist() for name in (*keys, "samples")), strict=True):
+        sums[tuple(key) if len(key) > 1 else key[0]] += count
+    return sums
+
+
+def test_the_guest_is_what_was_asked_for(program):
+    assert platform.release().startswith(f"{SERIES}.")
+    assert Path("/sys/devices/system/node/has_memory").read_text() == "0-1\n"
+    assert (program.region >> 47 > 0) == (GUESTS[SERIES][1] == 5)
+
+
+def test_faults_are_exact_and_agree_with_pagemap(program):
+    fields = ("tid", "pid", "addr", "page_size", "phys_addr", "code_page_size", "sym", "mapping")
+    query = Query(fields, program.inside, weight=True)
+    with sampled(Target(pids=(program.pid,)), Sampling("faults"), query) as rows:
+        program.do("child", 2000 * SMALL, 101)
+        program.do("touch", 0, 503)
+        program.do("thread", 1000 * SMALL, 307)
+        program.do("thread", HALF, 7)
+    assert totals(rows, "page_size") == {SMALL: 911, HUGE: 7}
+    assert sorted(totals(rows, "tid").values()) == [7, 101, 307, 503]
+    assert rows.total("weighted_samples") == 918
+    assert totals(rows, "code_page_size") == {SMALL: 918}
+    assert {LABELS[code] for code in rows["sym"].tolist()} <= {"touch", "main"}
+    own = rows.take(rows["pid"] == program.pid)
+    assert own.total() == 817
+    assert own["phys_addr"].tolist() == program.pagemap(own["addr"])
+
+
+def test_timer_addresses_agree_with_the_program_and_pagemap(program):
+    program.fill()
+    query = Query(("addr", "page_size", "phys_addr"), program.inside, weight=True)
+    with sampled(Target(pids=(program.pid,)), Sampling("timer", freq=199), query) as rows:
+        program.do("scan", 4000)
+    assert rows.total() > 100
+    assert {*(rows["addr"] % np.uint64(64)).tolist()} == {40}
+    walked = rows.take(rows["page_size"] != NA)
+    assert walked.total() > 0.9 * rows.total()
+    assert walked["phys_addr"].tolist() == program.pagemap(walked["addr"])
+    sizes = np.where(walked["addr"] < program.region + HALF, SMALL, HUGE)
+    assert walked["page_size"].tolist() == sizes.tolist()
+    assert {*sizes.tolist()} == {SMALL, HUGE}
+
+
+def test_nodes_of_memory_and_of_cpus(program):
+    query = Query(("node", "cpu_node", "remote"), program.inside)
+    with sampled(Target(tids=(program.pid,)), Sampling("faults"), query) as rows:
+        for place, (node, cpu, pages) in enumerate([(1, 0, 211), (1, 1, 53), (0, 1, 17), (0, 0, 5)]):
+            program.do("cpu", cpu)
+            program.do("bind", node)
+            program.do("touch", place * 1000 * SMALL, pages)
+    assert (program.pages_on_node(0), program.pages_on_node(1)) == (22, 264)
+    expected = {(1, 0, 1): 211, (1, 1, 0): 53, (0, 1, 1): 17, (0, 0, 0): 5}
+    assert totals(rows, "node", "cpu_node", "remote") == expected
+
+
+def test_major_faults_through_swap(program):
+    Path("/proc/sys/vm/page-cluster").write_text("0")  # no read-ahead, which makes faults minor
+    subprocess.run(["mkswap", "--quiet", "/dev/ram0"], check=True)
+    subprocess.run(["swapon", "/dev/ram0"], check=True)
+    try:
+        program.do("touch", 0, 401)
+        program.do("swap")
+        query = Query(("addr", "phys_addr", "page_size"), program.inside, weight=True)
+        with sampled(Target(pids=(program.pid,)), Sampling("faults"), query) as rows:
+            major = program.do("touch", 0, 401)
+    finally:
+        subprocess.run(["swapoff", "/dev/ram0"], check=True)
+    assert major > 200
+    assert totals(rows, "addr") == {program.region + 8 + page * SMALL: 1 for page in range(401)}
+    assert rows.total("weighted_samples") == 401
+    assert rows["phys_addr"].tolist() == program.pagemap(rows["addr"])
+
+
+def test_the_whole_system(program):
+    query = Query(("pid", "comm", "cpu", "addr", "cgroup"), each=True, ordered=True)
+    with sampled(Target(system=True), Sampling("faults"), query) as rows:
+        for cpu, pages in enumerate((131, 137)):
+            program.do("cpu", cpu)
+            program.do("touch", cpu * 1000 * SMALL, pages)
+        with running("true") as other:
+            other.wait()
+    inside = rows.take(program.inside.mask(rows) & (rows["pid"] == program.pid))
+    assert totals(inside, "cpu") == {0: 131, 1: 137}
+    assert {LABELS[code] for code in inside["comm"].tolist()} == {"guest"}
+    assert "true" in {LABELS[code] for code in rows["comm"][rows["pid"] == other.pid].tolist()}
+
+
+def test_the_hardware_sources_program_with_stacks(program, tmp_path, monkeypatch):
+    monkeypatch.setenv("SYSFS_PATH", str(sysfs.build(tmp_path, "pretend_pebs")))
+    query = Query(("addr", "phys_addr", "stack"), program.inside)
+    with sampled(Target(pids=(program.pid,)), Sampling("hardware", period=1), query) as rows:
+        program.do("touch", 0, 31)
+    assert rows.total() == 31
+    assert rows["phys_addr"].tolist() == program.pagemap(rows["addr"])
+    assert {CALLS[code][0] for code in rows["stack"].tolist()} <= {"touch", "main"}
+
+
+def test_the_self_test_of_watchpoints():
+    assert {finding.verdict for finding in self_test("watchpoint")} == {Verdict.OK}
+
+
+def test_the_kernel_did_not_warn():
+    log = subprocess.check_output(["dmesg", "--level", "emerg,alert,crit,err,warn"], text=True)
+    assert Path("/proc/sys/kernel/tainted").read_text() == "0\n", log
