@@ -137,7 +137,9 @@ def test_timer_addresses_agree_with_the_program_and_pagemap(program):
 def test_nodes_of_memory_and_of_cpus(program):
     query = Query(("node", "cpu_node", "remote"), program.inside)
     with sampled(Target(tids=(program.pid,)), Sampling("faults"), query) as rows:
-        for place, (node, cpu, pages) in enumerate([(1, 0, 211), (1, 1, 53), (0, 1, 17), (0, 0, 5)]):
+        for place, (node, cpu, pages) in enumerate(
+            [(1, 0, 211), (1, 1, 53), (0, 1, 17), (0, 0, 5)]
+        ):
             program.do("cpu", cpu)
             program.do("bind", node)
             program.do("touch", place * 1000 * SMALL, pages)

@@ -29,7 +29,10 @@ def interpreters():
     """The CPythons here that memtrace supports, oldest first."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     found = {sys.version_info.minor: Path(sys.executable)}
-    for path in [*pyenv.glob("versions/*/bin/python3.*"), *Path("/usr/local/bin").glob("python3.*")]:
+    for path in [
+        *pyenv.glob("versions/*/bin/python3.*"),
+        *Path("/usr/local/bin").glob("python3.*"),
+    ]:
         if (match := re.fullmatch(r"python3\.(\d\d)", path.name)) and path.exists():
             found[int(match[1])] = path
     return [found[minor] for minor in sorted(found)]

@@ -83,7 +83,9 @@ BAD = {
     "compressed data is not valid": IT.file(IT.record(81, b"not zstd at all!")),
     "compressed bytes would end": IT.file(IT.record(83, IT.pack("QQ", 1 << 50, 0))),
     "perf inject --itrace=M": IT.file(
-        IT.record(70, IT.pack("II", 4, 0)) + IT.record(71, IT.pack("5Q", 24, 0, 0, 0, 0)) + bytes(24)
+        IT.record(70, IT.pack("II", 4, 0))
+        + IT.record(71, IT.pack("5Q", 24, 0, 0, 0, 0))
+        + bytes(24)
     ),
 }
 
@@ -98,7 +100,11 @@ def test_clear_error(tmp_path, message):
 
 def test_paths_that_are_no_recording(tmp_path):
     before = len(os.listdir("/proc/self/fd"))
-    places = {tmp_path: "is a directory", tmp_path / "no": "No such", "/dev/zero": "not a perf.data"}
+    places = {
+        tmp_path: "is a directory",
+        tmp_path / "no": "No such",
+        "/dev/zero": "not a perf.data",
+    }
     for path, message in places.items():
         with pytest.raises(MemtraceError, match=message):
             read_all(path)
@@ -111,7 +117,11 @@ def test_damaged_feature_costs_only_itself(tmp_path):
     assert "damaged EVENT_DESC" in found.notes[0]
 
 
-@pytest.mark.parametrize("unit", [bytes(8), IT.round(), IT.comm(b"x"), IT.record(69), SAMPLES[0]], ids=["zeros", "rounds", "comms", "perfs_own", "samples"])
+@pytest.mark.parametrize(
+    "unit",
+    [bytes(8), IT.round(), IT.comm(b"x"), IT.record(69), SAMPLES[0]],
+    ids=["zeros", "rounds", "comms", "perfs_own", "samples"],
+)
 def test_compression_bomb_is_refused_in_bounded_memory(tmp_path, unit):
     packer = zstandard.ZstdCompressor(1).compressobj()
     piece = unit * ((1 << 20) // len(unit))
@@ -167,7 +177,9 @@ def seeds(tmp_path_factory):
 
 
 EDGES = [bytes(8), b"\xff" * 8, b"\xff" * 4, b"\xfe" + b"\xff" * 7, bytes(7) + b"\x80", b"\1\0\0\0"]
-CHANGES = st.tuples(st.integers(0, 1 << 16), st.binary(min_size=1, max_size=2) | st.sampled_from(EDGES))
+CHANGES = st.tuples(
+    st.integers(0, 1 << 16), st.binary(min_size=1, max_size=2) | st.sampled_from(EDGES)
+)
 COMMANDS = [
     ["report", "--phys-data", "-g"],
     ["hist", "--by", "node,cpu_node,page,cgroup,weight", "--json"],

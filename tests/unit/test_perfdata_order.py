@@ -55,7 +55,9 @@ def test_file_without_rounds_is_sorted_whole_up_to_a_limit(tmp_path):
 def test_mappings_apply_by_time_and_not_by_place_in_the_file(tmp_path):
     it = Builder()
     data = it.sample(time=30, addr=0x1000) + it.sample(time=10, addr=0x1000) + it.round()
-    data += it.mmap(b"/second", 0x1000, 0x1000, time=20) + it.mmap(b"/first", 0x1000, 0x1000, time=5)
+    data += it.mmap(b"/second", 0x1000, 0x1000, time=20) + it.mmap(
+        b"/first", 0x1000, 0x1000, time=5
+    )
     (tmp_path / "a").write_bytes(it.file(data))
     assert list(memtrace.read(tmp_path / "a", "mapping")["mapping"]) == ["/first", "/second"]
 
