@@ -36,7 +36,7 @@ class Result:
         return f"{verdict:6} {self.what:62} {figure:>10} {bound:8} {self.detail}".rstrip()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Cost:
     """What a command took."""
 
@@ -47,7 +47,8 @@ class Cost:
 def cost_of(*command: object, stdout: IO[bytes] | int = subprocess.DEVNULL) -> Cost:
     """Run a command, which must succeed."""
     began = time.monotonic()
-    child = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=subprocess.DEVNULL)
+    quiet = subprocess.DEVNULL
+    child = subprocess.Popen(list(map(str, command)), stdin=quiet, stdout=stdout, stderr=quiet)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:
