@@ -33,7 +33,7 @@ class Collector:
         self._drain, self._events, self._sideband = drain, events, sideband
         self._lifetimes, self._checks_count = lifetimes, checks_count
         self._queue: queue.SimpleQueue[Batch | BaseException | None] = queue.SimpleQueue()
-        self._put = self._got = 0
+        self._put = self._got = self._lost_records = 0
         self._thread: threading.Thread | None = None
         self.stopping = False
         self.interval: float | None = None  # may be changed while it runs
@@ -57,9 +57,12 @@ class Collector:
             yield item
 
     def _take(self) -> Batch:
-        bound = time.monotonic_ns() - _COMMIT_NS
+        now = time.monotonic_ns()
         batch = self._drain.take()
-        batch.time = bound
+        batch.time, batch.drained = now - _COMMIT_NS, now
+        if self._sideband:
+            lost, self._lost_records = self._lost_records, self._sideband.lost()
+            batch.accounting.lost_records = self._lost_records - lost
         return batch
 
     def _send(self, batch: Batch) -> None:
@@ -117,6 +120,4 @@ class Collector:
         if self._checks_count:
             accounting.lost["missed"] = max(occurrences - self._drain.occurrences, 0)
             accounting.seen += accounting.lost["missed"]
-        if self._sideband:
-            accounting.lost_records = self._sideband.lost()
         return batch

@@ -10,7 +10,7 @@ from memtrace.model.errors import UsageError
 from memtrace.model.fields import parse_keys, sampled_inputs
 from memtrace.model.query import Query
 from memtrace.model.samples import NA
-from memtrace.model.stream import Batch
+from memtrace.model.stream import Accounting, Batch
 from memtrace.reports.result import Result
 from memtrace.reports.summary import Summary
 from memtrace.reports.table import Style
@@ -76,10 +76,10 @@ def _named_keys(args: Namespace) -> tuple[str, ...]:
     return (*(key for key in flags if flags[key]), *stack)
 
 
-def _hide_unresolved(batch: Batch) -> None:
+def _hide_unresolved(batch: Batch, accounting: Accounting) -> None:
     before = batch.samples.total()
     batch.samples = batch.samples.take(batch.samples["sym"] != NA)
-    batch.accounting.count_as_filtered(before - batch.samples.total())
+    accounting.count_as_filtered(before - batch.samples.total())
 
 
 def run(args: Namespace) -> int:
@@ -107,7 +107,7 @@ def run(args: Namespace) -> int:
         tally = Tally(counted, args.max_rows)
         for batch in current:
             if args.hide_unresolved:
-                _hide_unresolved(batch)
+                _hide_unresolved(batch, current.accounting)
             tally.add(batch.samples)
             if summary:
                 summary.add(batch.samples)

@@ -44,12 +44,12 @@ def _stopped_by_signals(stop: Callable[[int], None]) -> Iterator[None]:
 class Session:
     """Iterating yields the run's batches, and adds up their accounting."""
 
-    def __init__(self, run: Run, verbose: bool, status: bool) -> None:
+    def __init__(self, run: Run, verbose: bool, status: bool, quiet: bool) -> None:
         self.run = run
         self.accounting = Accounting()
         self.status = Status(status)
         self.info: Info | None = None
-        self._verbose = verbose
+        self._verbose, self._quiet = verbose, quiet
 
     def start(self, query: Query, named: Iterable[str] = ()) -> Info:
         """Begin, and warn of each field that the user `named` but that will be N/A."""
@@ -70,12 +70,12 @@ class Session:
         if not target.file and self.status.is_live:
             if not target.command:  # whose own output would start in the middle of the line
                 self.status.sampling(what, self.accounting)
-        elif not target.file:
+        elif not (target.file or self._quiet):
             say(what)
         try:
             for batch in self.run:
-                yield batch
                 self.accounting.add(batch.accounting)
+                yield batch
                 if target.file:
                     self.status.reading(*self.run.progress)
                 elif batch.time:
@@ -93,7 +93,9 @@ class Session:
 
 
 @contextlib.contextmanager
-def session(args: Namespace, target: Target, status: bool = True) -> Iterator[Session]:
+def session(
+    args: Namespace, target: Target, status: bool = True, quiet: bool = False
+) -> Iterator[Session]:
     """`args` has options.add_sampling's options. Afterwards, return `.run.exit_status`."""
     run = Run(target, options.sampling_of(args), options.limits_of(args))
 
@@ -103,6 +105,6 @@ def session(args: Namespace, target: Target, status: bool = True) -> Iterator[Se
             run.stop()
 
     with _stopped_by_signals(stop), run:
-        current = Session(run, args.verbose, status)
+        current = Session(run, args.verbose, status, quiet)
         yield current
         current.conclude()

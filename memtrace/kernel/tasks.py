@@ -1,8 +1,10 @@
 """Processes and threads, as /proc lists them."""
 
+import mmap
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from memtrace.model.errors import MemtraceError
@@ -56,3 +58,26 @@ def with_descendants(pids: Iterable[int]) -> list[int]:
     for pid in family:
         family += children.pop(pid, [])
     return list(dict.fromkeys(family))
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a whole process has used, its exited threads included."""
+
+    started: int  # in clock ticks since boot; tells apart the holders of one pid
+    faults: int  # minor and major
+    major_faults: int
+    resident: int  # bytes
+
+
+def usage(pid: int) -> Usage | None:
+    """None if the process is gone, hidden, or only waits to be reaped."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            words = file.read(4096).rpartition(b") ")[2].split()
+    except OSError:
+        return None
+    minor, major, threads, started, pages = (int(words[at]) for at in (7, 9, 17, 19, 21))
+    if words[0] in b"ZX" and threads <= 1:
+        return None
+    return Usage(started, minor + major, major, pages * mmap.PAGESIZE)

@@ -28,6 +28,14 @@ def format_size(size: int) -> str:
     return f"{size}B"
 
 
+def format_count(count: float) -> str:
+    """Whole below ten thousand; then three significant digits of k, M or G."""
+    for scale, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if count >= max(0.9995 * scale, 1e4):
+            return f"{count / scale:.3g}{unit}"
+    return f"{count:.1f}" if 0 < count < 1 else f"{count:.0f}"
+
+
 def format_duration(nanoseconds: float) -> str:
     """Three significant digits of ns, us, ms or s."""
     for scale, unit in ((1e9, "s"), (1e6, "ms"), (1e3, "us")):

@@ -1,0 +1,79 @@
+"""A run's batches, summed into one Interval for each of memtop's frames."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from memtrace.model.samples import NA, Samples
+from memtrace.model.stream import Accounting, Batch
+from memtrace.model.topology import Topology
+from memtrace.reports.tally import Tally
+
+MAX_ROWS = 50_000  # of each table in an interval, but that of processes
+_PLACE = ("page_size", "remote")
+# Tables of their own, so that a flood of pages cannot push anything else past the cap.
+TABLES = {
+    "processes": ("pid", "node", *_PLACE),
+    "mappings": ("pid", "mapping", "map_start", "map_end", *_PLACE),
+    "functions": ("pid", "map_start", "sym", "dso", *_PLACE),
+    "pages": ("pid", "map_start", "page", "phys_page", "node", "sym", *_PLACE),
+    "physical": ("pid", "node", "block"),
+}
+FIELDS = ("process_comm", *{key: 0 for keys in TABLES.values() for key in keys if key != "block"})
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Each sample of a run is in exactly one."""
+
+    tables: dict[str, Samples]
+    names: dict[int, int]  # the label of each pid's latest command name
+    accounting: Accounting
+    seconds: float
+    own_cpu: float  # the share of one core that this process took
+
+
+def block_size(topology: Topology) -> int:
+    """The grain of the physical table: 2M, or more where that would make over 4,096 blocks."""
+    memory = sum(end - start for start, end, _ in topology.memory)
+    return max(2 << 20, 1 << (memory >> 12).bit_length())
+
+
+def intervals(batches: Iterable[Batch], topology: Topology) -> Iterator[Interval]:
+    """`batches` have the columns in FIELDS."""
+    mask = np.uint64(NA - block_size(topology) + 1)
+    stream = iter(batches)
+    began, cpu_before = time.monotonic_ns(), time.process_time_ns()
+    while True:
+        tallies = {
+            name: Tally(keys) if name == "processes" else Tally(keys, MAX_ROWS)
+            for name, keys in TABLES.items()
+        }
+        names: dict[int, int] = {}
+        accounting = Accounting()
+        for batch in stream:
+            accounting.add(batch.accounting)
+            if len(samples := batch.samples):
+                physical = samples["phys_page"]
+                samples["block"] = np.where(physical == NA, physical, physical & mask)
+                for tally in tallies.values():
+                    tally.add(samples)
+                names |= _latest_names(samples)
+            if batch.ends_interval:
+                break
+        else:
+            return
+        # By the drain's clock, so that rates hold when we run behind it.
+        ended, cpu = batch.drained, time.process_time_ns()
+        span = max(ended - began, 1)
+        tables = {name: tally.rows() for name, tally in tallies.items()}
+        yield Interval(tables, names, accounting, span / 1e9, (cpu - cpu_before) / span)
+        began, cpu_before = ended, cpu
+
+
+def _latest_names(samples: Samples) -> dict[int, int]:
+    order = np.argsort(samples["last_time"])[::-1]
+    pids, newest = np.unique(samples["pid"][order], return_index=True)
+    return dict(zip(pids.tolist(), samples["process_comm"][order[newest]].tolist(), strict=True))

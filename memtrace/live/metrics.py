@@ -1,0 +1,110 @@
+"""A run's counts as Prometheus counters, under a cap on their number."""
+
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from memtrace.model.samples import MEASURES
+from memtrace.model.stream import Accounting, Batch, Info
+from memtrace.reports.cells import text_of, value_of
+from memtrace.reports.tally import group
+
+OWNERS = {"comm": "process_comm", "cgroup": "cgroup"}  # each label, and its field
+OTHER = "other"
+IDLE_SECONDS = 3600  # after which a series makes room, should another need it
+_MEASURES = {
+    "samples": "Samples counted.",
+    "period": "Events that those samples stand for; for the timer, nanoseconds.",
+    "weight": "Sum of the samples' weights, in the unit that memtrace_info gives.",
+    "weighted_samples": "Samples that had a weight.",
+}
+_ACCOUNTING = {
+    "seen": "Samples taken: counted + filtered + not_memory + lost.",
+    "counted": "Samples that are in memtrace_samples_total.",
+    "filtered": "Samples outside the target or the filter.",
+    "not_memory": "Timer samples that fell on no access.",
+    "throttled": "Times that the kernel paused an event for sampling too fast.",
+    "lost_records": "Task and cgroup records that were lost.",
+}
+
+Labels = tuple[str, ...]
+
+
+@dataclass
+class _Series:
+    sums: list[int] = field(default_factory=lambda: [0] * len(MEASURES))
+    touched: float = 0
+
+
+def _label(name: str, value: int) -> str:
+    """N/A is the empty label, which Prometheus treats as absent."""
+    if value_of(name, value) is None:
+        return ""
+    text = text_of(name, value)
+    return "\\x6fther" if text == OTHER else text  # so that no program can pose as the rest
+
+
+class Metrics(Collector):
+    """Sums by event, `owners`, page size and node. Scrapes come from other threads."""
+
+    def __init__(self, info: Info, owners: tuple[str, ...], max_series: int) -> None:
+        self._info, self._max_series, self._owners = info, max_series, len(owners)
+        self._names = ("event", *owners, "page_size", "node")
+        self._keys = tuple(OWNERS.get(name, name) for name in self._names)
+        self._named: dict[Labels, _Series] = {}  # the longest idle first
+        self._other: dict[Labels, _Series] = {}
+        self._accounting = Accounting()
+        self._lock = threading.Lock()
+
+    def _series(self, labels: Labels, now: float) -> _Series:
+        if labels not in self._named and len(self._named) >= self._max_series:
+            idlest = next(iter(self._named))
+            if now - self._named[idlest].touched < IDLE_SECONDS:
+                rest = (labels[0], *[OTHER] * self._owners, *labels[-2:])
+                return self._other.setdefault(rest, _Series())
+            del self._named[idlest]
+        series = self._named[labels] = self._named.pop(labels, _Series())
+        series.touched = now
+        return series
+
+    def add(self, batch: Batch) -> None:
+        """Count a batch in, its busiest rows first."""
+        rows = group(batch.samples, self._keys)
+        rows = rows.take(rows["samples"].argsort()[::-1])
+        keys = zip(*(rows[key].tolist() for key in self._keys), strict=True)
+        amounts = zip(*(rows[measure].tolist() for measure in MEASURES), strict=True)
+        with self._lock:
+            self._accounting.add(batch.accounting)
+            for key, more in zip(keys, amounts, strict=True):
+                series = self._series(tuple(map(_label, self._keys, key)), time.monotonic())
+                series.sums = [a + b for a, b in zip(series.sums, more, strict=True)]
+
+    def collect(self) -> Iterator[Metric]:
+        """One consistent reading."""
+        with self._lock:
+            series = [(k, s.sums) for table in (self._named, self._other) for k, s in table.items()]
+            counts = self._accounting.as_json()
+        about = ("source", "event", "weight_unit")
+        info = GaugeMetricFamily("memtrace_info", "What is being sampled.", labels=about)
+        for event in self._info.events:
+            info.add_metric([self._info.source or "", event.name, event.weight_unit or ""], 1)
+        yield info
+        weighted = {event.name for event in self._info.events if event.weight_unit}
+        for at, measure in enumerate(MEASURES):
+            family = CounterMetricFamily(
+                f"memtrace_{measure}", _MEASURES[measure], labels=self._names
+            )
+            for labels, sums in series:
+                if "weight" not in measure or labels[0] in weighted:
+                    family.add_metric(labels, sums[at])
+            yield family
+        for name, meaning in _ACCOUNTING.items():
+            yield CounterMetricFamily(f"memtrace_{name}", meaning, counts[name])
+        lost = CounterMetricFamily("memtrace_lost", "Samples lost, by reason.", labels=["reason"])
+        for reason, count in counts["lost"].items():
+            lost.add_metric([reason], count)
+        yield lost

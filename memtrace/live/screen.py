@@ -1,0 +1,148 @@
+"""What memtop shows: the view that the keys have led to, as lines."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rich.text import Text
+
+from memtrace.live import draw, views
+from memtrace.live.frames import WINDOW, Frame
+from memtrace.live.views import Heading, Row, Scope, Table
+from memtrace.model.stream import Event, Info
+from memtrace.model.text import printable
+
+VIEWS: dict[str, Callable[[Scope], Table]] = {
+    "processes": views.processes,
+    "sizes": views.page_sizes,
+    "functions": views.functions,
+    "physical": views.blocks,
+}
+_INNER = {"mappings": views.mappings, "pages": views.pages}
+_HINTS = "Enter open  Esc back  1-4 view  s sort  / filter  p pause  h help  q quit"
+_HELP = f"""\
+Up Down PgUp PgDn Home End (j k)  move       1 2 3 4, Tab  processes, page sizes,
+Enter  process > mappings > pages and code                 functions, physical
+Esc    back                                  s or >, <     sort by next, previous
+/      filter by name; empty clears          p or Space    pause (counting goes on)
+d      set the interval; + - double, halve   r             reset counts
+e      next event, if there are several      h or ?, q     help, quit
+
+RATE/s is samples a second in the last interval. The rest covers the last {WINDOW}:
+HISTORY  the rate in each            HUGE     share on pages over the base size
+PAGES    distinct pages sampled      REMOTE   share on another node than the CPU's
+LATENCY  mean, in cycles or time     SWAPIN, IO  time its threads waited, summed
+A wider window shows more columns. A dash is unknown; rates take two readings."""
+
+
+@dataclass
+class Place:
+    """A view, and where in it the user is."""
+
+    view: str
+    trail: str = ""
+    pid: int | None = None
+    map_start: int | None = None
+    chosen: int | None = None  # a row's key; None follows the top row
+    first: int = 0  # the row at the top of the screen
+    sort: str | None = None
+    filter: str = ""
+
+
+class Screen:
+    """`obstacles` says why cells show a dash."""
+
+    def __init__(self, info: Info, target: str, view: str, obstacles: Callable[[], list[str]]):
+        self.info, self._target, self._obstacles = info, target, obstacles
+        self.frame = Frame()
+        self.places = [Place(view)]
+        self.event = info.events[0]
+        self.shows_help = False
+        self.page = 1  # rows in view
+
+    def _scope(self, event: Event) -> Scope:
+        place = self.places[-1]
+        has_latency = bool(event.weight_unit) and self.info.weight_is_latency
+        return Scope(self.frame, event, has_latency, place.pid, place.map_start, place.filter)
+
+    def table(self) -> tuple[Table, Heading]:
+        """The main table in the user's order, and the column that it is sorted by."""
+        place = self.places[-1]
+        table = (VIEWS | _INNER)[place.view](self._scope(self.event))
+        names = {heading.name: heading for heading in table.headings}
+        sort = names.get(place.sort or "") or names.get("rate") or names["share"]
+        known = [row for row in table.rows if row[sort.name] is not None]
+        upwards = sort.is_text or sort.name in ("pid", "start", "page", "phys_page", "block")
+        known.sort(key=lambda row: row[sort.name], reverse=not upwards)
+        return replace(table, rows=known + [r for r in table.rows if r[sort.name] is None]), sort
+
+    def position(self, rows: list[Row]) -> int:
+        """That of the chosen row, which stays chosen as the order changes."""
+        return next((at for at, r in enumerate(rows) if r["key"] == self.places[-1].chosen), 0)
+
+    def _tabs(self) -> Text:
+        tabs, place = Text(), self.places[-1]
+        if len(self.places) > 1:
+            tabs.append(place.trail, "bold")
+        for number, name in enumerate(VIEWS if len(self.places) == 1 else (), 1):
+            is_open = name == place.view
+            tabs.append(f"[{number} {name}]" if is_open else f" {number} {name} ", "bold" * is_open)
+        tabs.append(f"  event {printable(self.event.name)}" * (len(self.info.events) > 1))
+        tabs.append(f"  filter: {printable(place.filter)}" * bool(place.filter), "yellow")
+        return tabs
+
+    def _help(self, width: int) -> list[Text]:
+        lacking = {"HUGE": "page_size", "REMOTE, NODE and PHYSICAL": "phys_addr"}
+        reasons = [f"{k}: {why}" for k, name in lacking.items() if (why := self.info.why_not(name))]
+        if not self._scope(self.event).has_latency:
+            reasons.append(f"LATENCY: the {self.info.source} source has none")
+        wrapped = (textwrap.wrap(reason, width) for reason in (*reasons, *self._obstacles()))
+        return [*map(Text, _HELP.split("\n")), *(Text(t, "yellow") for w in wrapped for t in w)]
+
+    def _body(self, width: int, height: int) -> list[Text]:
+        place, scope = self.places[-1], self._scope(self.event)
+        above, below = [], []
+        if place.view == "physical":
+            above = list(draw.strips(scope, self.info.topology, width))[: max(height - 4, 2)]
+        elif place.view == "mappings":
+            own = views.processes(replace(scope, text=""))
+            above = [*draw.table_lines(own, own.rows, width), Text()]
+        elif place.view == "pages":
+            code = views.functions(scope)
+            below = [Text(), *draw.table_lines(code, code.rows[: max(height // 4, 1)], width)]
+        table, sort = self.table()
+        self.page = room = max(height - len(above) - len(below) - 1, 1)
+        at = self.position(table.rows)
+        place.first = max(min(place.first, at, len(table.rows) - room), at - room + 1, 0)
+        rows = table.rows[place.first : place.first + room]
+        lines = draw.table_lines(table, rows, width, sort, table.rows[at] if rows else None)
+        if not rows and self.frame.window:
+            lines.append(Text(" nothing matches" if place.filter else " no samples", "dim"))
+        return [*above, *lines, *below]
+
+    def lines(self, width: int, height: int, state: str, prompt: str | None) -> list[Text]:
+        """Exactly `height` lines. `state` is shown at the top right, `prompt` at the bottom."""
+        head = draw.header(self.frame, self.info.source, self._target, is_batch=False)
+        head[0].truncate(max(width - len(state) - 1, 1), overflow="ellipsis", pad=True)
+        head[0].append(f" {state}", "bold yellow" if state.isupper() else "")
+        if self.shows_help:
+            lines, prompt = [*head, Text(), *self._help(width)], "any key returns"
+        else:
+            lines = [*head, self._tabs(), *self._body(width, height - len(head) - 2)]
+        foot = Text(_HINTS, "dim") if prompt is None else Text(printable(prompt), "bold")
+        return [*(lines + [Text()] * height)[: height - 1], foot]
+
+    def plain(self, top: int = 0) -> list[str]:
+        """A frame for a pipe: a table for each event, with every column."""
+        lines = draw.header(self.frame, self.info.source, self._target, is_batch=True)
+        view = self.places[0].view
+        for event in self.info.events:
+            scope = replace(self._scope(event), pid=None, map_start=None, text="", limit=None)
+            lines += [Text(f"Event {printable(event.name)}")] * (len(self.info.events) > 1)
+            if view == "physical":
+                lines += draw.strips(scope, self.info.topology, 80)
+            table = VIEWS[view](scope)
+            lines += draw.table_lines(table, table.rows[: top or None], None)
+            if 0 < top < len(table.rows):
+                lines.append(Text(f" and {len(table.rows) - top:,} more"))
+        return [*(line.plain for line in lines), ""]
