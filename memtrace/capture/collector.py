@@ -33,13 +33,14 @@ class Collector:
         self._drain, self._events, self._sideband = drain, events, sideband
         self._lifetimes, self._checks_count = lifetimes, checks_count
         self._queue: queue.SimpleQueue[Batch | BaseException | None] = queue.SimpleQueue()
-        self._put = self._got = self._lost_records = 0
+        self._put = self._got = self._lost_records = self._drained = 0
         self._thread: threading.Thread | None = None
         self.stopping = False
         self.interval: float | None = None  # may be changed while it runs
 
     def start(self, duration: float | None, on_end: Callable[[], None]) -> None:
         """Begin. `on_end` runs as soon as the events are off."""
+        self._drained = time.monotonic_ns()
         self._thread = threading.Thread(target=self._run, args=(duration, on_end), daemon=True)
         self._thread.start()
 
@@ -59,7 +60,7 @@ class Collector:
     def _take(self) -> Batch:
         now = time.monotonic_ns()
         batch = self._drain.take()
-        batch.time, batch.drained = now - _COMMIT_NS, now
+        batch.time, batch.span, self._drained = now - _COMMIT_NS, (self._drained, now), now
         if self._sideband:
             lost, self._lost_records = self._lost_records, self._sideband.lost()
             batch.accounting.lost_records = self._lost_records - lost

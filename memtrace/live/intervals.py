@@ -45,15 +45,16 @@ def intervals(batches: Iterable[Batch], topology: Topology) -> Iterator[Interval
     """`batches` have the columns in FIELDS."""
     mask = np.uint64(NA - block_size(topology) + 1)
     stream = iter(batches)
-    began, cpu_before = time.monotonic_ns(), time.process_time_ns()
+    cpu_before = time.process_time_ns()
     while True:
         tallies = {
             name: Tally(keys) if name == "processes" else Tally(keys, MAX_ROWS)
             for name, keys in TABLES.items()
         }
         names: dict[int, int] = {}
-        accounting = Accounting()
+        accounting, span = Accounting(), 1
         for batch in stream:
+            span += batch.span[1] - batch.span[0]  # so that rates hold when we run behind
             accounting.add(batch.accounting)
             if len(samples := batch.samples):
                 physical = samples["phys_page"]
@@ -65,12 +66,10 @@ def intervals(batches: Iterable[Batch], topology: Topology) -> Iterator[Interval
                 break
         else:
             return
-        # By the drain's clock, so that rates hold when we run behind it.
-        ended, cpu = batch.drained, time.process_time_ns()
-        span = max(ended - began, 1)
+        cpu = time.process_time_ns()
         tables = {name: tally.rows() for name, tally in tallies.items()}
         yield Interval(tables, names, accounting, span / 1e9, (cpu - cpu_before) / span)
-        began, cpu_before = ended, cpu
+        cpu_before = cpu
 
 
 def _latest_names(samples: Samples) -> dict[int, int]:

@@ -107,4 +107,4 @@ class Batch:
     accounting: Accounting = field(default_factory=Accounting)
     ends_interval: bool = False  # true for the last batch of each interval asked for
     time: int = 0  # no later batch has a sample from before this; 0 if that is not known
-    drained: int = 0  # live: when it was taken from the kernel, on the samples' clock
+    span: tuple[int, int] = (0, 0)  # live: from the drain before to this one, in samples' time

@@ -116,8 +116,9 @@ _COMPRESSED = (User.COMPRESSED, User.COMPRESSED2)
 def _next_chunk(source: Input, framer: Framer, end: int) -> bytes:
     if source.position >= end:
         return b""
+    until = min(source.position + CHUNK, end)
     if source.size is not None and source.position < source.size:
         # Reading a record's start again costs less than joining it to the chunk.
         source.position -= len(framer.rest)
         framer.rest = b""
-    return source.read(min(CHUNK, end - source.position))
+    return source.read(until - source.position)

@@ -8,6 +8,7 @@ from memtrace.model.samples import MEASURES, NA, Column, Index, Samples, constan
 
 MAX_ROWS = 2_000_000
 _MERGE_EVERY = 1 << 17  # waiting rows; or as many as are merged already, so that work is linear
+_SPAN = {"since": np.minimum, "until": np.maximum}  # columns that `with_span` adds
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -33,17 +34,28 @@ def _sum_runs(samples: Samples, keys: Sequence[str], starts: Index, order: Index
             summed[measure] = constant(0, len(starts))
         else:
             summed[measure] = np.add.reduceat(column if order is None else column[order], starts)
+    for name, extreme in _SPAN.items():
+        if name in samples:
+            column = samples[name]
+            summed[name] = extreme.reduceat(column if order is None else column[order], starts)
     return Samples(summed)
+
+
+def with_span(samples: Samples) -> Samples:
+    """Add `since` and `until`, which grouping keeps as the times of a row's first and last."""
+    last = samples.columns.get("last_time", samples["time"])
+    return Samples(samples.columns | {"since": samples["time"], "until": last})
 
 
 def group(samples: Samples, keys: Sequence[str]) -> Samples:
     """One row for each distinct combination of `keys`, in no particular order."""
+    kept = (*keys, *(name for name in _SPAN if name in samples))
     if not len(samples):
-        return samples.select(keys)
+        return samples.select(kept)
     columns = {key: samples[key] for key in keys}
     varying = [key for key, c in columns.items() if not is_constant(c) and (c != c[0]).any()]
     fixed = {key: constant(columns[key][0], len(samples)) for key in keys if key not in varying}
-    samples = Samples(samples.select(keys).columns | fixed)
+    samples = Samples(samples.select(kept).columns | fixed)
     # Neighbours are often alike, and joining them first leaves less to sort.
     starts = _run_starts([samples[key] for key in varying], len(samples))
     if not varying or len(starts) < len(samples) // 2:
