@@ -54,6 +54,11 @@ class Run:
         return self._origin.exit_status
 
     @property
+    def followed(self) -> tuple[int, ...]:
+        """The pid of a launched command that is the target, which waits for the iteration."""
+        return () if isinstance(self._origin, Replay) else self._origin.followed
+
+    @property
     def attrs(self) -> list[Attr]:
         """The events that were opened, or that the file holds."""
         if isinstance(self._origin, Replay):

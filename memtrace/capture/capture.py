@@ -62,6 +62,11 @@ class Capture:
         """Warnings for the user."""
         return self._sideband.notes if self._sideband else []
 
+    @property
+    def followed(self) -> tuple[int, ...]:
+        """The command's pid, if the command is the target."""
+        return (self._command.pid,) if self._command and self._target.follows_command else ()
+
     def start(self, query: Query) -> Info:
         """Compile the program and open the events."""
         target = self._target
@@ -72,7 +77,7 @@ class Capture:
         lifetimes = [Lifetime(target.pids, target.tids, self._stack)]
         if self._command:
             lifetimes.append(Lifetime((self._command.pid,), (), self._stack))
-            pids = (self._command.pid,) if target.follows_command else target.pids
+            pids = self.followed or target.pids
             target = replace(target, pids=pids, command=target.command * target.follows_command)
         cgroup = cgroups.folder(target.cgroup) if target.cgroup else None
 

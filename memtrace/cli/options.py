@@ -3,6 +3,7 @@
 import argparse
 import textwrap
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 
 from memtrace.capture.limits import MAP_ENTRIES, MAX_MAP_ENTRIES, Limits
 from memtrace.cli import values
@@ -85,6 +86,19 @@ def add_fields(parser: ArgumentParser, on: bool = True) -> None:
     add("-g", action="store_true", dest="stacks", help="call stacks, by frame pointers")
 
 
+def add_stacks(parser: ArgumentParser, implied: bool) -> None:
+    """-g alone, for a command that picks its own fields. `implied` accepts theirs, unused."""
+    add = parser.add_argument
+    add("-g", action="store_true", dest="stacks", help="name callers, by frame pointers")
+    add("-d", "--data", "-W", "--weight", "--data-page-size", *["--phys-data"] * implied,
+        action="store_true", dest="implied", help=argparse.SUPPRESS)
+
+
+def add_output_file(add: Callable[..., object]) -> None:
+    """-o, through the add_argument of a group."""
+    add("-o", "--output", type=values.word, metavar="FILE", help="write here, not to stdout")
+
+
 def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> None:
     """Grouped rows, and the formats that they come in."""
     group = parser.add_argument_group("output")
@@ -96,7 +110,7 @@ def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> N
     form("--csv", action="store_true", help="all rows, as CSV")
     if folded:
         form("--folded", action="store_true", help="call stacks for flame-graph tools; implies -g")
-    add("-o", "--output", type=values.word, metavar="FILE", help="write here, not to stdout")
+    add_output_file(add)
     add("--bucket", type=values.power_of_two("1", "1024T"), default=0, metavar="SIZE",
         help="make `page` and `phys_page` blocks of this size")
     add("--max-rows", type=values.number(1), default=MAX_ROWS, metavar="N",

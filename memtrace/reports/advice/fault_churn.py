@@ -1,0 +1,56 @@
+"""Ranges that are faulted in again and again."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from memtrace.model.stream import Info
+from memtrace.model.units import format_duration
+from memtrace.reports.advice import ranges
+from memtrace.reports.advice.finding import Finding, by_mapping, found, is_significant
+from memtrace.reports.result import EventRows
+from memtrace.reports.tally import group
+
+MIN_FAULTS = 4  # of one page; a read, a write and a write after fork make three
+MIN_COST = 0.005  # of the time over which the range churned
+_REMEDY = (
+    "Keep the memory and use it again, in place of munmap or MADV_DONTNEED and a new touch. For "
+    "glibc's malloc, raise MALLOC_MMAP_THRESHOLD_ and MALLOC_TRIM_THRESHOLD_. If the program does "
+    "not free it, look for forks, reclaim under a memory limit, or kernel.numa_balancing."
+)
+
+
+def find(info: Info, own: EventRows) -> Iterator[Finding]:
+    """With -c, counts and times are scaled up from the faults that were sampled."""
+    for mapping in by_mapping(own, own.rows):
+        pages = group(mapping, ["page", "page_size"])
+        pages = pages.take(pages["samples"] >= MIN_FAULTS)
+        pages = pages.take(np.argsort(pages["page"]))
+        mapping = mapping.take(np.argsort(mapping["page"]))
+        for run in ranges.runs(pages["page"], ranges.BLOCK) if len(pages) else ():
+            again = pages.take(run)
+            if not is_significant(own, again):
+                continue
+            start, end = int(again["page"][0]), ranges.end_of(again)
+            rows = mapping.take(
+                slice(*np.searchsorted(mapping["page"], np.array([start, end], np.uint64)))
+            )
+            faults, distinct = rows.total("period"), len(np.unique(rows["page"]))
+            timed, lasted = (
+                rows.total("weighted_samples"),
+                int(rows["until"].max() - rows["since"].min()),
+            )
+            cost = rows.total("weight") * faults // timed if timed else None
+            if cost is not None and cost < MIN_COST * lasted:
+                continue
+            finding = found("fault_churn", info, own, rows, start, end)
+            finding.details = {"faults": faults, "pages": distinct, "time_ns": cost}
+            about = "About " * (faults != rows.total())
+            finding.evidence = [
+                f"{about}{faults:,} faults fell on {distinct:,} pages, {faults / distinct:,.0f} on each.",
+                f"They took {about.lower()}{format_duration(cost)} in a span of {format_duration(lasted)}."
+                if cost
+                else "Their duration was not recorded.",
+            ]
+            finding.remedy = _REMEDY
+            yield finding

@@ -1,0 +1,85 @@
+"""Hot, widely spread data on small pages."""
+
+import mmap
+from collections.abc import Iterator
+
+import numpy as np
+
+from memtrace.model.residence import Residence
+from memtrace.model.samples import NA, Samples
+from memtrace.model.stream import Info
+from memtrace.model.text import ANONYMOUS
+from memtrace.model.units import format_size
+from memtrace.reports.advice import ranges
+from memtrace.reports.advice.finding import MIN_SAMPLES, Finding, by_mapping, found, is_significant
+from memtrace.reports.advice.obstacles import Obstacle, obstacle_in, obstacle_of_name
+from memtrace.reports.result import EventRows
+from memtrace.reports.tally import group
+
+MIN_SPREAD = 1024  # pages: of the order of a second-level TLB
+_REVISIT_NS = 50_000_000  # far longer than one pass over a block takes
+
+
+def _scattered(rows: Samples) -> Samples:
+    """By page, without the few pages so hot that a TLB would keep them anyway."""
+    pages = group(rows, ["page"])
+    return pages.take(pages["samples"] <= max(rows.total() / 100, 4))
+
+
+def _spread(pages: Samples) -> float:
+    """How many equally hot pages would have two samples on one page as often as these do."""
+    counts = pages["samples"].astype(float)
+    return float(counts.sum() * (counts.sum() - 1) / max((counts * (counts - 1)).sum(), 1))
+
+
+def _is_revisited(rows: Samples) -> bool:
+    """Filling a buffer once takes many samples too, but each block's come together."""
+    blocks = group(
+        Samples(rows.columns | {"block": rows["page"] // np.uint64(ranges.BLOCK)}), ["block"]
+    )
+    blocks = blocks.take(blocks["samples"] > 1)
+    revisited = (blocks["until"] - blocks["since"] > _REVISIT_NS) | (blocks["since"] == NA)
+    return 2 * int(revisited.sum()) > len(blocks)
+
+
+def _from_smaps(finding: Finding, residence: Residence) -> Obstacle | None:
+    areas = residence.areas(finding.pid, finding.start, finding.end)
+    if not areas:
+        finding.evidence.append(f"Its resident size is not known: {residence.obstacle}.")
+        return None
+    resident, huge = sum(area.resident for area in areas), sum(area.huge for area in areas)
+    finding.details |= {"resident_bytes": resident, "huge_bytes": huge}
+    finding.evidence.append(
+        f"smaps: {areas[0].start:#x}-{areas[-1].end:#x} has {format_size(resident)} resident, "
+        f"{format_size(huge) if huge else 'none'} of it on huge pages."
+    )
+    if sizes := residence.settings.smaller_sizes:
+        finding.evidence.append(
+            f"Multi-size THP is on for {', '.join(map(format_size, sizes))}. Those are mapped as "
+            "small pages, so some of this range may be on them already."
+        )
+    largest = max(areas, key=lambda a: min(a.end, finding.end) - max(a.start, finding.start))
+    name = finding.mapping or ANONYMOUS
+    return obstacle_in(largest, name, residence.settings, finding.pid in residence.opted_out)
+
+
+def find(info: Info, own: EventRows, residence: Residence | None) -> Iterator[Finding]:
+    """`residence` is None for a recording."""
+    for mapping in by_mapping(own, own.rows.take(own.rows["page_size"] == mmap.PAGESIZE)):
+        for rows in ranges.dense_parts(mapping, MIN_SAMPLES):
+            start, end, pages = int(rows["page"][0]), ranges.end_of(rows), _scattered(rows)
+            spread = min(_spread(pages), (end - start) // mmap.PAGESIZE)
+            if spread < MIN_SPREAD or not is_significant(own, pages) or not _is_revisited(rows):
+                continue
+            finding = found("huge_pages", info, own, rows, start, end)
+            distinct = len(np.unique(rows["page"]))
+            finding.details = {"pages": distinct, "resident_bytes": None, "huge_bytes": None}
+            finding.evidence.append(
+                f"{rows.total():,} samples fell on {distinct:,} different "
+                f"{format_size(mmap.PAGESIZE)} pages, and kept coming back to the range."
+            )
+            obstacle = residence and _from_smaps(finding, residence)
+            obstacle = obstacle or obstacle_of_name(finding.mapping)
+            finding.details["obstacle"], finding.remedy = obstacle.name, obstacle.remedy
+            finding.evidence += [f"In the way: {obstacle.text}."] * bool(obstacle.text)
+            yield finding

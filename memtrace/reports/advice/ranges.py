@@ -1,0 +1,61 @@
+"""Where in a mapping the samples are dense.
+
+The kernel joins neighbouring anonymous mappings, and a heap is one mapping, so a mapping's own
+bounds say little about which data is hot.
+"""
+
+import mmap
+from collections.abc import Iterator
+
+import numpy as np
+
+from memtrace.model.samples import NA, Column, Index, Samples
+
+BLOCK = 2 << 20
+_ENOUGH = 16  # sampled pages in a typical block, at which one with a quarter of that is no chance
+_LEVELS = 3  # of density, in one mapping
+
+
+def runs(ordered: Column, gap: int) -> list[Index]:
+    """The positions in `ordered`, split wherever neighbours are more than `gap` apart."""
+    return np.split(np.arange(len(ordered)), np.flatnonzero(np.diff(ordered) > gap) + 1)
+
+
+def inside(rows: Samples, start: int, end: int) -> Samples:
+    """The rows of the pages in a range."""
+    return rows.take((rows["page"] >= start) & (rows["page"] < end))
+
+
+def end_of(rows: Samples) -> int:
+    """The first address after their last page."""
+    sizes = np.where(rows["page_size"] == NA, np.uint64(mmap.PAGESIZE), rows["page_size"])
+    return int((rows["page"] + sizes).max())
+
+
+def _densest(pages: Column) -> list[tuple[int, int]]:
+    """The first and last page of each stretch that is about as dense as most pages' own."""
+    size = BLOCK
+    while True:
+        blocks, counts = np.unique(pages // np.uint64(size), return_counts=True)
+        typical = np.median(np.repeat(counts, counts))
+        if typical >= min(_ENOUGH, len(pages) / 2):
+            break
+        size *= 2
+    pages = pages[np.repeat(counts >= typical / 4, counts)]
+    blocks = pages // np.uint64(size)
+    return [(int(pages[run[0]]), int(pages[run[-1]])) for run in runs(blocks, 2)]
+
+
+def dense_parts(rows: Samples, least: int) -> Iterator[Samples]:
+    """The rows of each dense range with `least` samples or more. Those of one mapping go in."""
+    rows = rows.take(np.argsort(rows["page"]))
+    for _ in range(_LEVELS):
+        if rows.total() < least:
+            return
+        left = np.ones(len(rows), bool)
+        for first, last in _densest(np.unique(rows["page"])):
+            part = slice(*np.searchsorted(rows["page"], np.array([first, last + 1], np.uint64)))
+            left[part] = False
+            if rows["samples"][part].sum() >= least:
+                yield rows.take(part)
+        rows = rows.take(left)
