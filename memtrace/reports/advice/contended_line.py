@@ -42,7 +42,7 @@ _VERDICTS = {
 
 
 def _has(rows: Samples, part: str, flag: int) -> Mask:
-    return (rows[part] != NA) & (rows[part] & np.uint64(flag) != 0)
+    return np.logical_and(rows[part] != NA, rows[part] & np.uint64(flag))
 
 
 def is_hitm(rows: Samples) -> Mask:

@@ -45,12 +45,11 @@ def find(info: Info, own: EventRows) -> Iterator[Finding]:
                 continue
             finding = found("fault_churn", info, own, rows, start, end)
             finding.details = {"faults": faults, "pages": distinct, "time_ns": cost}
-            about = "About " * (faults != rows.total())
+            about = "about " * (faults != rows.total())
+            took = f"{about}{format_duration(cost or 0)} in a span of {format_duration(lasted)}"
             finding.evidence = [
-                f"{about}{faults:,} faults fell on {distinct:,} pages, {faults / distinct:,.0f} on each.",
-                f"They took {about.lower()}{format_duration(cost)} in a span of {format_duration(lasted)}."
-                if cost
-                else "Their duration was not recorded.",
+                f"{distinct:,} pages had {about}{faults:,} faults, {faults / distinct:,.0f} each.",
+                f"They took {took}." if cost else "Their duration was not recorded.",
             ]
             finding.remedy = _REMEDY
             yield finding

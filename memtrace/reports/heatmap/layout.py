@@ -1,0 +1,90 @@
+"""Rows for the map: a band for each mapping or node, with the gaps between them left out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memtrace.model.samples import NA, Column, Index, Samples
+from memtrace.model.topology import Topology
+from memtrace.reports.cells import text_of
+from memtrace.reports.heatmap.cells import Cells
+
+_UNKNOWN_EXTENT = 64 << 20  # taken as the mapping of an address for which none is known
+_MAX_GAP = 16 << 30  # inside a mapping; a runtime can reserve terabytes
+_MIN_SHARE = 0.002
+
+
+@dataclass(frozen=True)
+class Band:
+    """Addresses at one scale, from the lowest that was sampled to the highest."""
+
+    label: str  # safe for a terminal
+    start: int | None  # None for the band of everything that got none of its own
+    row_size: int
+    counts: NDArray[np.float64]  # samples, by row and slice
+
+
+def _band_numbers(rows: Samples, grain: int, topology: Topology | None) -> Index:
+    """Join the records of one mapping as it grew, and cut at what is another mapping."""
+    if topology:
+        starts = np.array([start for start, _, _ in topology.memory], np.uint64)
+        return np.searchsorted(starts, rows["block"] + np.uint64(grain - 1), side="right")
+    order = np.lexsort((rows["block"], rows["mapping"], rows["pid"]))
+    pid, name, block, start, end = (
+        rows[key][order] for key in ("pid", "mapping", "block", "map_start", "map_end")
+    )
+    is_other = (pid[1:] != pid[:-1]) | (name[1:] != name[:-1])
+    gap, unknown = block[1:] - block[:-1], (start[1:] == NA) | (start[:-1] == NA)
+    is_apart = np.where(unknown, gap > _UNKNOWN_EXTENT, (start[1:] >= end[:-1]) & (gap > 0))
+    numbers = np.empty(len(rows), np.intp)
+    numbers[order] = np.cumsum([0, *(is_other | is_apart | (gap > _MAX_GAP)).tolist()])
+    return numbers
+
+
+def _label(rows: Samples, topology: Topology | None, grain: int) -> str:
+    if topology:
+        node = topology.node_of_address(rows["block"] + np.uint64(grain - 1)).min()
+        return f"node {text_of('node', int(node))}"
+    at = int(rows["samples"].argmax())
+    mapping, name = (text_of(key, int(rows[key][at])) for key in ("mapping", "process_comm"))
+    return f"{mapping}, pid {text_of('pid', int(rows['pid'][at]))} ({name})"
+
+
+def _heights(amounts: list[int], most: list[int], height: int) -> list[int]:
+    """One row each, and then each next row to the band that has most samples a row."""
+    heights = [1] * len(amounts)
+    for _ in range(height - len(amounts)):
+        wanting = [at for at, limit in enumerate(most) if heights[at] < limit]
+        if not wanting:
+            break
+        heights[max(wanting, key=lambda at: amounts[at] / heights[at])] += 1
+    return heights
+
+
+def _counts(rows: Samples, row: Column, slices: int) -> NDArray[np.float64]:
+    height = int(row.max()) + 1
+    cell = (row * np.uint64(slices) + rows["slice"]).astype(np.intp)
+    sums = np.bincount(cell, rows["samples"].astype(float), height * slices)
+    return sums.astype(np.float64).reshape(height, slices)
+
+
+def bands(cells: Cells, rows: Samples, topology: Topology, height: int) -> Iterator[Band]:
+    """One event's `rows` in at most `height` rows, by process and address. All are in a band."""
+    nodes, grain = topology if cells.physical else None, cells.grain
+    numbers = _band_numbers(rows, grain, nodes)
+    amounts = np.bincount(numbers, rows["samples"].astype(float))
+    busiest = np.argsort(-amounts, kind="stable")[: max(min(height // 4, 40), 1)]
+    busiest = busiest[(amounts[busiest] >= _MIN_SHARE * amounts.sum()) | (busiest == busiest[0])]
+    parts = [rows.take(numbers == number) for number in busiest]
+    parts.sort(key=lambda part: (int(part["pid"][0]), int(part["block"].min())))
+    rest = rows.take(~np.isin(numbers, busiest))
+    blocks = [int(np.ptp(part["block"])) // grain + 1 for part in parts]
+    heights = _heights([part.total() for part in parts], blocks, height - bool(len(rest)))
+    for part, count, rows_given in zip(parts, blocks, heights, strict=True):
+        start, size = part["block"].min(), -(-count // rows_given) * grain
+        counts = _counts(part, (part["block"] - start) // np.uint64(size), cells.slices)
+        yield Band(_label(part, nodes, grain), int(start), size, counts)
+    if len(rest):
+        yield Band("(other)", None, 0, _counts(rest, np.zeros(len(rest), np.uint64), cells.slices))

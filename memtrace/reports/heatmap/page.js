@@ -1,0 +1,159 @@
+"use strict";
+// Draws each figure's data-map: cells are (row, slice, samples) triples, and bands name the rows.
+
+const LEFT = 150, BOTTOM = 22, LINE = 14, CELL = 3;  // pixels
+const COLOURS = [[32, 36, 104], [122, 36, 124], [212, 72, 66], [250, 164, 30], [252, 252, 170]];
+
+function colour(fraction) {
+  const at = fraction * (COLOURS.length - 1), low = Math.min(Math.floor(at), COLOURS.length - 2);
+  return `rgb(${COLOURS[low].map((part, i) => part + (COLOURS[low + 1][i] - part) * (at - low))})`;
+}
+
+function duration(nanoseconds) {
+  const [scale, unit] = nanoseconds >= 1e9 ? [1e9, "s"] : nanoseconds >= 1e6 ? [1e6, "ms"] : [1e3, "us"];
+  return nanoseconds ? +(nanoseconds / scale).toPrecision(4) + unit : "0";
+}
+
+const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
+
+class HeatMap {
+  constructor(figure) {
+    Object.assign(this, JSON.parse(figure.dataset.map));
+    this.rows = 0;
+    for (const band of this.bands) {
+      band.first = this.rows;
+      this.rows += band.rows;
+    }
+    [this.canvas, this.tip, this.caption] = ["canvas", "output", "figcaption"].map(
+      name => figure.appendChild(document.createElement(name)));
+    this.canvas.onpointerdown = event => { this.anchor = this.pointOf(event); };
+    this.canvas.onpointermove = event => this.anchor ? this.outline(event) : this.hover(event);
+    this.canvas.onpointerup = event => this.release(event);
+    this.canvas.onpointerleave = event => this.release(event);
+    this.canvas.ondblclick = () => this.zoom(0, this.rows, 0, this.slices);
+    addEventListener("resize", () => this.draw());
+    this.zoom(0, this.rows, 0, this.slices);
+  }
+
+  zoom(top, bottom, left, right) {
+    this.view = {top, bottom, left, right};
+    this.draw();
+  }
+
+  // A bin is as many rows and slices as make it visible. None crosses from one band to the next.
+  bin() {
+    const {top, bottom, left, right} = this.view;
+    const together = Math.ceil((bottom - top) * CELL / this.height), binOfRow = [];
+    this.across = Math.ceil((right - left) * CELL / this.width);
+    this.columns = Math.ceil((right - left) / this.across);
+    this.lines = [];
+    for (const band of this.bands) {
+      const end = Math.min(band.first + band.rows, bottom);
+      for (let row = Math.max(band.first, top); row < end; row += together) {
+        const line = {band, row, end: Math.min(row + together, end), sums: new Float64Array(this.columns)};
+        for (let each = row; each < line.end; each++) binOfRow[each] = line;
+        this.lines.push(line);
+      }
+    }
+    this.most = this.total = 0;
+    for (let at = 0; at < this.cells.length; at += 3) {
+      const line = binOfRow[this.cells[at]], slice = this.cells[at + 1];
+      if (!line || slice < left || slice >= right) continue;
+      const sum = line.sums[Math.floor((slice - left) / this.across)] += this.cells[at + 2];
+      this.most = Math.max(this.most, sum);
+      this.total += this.cells[at + 2];
+    }
+  }
+
+  address({band}, row) {
+    if (band.start === null) return "";
+    return "0x" + (BigInt(band.start) + BigInt(row - band.first) * BigInt(band.size)).toString(16);
+  }
+
+  time(column) {
+    return duration(Math.min(this.view.left + column * this.across, this.view.right) * this.step);
+  }
+
+  draw() {
+    const {canvas} = this, pen = canvas.getContext("2d"), scale = devicePixelRatio;
+    [canvas.width, canvas.height] = [canvas.clientWidth * scale, canvas.clientHeight * scale];
+    [this.width, this.height] = [Math.max(canvas.clientWidth - LEFT, CELL), canvas.clientHeight - BOTTOM];
+    this.bin();
+    pen.scale(scale, scale);
+    pen.fillStyle = "#0c0d1c";
+    pen.fillRect(LEFT, 0, this.width, this.height);
+    const wide = this.width / this.columns, high = this.height / this.lines.length;
+    this.lines.forEach(({sums}, y) => sums.forEach((sum, x) => {
+      if (!sum) return;
+      pen.fillStyle = colour(Math.log1p(sum) / Math.log1p(this.most));
+      pen.fillRect(Math.floor(LEFT + x * wide), Math.floor(y * high), Math.ceil(wide), Math.ceil(high));
+    }));
+    this.label(pen, wide, high);
+    this.caption.textContent = `${this.total.toLocaleString("en")} samples in view; the brightest cell has ` +
+      `${this.most.toLocaleString("en")} (log scale). Drag to zoom, double-click to reset.`;
+  }
+
+  label(pen, wide, high) {
+    pen.font = "12px monospace";
+    pen.textBaseline = "top";
+    let named = -LINE, addressed = -Infinity;
+    this.lines.forEach((line, at) => {
+      const y = at * high, isFirst = !at || this.lines[at - 1].band !== line.band;
+      if (isFirst) {
+        pen.fillStyle = "#ffffffc0";
+        pen.fillRect(LEFT, y, this.width, at ? 1 : 0);
+      }
+      if (isFirst && y >= named + LINE) {
+        pen.textAlign = "right";
+        named = Math.min(y + 2, this.height - LINE);
+        pen.strokeText(line.band.label, LEFT + this.width - 4, named, this.width / 2);
+        pen.fillText(line.band.label, LEFT + this.width - 4, named, this.width / 2);
+      }
+      if (y >= addressed + (isFirst ? 1 : 3) * LINE) {
+        [pen.textAlign, pen.fillStyle] = ["right", "#57606a"];
+        pen.fillText(this.address(line, line.row), LEFT - 6, addressed = y);
+      }
+    });
+    [pen.textAlign, pen.fillStyle] = ["left", "#57606a"];
+    for (let x = 0; x * wide < this.width - 50; x += Math.ceil(100 / wide)) {
+      pen.fillRect(LEFT + x * wide, this.height, 1, 5);
+      pen.fillText(this.time(x), LEFT + x * wide, this.height + 7);
+    }
+  }
+
+  pointOf(event) {
+    const box = this.canvas.getBoundingClientRect(), x = event.clientX - box.left, y = event.clientY - box.top;
+    const column = clamp(Math.floor((x - LEFT) / this.width * this.columns), 0, this.columns - 1);
+    const at = clamp(Math.floor(y / this.height * this.lines.length), 0, this.lines.length - 1);
+    return {x, y, column, line: this.lines[at]};
+  }
+
+  hover(event) {
+    const {x, y, column, line} = this.pointOf(event);
+    const range = line.band.start === null ? "" : `${this.address(line, line.row)}-${this.address(line, line.end)}\n`;
+    this.tip.textContent = x < LEFT || y > this.height ? "" :
+      `${line.band.label}\n${range}${this.time(column)} to ${this.time(column + 1)}\n${line.sums[column]} samples`;
+    this.tip.style.left = `${x > this.width / 2 ? x - this.tip.offsetWidth - 12 : x + 12}px`;
+    this.tip.style.top = `${y + 12}px`;
+  }
+
+  outline(event) {
+    const {x, y} = this.pointOf(event), pen = this.canvas.getContext("2d");
+    this.draw();
+    pen.strokeStyle = "#4fd1ff";
+    pen.strokeRect(x, y, this.anchor.x - x, this.anchor.y - y);
+  }
+
+  release(event) {
+    const from = this.anchor, to = this.pointOf(event), {left, right} = this.view;
+    this.anchor = null;
+    this.tip.textContent = "";
+    if (!from || Math.hypot(from.x - to.x, from.y - to.y) < 5) return;
+    const columns = [from.column, to.column];
+    this.zoom(Math.min(from.line.row, to.line.row), Math.max(from.line.end, to.line.end),
+              left + Math.min(...columns) * this.across,
+              Math.min(left + (Math.max(...columns) + 1) * this.across, right));
+  }
+}
+
+document.querySelectorAll("figure").forEach(figure => new HeatMap(figure));

@@ -1,0 +1,148 @@
+"""The heat map as one HTML page, which needs nothing else and may fetch nothing."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from html import escape
+from importlib import resources
+from string import Template
+
+import numpy as np
+
+from memtrace.model.fields import FIELDS
+from memtrace.model.samples import NA, Samples
+from memtrace.model.stream import Accounting, Info
+from memtrace.model.text import printable
+from memtrace.reports.advice import render
+from memtrace.reports.advice.advisor import Advice
+from memtrace.reports.cells import text_of, weight_text
+from memtrace.reports.heading import accounting_line, event_line, source_line
+from memtrace.reports.heatmap.layout import Band
+from memtrace.reports.result import EventRows, by_event
+from memtrace.reports.tally import Tally
+
+HEIGHT = 2048  # rows, for zooming into
+_TOP = 10
+_TABLES = {
+    "Page sizes": ("page_size",),
+    "Latency": ("local_weight",),
+    "Top code": ("sym", "dso"),
+    "Top data": ("mapping", "data_sym"),
+}
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{escape(printable(text))}</{name}>"
+
+
+def _cell(key: str, value: int, unit: str | None) -> str:
+    if key != "local_weight" or value == NA:
+        return text_of(key, value)
+    return f"{weight_text(value, unit)} to {weight_text(2 * value, unit)}" + " cycles" * (
+        unit == "cycles"
+    )
+
+
+def _table(own: EventRows, keys: tuple[str, ...]) -> Iterator[str]:
+    rows = own.top(keys, 0 if keys == ("local_weight",) else _TOP)
+    titles = [*(FIELDS[key].title for key in keys), "Samples", "Overhead", ""]
+    yield f"<table><tr>{''.join(_tag('th', title) for title in titles)}</tr>"
+    for at, share in enumerate(own.shares(rows).tolist()):
+        cells = [_cell(key, int(rows[key][at]), own.event.weight_unit) for key in keys]
+        cells = ["(other)"] * len(keys) if rows["other"][at] else cells
+        cells += [f"{rows['samples'][at]:,}", f"{share:.1%}"]
+        bar = f'<td><meter value="{share:.4f}"></meter></td>'
+        yield f"<tr>{''.join(_tag('td', cell) for cell in cells)}{bar}</tr>"
+    yield "</table>"
+
+
+def _findings(advice: Advice) -> Iterator[str]:
+    for finding in advice.findings:
+        yield f"<article>{_tag('h3', render.headline(finding))}<dl>"
+        for heading, texts in render.parts(finding).items():
+            yield _tag("dt", heading) + "".join(_tag("dd", text) for text in texts)
+        offsets = escape("\n".join(render.offset_lines(finding, None)))
+        yield "</dl>" + f"<pre>{offsets}</pre>" * bool(offsets) + "</article>"
+    yield from (_tag("p", text) for text in render.closing(advice))
+
+
+def _map(bands: list[Band], step: int) -> str:
+    """As JSON in an attribute, where it is escaped like any other text."""
+    counts = np.concatenate([band.counts for band in bands])
+    cells = np.column_stack([*counts.nonzero(), counts[counts > 0]]).astype(np.int64)
+    listed = [
+        {
+            "label": b.label,
+            "start": b.start and hex(b.start),
+            "size": b.row_size,
+            "rows": len(b.counts),
+        }
+        for b in bands
+    ]
+    data = {
+        "bands": listed,
+        "slices": counts.shape[1],
+        "step": step,
+        "cells": cells.ravel().tolist(),
+    }
+    return f'<figure data-map="{escape(json.dumps(data, separators=(",", ":")))}"></figure>'
+
+
+class Page:
+    """Counts what the page shows beside the map."""
+
+    def __init__(self, info: Info) -> None:
+        self._info = info
+        self._tallies = {title: Tally(keys) for title, keys in _TABLES.items()}
+
+    @staticmethod
+    def fields_for(source: str | None) -> tuple[str, ...]:
+        """The columns that batches need."""
+        names = ("page_size", "sym", "dso", "mapping", "data_sym")
+        return names if source == "timer" else (*names, "weight_bucket")
+
+    def add(self, samples: Samples) -> None:
+        """Count a batch in."""
+        for tally in self._tallies.values():
+            tally.add(Samples(samples.columns | {"local_weight": samples["weight_bucket"]}))
+
+    def _why_none(self, key: str) -> str:
+        if key == "local_weight" and not self._info.weight_is_latency:
+            return "The timer measures time spent, not latency."
+        return f"N/A: {self._info.why_not(key) or 'no sample has it'}."
+
+    def _sections(self, maps: dict[str, list[Band]], step: int) -> Iterator[str]:
+        tables = {
+            title: {own.event.name: own for own in by_event(self._info, tally.rows())}
+            for title, tally in self._tallies.items()
+        }
+        for name, first in tables["Top code"].items():
+            yield _tag("h2", name) + _tag("p", event_line(self._info, first))
+            yield _map(maps[name], step) if name in maps else _tag("p", "No sample has an address.")
+            yield '<div class="tables">'
+            for title, keys in _TABLES.items():
+                own = tables[title][name]
+                is_known = len(keys) > 1 or (own.rows[keys[0]] != NA).any()
+                body = _table(own, keys) if is_known else [_tag("p", self._why_none(keys[0]))]
+                yield f"<section>{_tag('h3', title)}{''.join(body)}</section>"
+            yield "</div>"
+
+    def html(
+        self, title: str, maps: dict[str, list[Band]], step: int, advice: Advice, counts: Accounting
+    ) -> Iterable[str]:
+        """`maps` has each event's bands, by its name."""
+        script, style = _asset("page.js"), _asset("page.css")
+        digests = (
+            base64.b64encode(hashlib.sha256(t.encode()).digest()).decode() for t in (script, style)
+        )
+        parts = dict(zip(("script_digest", "style_digest"), digests, strict=True))
+        parts |= {"script": script, "style": style, "title": escape(printable(title))}
+        parts["about"] = _tag("p", f"{source_line(self._info)} {accounting_line(counts)}.")
+        parts["events"] = "\n".join(self._sections(maps, step))
+        parts["findings"] = "\n".join(_findings(advice))
+        return [Template(_asset("page.html")).substitute(parts)]
