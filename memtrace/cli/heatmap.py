@@ -86,14 +86,15 @@ def run(args: Namespace) -> int:
         fields = (*cells.fields_for(args.phys_data), *["time"] * bool(target.file))
         if args.html:
             source = current.run.source
+            fields += ("phys_addr" if args.phys_data else "addr",)
             fields += (*page.Page.fields_for(source), *advisor.fields_for(source, args.stacks))
         interval = None if target.file else seconds
-        info = current.start(
-            Query(fields, options.filter_of(args), bool(args.html), interval=interval)
-        )
+        bucket = 0 if args.html else counted.grain  # findings need pages as they are mapped
+        query = Query(fields, options.filter_of(args), bool(args.html), bucket, interval=interval)
+        info = current.start(query)
         for name in (fields[0], *["time"] * bool(target.file)):
             if reason := info.why_not(name):
-                raise MemtraceError(f"a heat map needs each sample's {name}, but {reason}")
+                raise MemtraceError(f"a heat map needs {name}, but {reason}")
         advising, extras = Advising(args, current, info), page.Page(info)
         with advising.faults_beside() if args.html else contextlib.nullcontext():
             for batch in current:

@@ -141,6 +141,8 @@ def agree_with_perf(tmp_path, *command):
     rows = (line.split(maxsplit=2) for line in script.splitlines())
     # perf 6.1 mixes up the stubs of a library that has indirect functions.
     theirs = {(int(pid), int(ip, 16)): name for pid, ip, name in rows if "@plt" not in name}
+    # Nor does it name the vdso without its cache of builds.
+    theirs = {place: name for place, name in theirs.items() if "vdso" not in ours[place]}
     assert {place: ours[place] for place in theirs} == theirs
     return set(theirs.values())
 

@@ -42,7 +42,8 @@ _VERDICTS = {
 
 
 def _has(rows: Samples, part: str, flag: int) -> Mask:
-    return np.logical_and(rows[part] != NA, rows[part] & np.uint64(flag))
+    has: Mask = (rows[part] != NA) & (rows[part] & np.uint64(flag) != 0)
+    return has
 
 
 def is_hitm(rows: Samples) -> Mask:

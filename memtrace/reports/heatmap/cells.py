@@ -15,8 +15,11 @@ _MAX_GRAIN = 1 << 40
 
 
 def fields_for(physical: bool) -> tuple[str, ...]:
-    """The columns that batches need, the address first. A page could be a whole gigabyte."""
-    return ("phys_addr", "node") if physical else ("addr", *_PLACE[1:])
+    """The columns that batches need, the address first.
+
+    That is counted in buckets of the grain, unless the batches have exact addresses too.
+    """
+    return ("phys_page", "node") if physical else ("page", *_PLACE[1:])
 
 
 class Cells:
@@ -33,7 +36,8 @@ class Cells:
     def add(self, batch: Batch) -> None:
         """Live, the kernel has counted by address, and the drains tell the time."""
         samples, (began, ended) = batch.samples, batch.span
-        address = samples["phys_addr" if self.physical else "addr"]
+        exact, rounded = ("phys_addr", "phys_page") if self.physical else ("addr", "page")
+        address = samples[exact if exact in samples else rounded]
         times, known = samples["time"], address != NA
         if ended:
             self._origin = self._origin or began

@@ -75,16 +75,19 @@ def bands(cells: Cells, rows: Samples, topology: Topology, height: int) -> Itera
     nodes, grain = topology if cells.physical else None, cells.grain
     numbers = _band_numbers(rows, grain, nodes)
     amounts = np.bincount(numbers, rows["samples"].astype(float))
-    busiest = np.argsort(-amounts, kind="stable")[: max(min(height // 4, 40), 1)]
+    busiest = np.argsort(-amounts, kind="stable")[: max(min(height // 3, 40), 1)]
     busiest = busiest[(amounts[busiest] >= _MIN_SHARE * amounts.sum()) | (busiest == busiest[0])]
     parts = [rows.take(numbers == number) for number in busiest]
     parts.sort(key=lambda part: (int(part["pid"][0]), int(part["block"].min())))
     rest = rows.take(~np.isin(numbers, busiest))
     blocks = [int(np.ptp(part["block"])) // grain + 1 for part in parts]
     heights = _heights([part.total() for part in parts], blocks, height - bool(len(rest)))
-    for part, count, rows_given in zip(parts, blocks, heights, strict=True):
-        start, size = part["block"].min(), -(-count // rows_given) * grain
-        counts = _counts(part, (part["block"] - start) // np.uint64(size), cells.slices)
-        yield Band(_label(part, nodes, grain), int(start), size, counts)
+    for part, rows_given in zip(parts, heights, strict=True):
+        low, high, size = int(part["block"].min()), int(part["block"].max()), grain
+        while high // size - low // size >= rows_given and size <= high - low:
+            size *= 2
+        start = low - low % size if high // size - low // size < rows_given else low
+        counts = _counts(part, (part["block"] - np.uint64(start)) // np.uint64(size), cells.slices)
+        yield Band(_label(part, nodes, grain), start, size, counts)
     if len(rest):
         yield Band("(other)", None, 0, _counts(rest, np.zeros(len(rest), np.uint64), cells.slices))

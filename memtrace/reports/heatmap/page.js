@@ -43,7 +43,8 @@ class HeatMap {
   // A bin is as many rows and slices as make it visible. None crosses from one band to the next.
   bin() {
     const {top, bottom, left, right} = this.view;
-    const together = Math.ceil((bottom - top) * CELL / this.height), binOfRow = [];
+    const together = 2 ** Math.max(Math.round(Math.log2((bottom - top) * CELL / this.height)), 0);
+    const binOfRow = [];
     this.across = Math.ceil((right - left) * CELL / this.width);
     this.columns = Math.ceil((right - left) / this.across);
     this.lines = [];
@@ -106,7 +107,10 @@ class HeatMap {
       if (isFirst && y >= named + LINE) {
         pen.textAlign = "right";
         named = Math.min(y + 2, this.height - LINE);
-        pen.strokeText(line.band.label, LEFT + this.width - 4, named, this.width / 2);
+        const length = Math.min(pen.measureText(line.band.label).width, this.width / 2) + 8;
+        pen.fillStyle = "#0c0d1cb0";
+        pen.fillRect(LEFT + this.width - length, named - 1, length, LINE);
+        pen.fillStyle = "#fff";
         pen.fillText(line.band.label, LEFT + this.width - 4, named, this.width / 2);
       }
       if (y >= addressed + (isFirst ? 1 : 3) * LINE) {

@@ -35,7 +35,7 @@ def draw(bands: list[Band], step: int, width: int, shades: str) -> Iterator[str]
     yield (" " * (margin + 2) + "".join(text.ljust(tick) for text in times)).rstrip()
     tops = [*bounds(amounts).tolist(), amounts.max()]
     key = [
-        f"{shade} up to {format_count(int(top))}"
+        f"[{shade}] up to {format_count(int(top))}"
         for shade, below, top in zip(shades[1:], [0, *tops], tops, strict=False)
         if int(top) > below
     ]
