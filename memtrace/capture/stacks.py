@@ -7,6 +7,7 @@ from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.text import FRAMES
 
 MAX_STACKS = 500_000  # past this many distinct ones, new stacks are counted as lost
+_CONTEXT_MARKS = (1 << 64) - 4095  # PERF_CONTEXT_*, which a precise event's stack keeps
 
 
 class Stacks:
@@ -21,7 +22,8 @@ class Stacks:
         for payload in self.rings.payloads():
             digest, depth = struct.unpack_from("=QQ", payload)
             if len(self._codes) < MAX_STACKS:
-                self._codes[digest] = FRAMES.code(struct.unpack_from(f"={depth}Q", payload, 16))
+                frames = struct.unpack_from(f"={depth}Q", payload, 16)
+                self._codes[digest] = FRAMES.code(tuple(f for f in frames if f < _CONTEXT_MARKS))
 
     def codes(self, hashes: Column) -> Column:
         """The `frames` column. A stack goes up before its first sample is kept."""
