@@ -1,0 +1,64 @@
+"""Headless Chromium with no network, driven over its debugging pipe."""
+
+import json
+import os
+import subprocess
+
+_FLAGS = ("--headless", "--no-sandbox", "--disable-gpu", "--remote-debugging-pipe")
+
+
+class Browser:
+    def __init__(self, folder):
+        (its_input, self._commands), (answers, its_output) = os.pipe(), os.pipe()
+        self._answers, self._unread = answers, b""
+        moved = f'exec "$@" 3<&{its_input} 4>&{its_output}'
+        command = ("unshare", "--net", "bash", "-c", moved, "bash", "chromium", *_FLAGS)
+        self._process = subprocess.Popen(
+            [*command, "--window-size=1200,1000", f"--user-data-dir={folder / 'profile'}"],
+            pass_fds=(its_input, its_output),
+            stderr=subprocess.DEVNULL,
+        )
+        os.close(its_input)
+        os.close(its_output)
+        self.events, self._session = [], {}
+        tab = self.call("Target.createTarget", url="about:blank")
+        self._session = self.call("Target.attachToTarget", **tab, flatten=True)
+        for domain in ("Network", "Page", "Runtime", "Log"):
+            self.call(f"{domain}.enable")
+
+    def _next(self):
+        while b"\0" not in self._unread:
+            more = os.read(self._answers, 1 << 16)
+            assert more, "Chromium has exited"
+            self._unread += more
+        message, self._unread = self._unread.split(b"\0", 1)
+        self.events.append(json.loads(message))
+        return self.events[-1]
+
+    def call(self, method, **params):
+        message = {"id": 1, "method": method, "params": params, **self._session}
+        os.write(self._commands, json.dumps(message).encode() + b"\0")
+        while "id" not in (answer := self._next()):
+            pass
+        return answer["result"]
+
+    def open(self, path):
+        self.call("Page.navigate", url=path.as_uri())
+        while self.value("location.protocol + document.readyState") != "file:complete":
+            pass
+
+    def value(self, expression):
+        answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+        return answer["result"].get("value")
+
+    def mouse(self, kind, x, y, clicks=1):
+        button = {"button": "left", "clickCount": clicks} if kind != "Moved" else {}
+        self.call("Input.dispatchMouseEvent", type=f"mouse{kind}", x=x, y=y, **button)
+
+    def told(self, method):
+        return [event["params"] for event in self.events if event.get("method") == method]
+
+    def close(self):
+        os.close(self._commands)  # at which it exits
+        self._process.wait(30)
+        os.close(self._answers)

@@ -1,0 +1,113 @@
+"""memtrace advise and diff, on workloads that each have one known fault."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.faulting import REGION
+from tests.support import memtrace, running, workload
+
+MIB = 1 << 20
+
+
+def advised(*args):
+    done = memtrace("advise", "--json", *args, stdin=subprocess.DEVNULL)
+    advice = json.loads(done.stdout)
+    counts = advice["accounting"]
+    settled = counts["counted"] + counts["filtered"] + counts["not_memory"]
+    assert counts["seen"] == settled + sum(counts["lost"].values())
+    return advice, done.stderr
+
+
+def findings(*args):
+    return advised(*args)[0]["findings"]
+
+
+def assert_is_the_table(finding):
+    """The cold region starts where the table ends, in the same mapping."""
+    assert finding["kind"] == "huge_pages"
+    assert abs(int(finding["start"], 16) - REGION) < 8 * MIB
+    assert abs(int(finding["end"], 16) - REGION - 256 * MIB) < 16 * MIB
+    assert 0.3 < finding["share"] < 0.85
+    assert (finding["mapping"], finding["code"][0]["sym"]) == ("anon", "probe_table")
+
+
+def test_one_finding_for_the_hot_region_on_small_pages():
+    (finding,) = findings("--", workload("regions"), 1000)
+    assert_is_the_table(finding)
+    assert (finding["resident_bytes"], finding["huge_bytes"]) == (512 * MIB, 0)
+    assert finding["obstacle"] == "nohugepage"
+
+
+def test_a_running_process_in_words():
+    with running(workload("regions"), 1 << 30) as process:
+        process.stdout.readline()
+        print(file=process.stdin)
+        said = memtrace("advise", "-p", process.pid, "--duration", 2).stdout
+    assert "\n1. huge_pages: " in said and "\n2. " not in said
+    for words in (f"pid {process.pid} (regions)", "probe_table", "512M resident", "MADV_HUGEPAGE"):
+        assert words in said
+
+
+def test_after_the_remedy_it_is_gone_and_diff_shows_the_move(tmp_path):
+    files = before, after = tmp_path / "before", tmp_path / "after"
+    for file, remedy in zip(files, ([], ["fixed"]), strict=True):
+        command = (workload("regions"), 1000, *remedy)
+        memtrace("record", "-e", "timer", "--data-page-size", "-o", file, "--", *command, input="")
+    (finding,) = findings("-i", before)
+    assert_is_the_table(finding)
+    assert finding["resident_bytes"] is None
+    assert findings("-i", after) == []
+    assert "Nothing to change" in memtrace("advise", "-i", after).stdout
+    rows = json.loads(memtrace("diff", *files, "--by", "sym,page_size", "--json").stdout)["rows"]
+    moves = {(row["sym"], row["page_size"]): row["change"] for row in rows}
+    assert moves["probe_table", 4096] < -0.3 and moves["probe_table", 2 * MIB] > 0.3
+
+
+def test_filling_memory_once_is_not_hot():
+    assert findings("-e", "timer", "-F", 10_000, "--", workload("regions"), 0) == []
+
+
+@pytest.mark.parametrize("how", [(), ("atomic",)])
+@pytest.mark.parametrize(("stride", "sharing"), [(8, "false"), (0, "true"), (128, None)])
+def test_sharing(stride, sharing, how):
+    advice, said = advised("-e", "timer", "--", workload("sharing"), stride, *how)
+    assert [finding["sharing"] for finding in advice["findings"]] == [sharing] * bool(sharing)
+    for finding in advice["findings"]:
+        assert (finding["kind"], finding["suspected"]) == ("contended_line", True)
+        assert finding["start"] in said.split()
+        uses = {(o["offset"], o["tid"], o["sym"], o["data_sym"]) for o in finding["offsets"]}
+        assert sorted(use[0] for use in uses) == [0, stride]
+        assert {use[2:] for use in uses} == {("count", "counters")}
+
+
+@pytest.mark.parametrize("source", ["auto", "faults"])
+def test_churn_with_its_caller(source):
+    (finding,) = findings("-e", source, "-g", "--", workload("churn", "-O0"), 53)
+    assert (finding["kind"], finding["source"]) == ("fault_churn", "faults")
+    assert (int(finding["start"], 16), int(finding["end"], 16)) == (REGION, REGION + 1009 * 4096)
+    assert (finding["faults"], finding["pages"]) == (53 * 1009, 1009)
+    assert 100 < finding["time_ns"] / finding["faults"] < 100_000
+    assert finding["code"][0]["stack"][:3] == ["fill", "handle_request", "main"]
+
+
+def test_churn_from_a_recording(tmp_path):
+    file = tmp_path / "perf.data"
+    memtrace("record", "-e", "faults", "-g", "-o", file, "--", workload("churn", "-O0"), 53)
+    (finding,) = findings("-i", file, "-g")
+    assert finding["faults"] == 53 * 1009
+    assert "handle_request" in finding["code"][0]["stack"]
+    folded = memtrace("report", "-i", file, "--folded").stdout
+    assert f";main;handle_request;fill {53 * 1009}\n" in folded
+
+
+@pytest.mark.parametrize("source", ["auto", "faults"])
+def test_touching_once_is_no_churn(source):
+    advice, _ = advised("-e", source, "--", workload("churn", "-O0"), 1)
+    assert advice["findings"] == [] and "fault_churn" not in advice["not_checked"]
+
+
+def test_too_few_samples_are_not_called_clean():
+    said = memtrace("advise", "-e", "timer", "--", "true").stdout
+    assert "too few samples" in said and "Nothing to change" not in said

@@ -1,0 +1,117 @@
+"""memtrace heatmap: in text, and as a page in a real browser."""
+
+import contextlib
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.browser import Browser
+from tests.faulting import IN_REGION, REGION, pages_in
+from tests.support import memtrace, workload
+
+SYMBOL = '<img src=//x.invalid/a onerror=alert(1)></script>"&$x'
+
+
+def rows_of(text):
+    found = re.findall(r"^ *(0x[0-9a-f]+) \|(.*)\|$", text, re.M)
+    return [(int(address, 16), cells) for address, cells in found]
+
+
+def assert_is_a_diagonal(text):
+    hot = [
+        (a, cells.index("#"))
+        for a, cells in rows_of(text)
+        if a >> 32 == REGION >> 32 and "#" in cells
+    ]
+    assert len(hot) >= 14
+    assert np.corrcoef(np.array(hot, float).T)[0, 1] > 0.98
+    assert re.search(r"^anon, pid \d+ \(moving\): ", text, re.M)
+
+
+def test_a_moving_spot_is_a_diagonal_live():
+    assert_is_a_diagonal(
+        memtrace("heatmap", "-e", "timer", "--", workload("moving"), input="").stdout
+    )
+
+
+def test_and_from_a_recording(tmp_path):
+    memtrace("record", "-e", "timer", "-o", tmp_path / "a", "--", workload("moving"), input="")
+    assert_is_a_diagonal(memtrace("heatmap", "-i", tmp_path / "a").stdout)
+    said = memtrace("heatmap", "--phys-data", "-i", tmp_path / "a", status=1).stderr
+    assert "record with --phys-data" in said
+
+
+def test_physical_rows_are_those_of_pagemap(tmp_path):
+    options = (*IN_REGION, "--phys-data", "-o", tmp_path / "map", "--rows", 200)
+    pages = pages_in(memtrace("heatmap", *options, "--", workload("pages"), input="").stdout)
+    text = (tmp_path / "map").read_text()
+    rows = rows_of(text)
+    assert re.search(r"^node \d+: ", text, re.M) and len(pages) == 1022
+    starts = np.array([address for address, _ in rows])
+    expected = np.searchsorted(starts, [page.physical for page in pages], side="right") - 1
+    shaded = {at for at, (_, cells) in enumerate(rows) if cells.strip()}
+    assert shaded == {*expected.tolist()} or "(other)" in text
+
+
+@pytest.fixture
+def browser(tmp_path):
+    with contextlib.closing(Browser(tmp_path)) as chromium:
+        yield chromium
+
+
+def test_the_page(tmp_path, browser):
+    program = shutil.copy(workload("moving"), tmp_path / "<b>'\"&")
+    subprocess.run(["objcopy", "--redefine-sym", f"work_on={SYMBOL}", program], check=True)
+    page = tmp_path / "heat.html"
+    memtrace("heatmap", "-e", "timer", "--html", page, "--", program, input="")
+    browser.open(page)
+
+    text = browser.value("document.body.innerText")
+    for words in (SYMBOL, "<b>'\"&", "Page sizes", "2M", "Top data", "not latency", "Findings"):
+        assert words in text
+    assert (
+        browser.value("document.querySelectorAll('img, b').length + document.scripts.length") == 1
+    )
+
+    box = browser.value("document.querySelector('canvas').getBoundingClientRect().toJSON()")
+    left, top, width, height = box["x"] + 150, box["y"], box["width"] - 150, box["height"] - 22
+
+    def hovered(across, down):
+        browser.mouse("Moved", left + across * width, top + down * height)
+        return browser.value("document.querySelector('output').textContent")
+
+    def hottest(down):
+        counts = [int(hovered(x / 40, down).split()[-2]) for x in range(1, 40)]
+        return counts.index(max(counts))
+
+    assert hottest(0.1) + 8 < hottest(0.5) < hottest(0.9) - 8
+    assert "(<b>'\"&)\n0x1000" in hovered(0.5, 0.5)
+
+    def in_view():
+        return int(
+            browser.value("document.querySelector('figcaption').innerText")
+            .split()[0]
+            .replace(",", "")
+        )
+
+    whole = in_view()
+    for kind, part in (("Pressed", 0.01), ("Moved", 0.5), ("Released", 0.5)):
+        browser.mouse(kind, left + width * (0.99 if part == 0.5 else part), top + part * height)
+    assert 0.35 * whole < in_view() < 0.65 * whole
+    for kind in ("Pressed", "Released"):
+        browser.mouse(kind, left + 9, top + 9, clicks=2)
+    assert in_view() == whole
+
+    urls = {told["request"]["url"] for told in browser.told("Network.requestWillBeSent")}
+    assert urls - {"data:,"} == {page.as_uri()}
+    assert browser.told("Runtime.exceptionThrown") == browser.told("Log.entryAdded") == []
+
+
+def test_the_page_has_latencies_and_findings(tmp_path, browser):
+    memtrace("heatmap", "-e", "faults", "--html", tmp_path / "a.html", "--", workload("churn"), 53)
+    browser.open(tmp_path / "a.html")
+    text = browser.value("document.body.innerText")
+    assert re.search(r"\n[0-9.]+[nu]s to [0-9.]+us\t", text) and "fault_churn: " in text
