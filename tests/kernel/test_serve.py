@@ -95,7 +95,7 @@ def test_the_documented_query_finds_who_runs_hot_on_small_pages(tmp_path):
         ask = stack.enter_context(prometheus(tmp_path, address))
         ask("count_over_time(memtrace_counted_total[1m]) > 4")
         answer = ask(query)
-    assert [labels["comm"] for labels, _ in answer][0] == "heavy"
+    assert answer[0][0]["comm"] == "heavy"
     assert {labels["comm"] for labels, _ in answer} == {"heavy", *HOSTILE.values()}
 
 

@@ -1,0 +1,119 @@
+"""The advisor's judgement, on made-up samples of cases that this machine cannot produce."""
+
+import numpy as np
+import pytest
+
+from memtrace.model.attr import Attr
+from memtrace.model.fields import Context, compute, sampled_inputs
+from memtrace.model.residence import Area, HugePageSettings, Residence
+from memtrace.model.samples import Samples
+from memtrace.model.stream import Event, Info
+from memtrace.model.text import label
+from memtrace.reports.advice.advisor import Advisor, fields_for
+from memtrace.reports.advice.obstacles import obstacle_in
+from tests.written import TOPOLOGY
+
+MIB, BASE = 1 << 20, 1 << 40
+STORE, NODE_1 = 0x1E05080024, 1 << 32
+
+
+def spread(start, size, count, seed=1, **columns):
+    """Loads at random addresses and times, by default from small pages on the CPU's own node."""
+    random = np.random.default_rng(seed)
+    usual = {"event": label("timer"), "pid": 5, "tid": 5, "cpu": 0, "mapping": label("anon")}
+    usual |= {"page_size": 4096, "phys_addr": 4096, "data_src": 0x1E05080022}
+    usual |= {"addr": BASE + start + random.integers(0, size, count)}
+    usual |= {"time": random.integers(1, 10**10, count)}
+    arrays = {n: np.broadcast_to(v, count).astype(np.uint64) for n, v in (usual | columns).items()}
+    return Samples.single(arrays, count)
+
+
+def findings(*batches, residence=None):
+    fields = fields_for("timer", False)
+    advisor = Advisor(
+        Info("timer", [Event("timer", None, Attr(1))], sampled_inputs(fields), {}, TOPOLOGY)
+    )
+    for samples in batches:
+        compute(samples, fields, Context(TOPOLOGY))
+        advisor.add(samples)
+    return advisor.advice(residence).findings
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("size", [16 * MIB, 512 * MIB, 64 << 30])
+def test_the_range_is_found_beside_lukewarm_data_and_a_very_hot_page(size, seed):
+    hot, lukewarm = spread(2 * size, size, 4000, seed), spread(0, 8 * size, 150, seed + 9)
+    (finding,) = findings(hot, lukewarm, spread(2 * size + size // 2, 4096, 6000))
+    assert abs(finding.start - BASE - 2 * size) < size / 7
+    assert abs(finding.end - BASE - 3 * size) < size / 7
+
+
+def test_two_hot_ranges_of_one_mapping_are_two_findings():
+    found = findings(spread(0, 64 * MIB, 3000), spread(1024 * MIB, 2048 * MIB, 2000))
+    assert [round(finding.share, 1) for finding in found] == [0.6, 0.4]
+
+
+def test_what_a_tlb_covers_or_is_huge_already_is_left_alone():
+    assert findings(spread(0, 2 * MIB, 5000)) == []
+    assert findings(spread(0, 512 * MIB, 5000, page_size=2 * MIB)) == []
+    assert findings(*(spread(n * 64 * MIB, 4096, 100) for n in range(30))) == []
+
+
+def test_one_pass_over_a_buffer_is_not_hot():
+    steps = np.arange(5000)
+    assert findings(spread(0, 1, 5000, addr=BASE + steps * 400_000, time=steps * 10**6)) == []
+
+
+def test_multi_size_thp_is_noted():
+    area = Area(BASE, BASE + 64 * MIB, 64 * MIB, 0, frozenset(), True)
+    residence = Residence(
+        HugePageSettings(mode="madvise", smaller_sizes=(65536,)), {5: [[area], []]}
+    )
+    (finding,) = findings(spread(0, 64 * MIB, 3000), residence=residence)
+    assert "Multi-size THP is on for 64K" in " ".join(finding.evidence)
+    assert (finding.details["obstacle"], finding.details["resident_bytes"]) == (
+        "no_madvise",
+        64 * MIB,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "size", "flags", "mode", "expected"),
+    [
+        ("anon", 0, 64, "hg", "never", "thp_mode"),
+        ("anon", 0, 64, "", None, "thp_mode"),
+        ("anon", 0, 64, "", "madvise", "no_madvise"),
+        ("anon", 0, 64, "nh", "always", "nohugepage"),
+        ("anon", 0, 1, "", "always", "size"),
+        ("anon", 1, 2, "", "always", "alignment"),
+        ("[heap]", 1, 64, "hg", "madvise", "not_collapsed"),
+        ("/data/index", 0, 64, "", "always", "file_mapping"),
+        ("/dev/shm/pool", 0, 64, "", "always", "shared_memory"),
+    ],
+)
+def test_obstacles(name, start, size, flags, mode, expected):
+    area = Area(start * MIB, (start + size) * MIB, 1, 0, frozenset(flags.split()), name[0] != "/")
+    assert obstacle_in(area, name, HugePageSettings(mode=mode), False).name == expected
+
+
+def test_remote_data_but_not_what_both_nodes_use_or_hold():
+    def far(start, seed=1, **columns):
+        return spread(
+            start, 64 * MIB, 1000, seed, page_size=2 * MIB, **{"phys_addr": NODE_1} | columns
+        )
+
+    shared, interleaved = (
+        (far(256 * MIB), far(256 * MIB, 2, cpu=1)),
+        (far(512 * MIB), far(512 * MIB, 2, phys_addr=4096)),
+    )
+    (finding,) = findings(far(0), *shared, *interleaved)
+    assert (finding.kind, finding.start, finding.end) == ("remote_node", BASE, BASE + 64 * MIB)
+    assert finding.details == {"node": 1, "cpu_node": 0, "remote_share": 1}
+    assert "migratepages 5 1 0" in finding.remedy
+
+
+@pytest.mark.parametrize(("later", "cpu", "count"), [(0, 1, 1), (1000, 1, 0), (0, 0, 0)])
+def test_writers_contend_only_at_the_same_time_and_on_different_cpus(later, cpu, count):
+    first = spread(0, 1, 200, data_src=STORE, time=np.arange(200))
+    second = spread(8, 1, 200, data_src=STORE, time=np.arange(200) + later, tid=6, cpu=cpu)
+    assert [finding.details["sharing"] for finding in findings(first, second)] == ["false"] * count

@@ -1,0 +1,146 @@
+"""Properties of everything small that is parsed: sizes, lists, filters, smaps and ELF."""
+
+import contextlib
+import operator
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from memtrace.kernel.smaps import huge_page_settings, parse_smaps
+from memtrace.model import datasrc
+from memtrace.model.errors import UsageError
+from memtrace.model.filter import TERMS, parse_filter
+from memtrace.model.residence import Area, HugePageSettings
+from memtrace.model.samples import NA, Samples
+from memtrace.model.text import printable
+from memtrace.model.units import format_count, format_duration, format_size, parse_cpus, parse_size
+from memtrace.symbols.elf import Corrupt, Elf
+from memtrace.symbols.elfsymbols import symbol_table
+from tests.support import workload
+
+SIGNS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, ">=": operator.ge}
+SIGNS |= {"&": operator.and_}
+NAMES = ("pid", "addr", "page_size")
+COMPARISONS = st.tuples(st.sampled_from(NAMES), st.sampled_from([*SIGNS]), st.integers(0, 5))
+
+
+@given(st.integers(1, 1023), st.sampled_from([10, 20, 30, 40]))
+def test_sizes_read_back(count, power):
+    assert parse_size(format_size(count << power)) == count << power
+
+
+@pytest.mark.parametrize("text", ["2M", "2m", " 2 MiB ", "2048KB", "0x200000", "2097152"])
+def test_sizes_as_people_type_them(text):
+    assert parse_size(text) == 2 << 20
+
+
+def test_numbers_as_people_read_them():
+    assert [*map(format_count, (0, 0.5, 9999, 12345, 999_600))] == [
+        "0",
+        "0.5",
+        "9999",
+        "12.3k",
+        "1M",
+    ]
+    assert [*map(format_duration, (999, 1234, 999_600, 2.5e9))] == [
+        "999ns",
+        "1.23us",
+        "1ms",
+        "2.5s",
+    ]
+
+
+@given(st.lists(st.tuples(st.integers(0, 300), st.integers(0, 9)), min_size=1))
+def test_cpu_lists(ranges):
+    text = ", ".join(f"{first}-{first + more}" if more else str(first) for first, more in ranges)
+    assert parse_cpus(text) == {first + n for first, more in ranges for n in range(more + 1)}
+
+
+@given(
+    clauses=st.lists(st.lists(COMPARISONS, min_size=1, max_size=3), min_size=1, max_size=3),
+    rows=st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 5, NA])] * 3), min_size=1, max_size=8),
+    gap=st.sampled_from(["", " ", "\t\n"]),
+)
+def test_filters_mean_what_they_say(clauses, rows, gap):
+    text = ",".join("||".join(gap.join(("", *map(str, c), "")) for c in each) for each in clauses)
+    samples = Samples.single(dict(zip(NAMES, np.array(rows, np.uint64).T, strict=True)), len(rows))
+    expected = [
+        all(any(row[n] != NA and SIGNS[sign](row[n], v) for n, sign, v in each) for each in clauses)
+        for row in (dict(zip(NAMES, row, strict=True)) for row in rows)
+    ]
+    assert parse_filter(text).mask(samples).tolist() == expected
+
+
+@given(
+    st.lists(st.sampled_from([*TERMS, *SIGNS, ",", "||", "4K", "na", "hitm"]) | st.text(max_size=4))
+)
+def test_any_filter_is_refused_or_puts_none_of_its_text_in_c(words):
+    with contextlib.suppress(UsageError):
+        for clause in parse_filter(" ".join(words)).clauses:
+            assert all(e.field in TERMS.values() and 0 <= e.value <= NA for e in clause)
+            assert all(e.operator in (*SIGNS, "<=", ">") for e in clause)
+
+
+def test_a_bad_filter_points_at_the_place():
+    with pytest.raises(UsageError) as error:
+        parse_filter("pid == 1, page_sise > 4K")
+    first, text, pointer = str(error.value).splitlines()
+    assert "page_size" in first and text[pointer.index("^") : len(pointer)] == "page_sise"
+
+
+@given(st.text())
+def test_printable(text):
+    assert printable(text).isprintable()
+    assert (printable(text) == text) == text.isprintable()
+
+
+@pytest.mark.parametrize(
+    ("data_src", "labels"),
+    [
+        (0x268100142, ("LOAD", "L1 hit", "None", "L1 or L2 hit", "No")),
+        (0x668800842, ("LOAD", "L3 hit", "HitM", "L1 or L2 hit", "No")),
+        (0x26A100142, ("LOAD", "L1 hit", "None", "L1 or L2 hit", "Yes")),
+        (0x5080144, ("STORE", "L1 hit", None, None, None)),
+        (datasrc.NOT_AVAILABLE, (None,) * 5),
+    ],
+)
+def test_data_src(data_src, labels):
+    describers = (datasrc.op_label, datasrc.level_label, datasrc.snoop_label, datasrc.tlb_label)
+    assert tuple(f(data_src) for f in (*describers, datasrc.lock_label)) == labels
+
+
+@given(name=st.binary(max_size=30), resident=st.integers(1, 1 << 40), huge=st.integers(0, 1 << 30))
+def test_smaps_whatever_the_file_is_called(name, resident, huge):
+    entry = (
+        b"%x-%x rw-p 00000000 00:00 %d   %s\nRss: %d kB\nAnonHugePages: %d kB\nVmFlags: rd hg \n"
+    )
+    text = entry % (4096, 8192, 7, b"/" + name.replace(b"\n", b"\\012"), resident, huge)
+    text += entry % (8192, 12288, 0, b"", 4, 0) + entry % (12288, 16384, 0, b"", 0, 0)
+    flags = frozenset({"rd", "hg"})
+    expected = [Area(4096, 8192, resident << 10, huge << 10, flags, False)]
+    assert parse_smaps(text) == [*expected, Area(8192, 12288, 4096, 0, flags, True)]
+
+
+def test_huge_page_settings(tmp_path):
+    assert huge_page_settings(tmp_path).mode is None
+    files = {"enabled": "always [madvise] never", "hpage_pmd_size": "2097152"}
+    for size, mode in ((16, "never"), (64, "inherit"), (2048, "always")):
+        (tmp_path / f"hugepages-{size}kB").mkdir()
+        files[f"hugepages-{size}kB/enabled"] = f"[{mode}]"
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    assert huge_page_settings(tmp_path) == HugePageSettings(2 << 20, "always", None, (64 << 10,))
+
+
+@given(st.lists(st.tuples(st.integers(-2600, 900), st.integers(0, 255)), max_size=40))
+def test_a_damaged_elf_is_called_corrupt_or_is_read(changes):
+    """The headers are at the start, and the table of sections at the end."""
+    data = bytearray(workload("named").read_bytes())
+    for at, value in changes:
+        data[at] = value
+    with contextlib.suppress(*[Corrupt] * bool(changes)):
+        table = symbol_table(Elf(lambda offset, size: bytes(data[offset : offset + size])), None)
+        names, _ = table.find(np.arange(0, 0x2000, 16, dtype=np.uint64))
+        assert changes or len({*names.tolist()}) > 8
