@@ -5,10 +5,17 @@ from argparse import ArgumentParser, Namespace
 from memtrace.cli import listing
 from memtrace.reports.dump import COLUMNS, MEMORY, Dump
 
+_EXAMPLES = """A file's samples show all that was recorded; live, the field options decide.
+
+examples:
+  memtrace dump -i perf.data
+  sudo memtrace dump -e faults --phys-data --data-page-size -- ./program
+"""
+
 
 def configure(parser: ArgumentParser) -> None:
     """Add the command's options."""
-    parser.epilog = "A file's samples show all that was recorded; live, the field options decide."
+    parser.epilog = _EXAMPLES
     listing.configure(parser, short_freq=True)
 
 

@@ -9,6 +9,7 @@ import platform
 import subprocess
 import threading
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA, Samples
 from memtrace.model.stream import Accounting
 from memtrace.model.text import CALLS, LABELS
+from memtrace.reports.advice.advisor import Advisor, fields_for
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 from tests import sysfs
@@ -68,11 +70,11 @@ def program():
 
 
 @contextlib.contextmanager
-def sampled(target, sampling, query):
+def sampled(target, sampling, query, lost=0):
     """Yields Samples that are filled in at the end of the block."""
     result, tally, batches = Samples.empty(), Accounting(), []
     with Run(target, sampling, Limits(1 << 15, 2 << 20)) as run:
-        info = run.start(query)
+        info = result.info = run.start(query)
         assert not any(info.why_not(name) for name in query.fields), info.missing
         reader = threading.Thread(target=lambda: batches.extend(run))
         reader.start()
@@ -85,7 +87,7 @@ def sampled(target, sampling, query):
         tally.add(batch.accounting)
     result.columns = Samples.concatenate([batch.samples for batch in batches]).columns
     assert tally.seen == tally.counted + tally.filtered + tally.not_memory + tally.total_lost
-    assert (tally.counted, tally.total_lost) == (result.total(), 0), tally
+    assert (tally.counted, tally.total_lost) == (result.total(), lost), tally
 
 
 def totals(samples, *keys):
@@ -146,6 +148,50 @@ def test_nodes_of_memory_and_of_cpus(program):
     assert (program.pages_on_node(0), program.pages_on_node(1)) == (22, 264)
     expected = {(1, 0, 1): 211, (1, 1, 0): 53, (0, 1, 1): 17, (0, 0, 0): 5}
     assert totals(rows, "node", "cpu_node", "remote") == expected
+
+
+def test_advice_on_memory_that_is_bound_to_the_far_node(program):
+    program.do("cpu", 0)
+    program.do("bind", 1)
+    program.fill()
+    query = Query(fields_for("timer", stacks=False), program.inside, weight=True)
+    with sampled(Target(pids=(program.pid,)), Sampling("timer", freq=199), query) as rows:
+        program.do("scan", 4000)
+    advisor = Advisor(rows.info)
+    advisor.add(rows)
+    (finding,) = (f for f in advisor.advice(None).findings if f.kind == "remote_node")
+    assert finding.details == {"node": 1, "cpu_node": 0, "remote_share": 1}
+    assert finding.start - program.region < 2 * HUGE and finding.share > 0.4
+    assert program.pages_on_node(0) == 0
+
+
+@contextlib.contextmanager
+def offline(cpu):
+    switch = Path(f"/sys/devices/system/cpu/cpu{cpu}/online")
+    switch.write_text("0")
+    try:
+        yield
+    finally:
+        switch.write_text("1")
+
+
+def test_a_cpu_that_is_offline_goes_offline_or_comes_back(program):
+    query = Query(("cpu", "sym"), program.inside)
+    with contextlib.ExitStack() as away:
+        with sampled(Target(system=True), Sampling("faults"), query) as before:
+            program.do("cpu", 1)
+            program.do("touch", 0, 11)
+            program.do("cpu", 0)
+            away.enter_context(offline(1))
+            program.do("touch", 100 * SMALL, 13)
+        assert totals(before, "cpu") == {1: 11, 0: 13}
+        each = replace(query, each=True)
+        with sampled(Target(pids=(program.pid,)), Sampling("faults"), each, lost=19) as after:
+            program.do("touch", 200 * SMALL, 17)
+            away.close()
+            program.do("cpu", 1)
+            program.do("touch", 300 * SMALL, 19)  # on a CPU that has no ring
+        assert totals(after, "cpu") == {0: 17}
 
 
 def test_major_faults_through_swap(program):
