@@ -1,13 +1,17 @@
 """What every benchmark uses: results, and commands timed with their peak memory."""
 
 import os
+import re
+import select
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 MEMTRACE = (sys.executable, "-m", "memtrace")
+_LOOK_EVERY = 0.01  # seconds
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Cost:
     """What a command took."""
 
     seconds: float
-    peak_mib: float  # the largest resident set of it or of any descendant
+    peak_mib: float  # its own largest resident set
 
 
 def cost_of(*command: object, stdout: IO[bytes] | int = subprocess.DEVNULL) -> Cost:
@@ -49,8 +53,12 @@ def cost_of(*command: object, stdout: IO[bytes] | int = subprocess.DEVNULL) -> C
     began = time.monotonic()
     quiet = subprocess.DEVNULL
     child = subprocess.Popen(list(map(str, command)), stdin=quiet, stdout=stdout, stderr=quiet)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
+    exited, peak = os.pidfd_open(child.pid), 0
+    while not select.select([exited], [], [], _LOOK_EVERY)[0]:  # rusage would add its children's
+        status = Path(f"/proc/{child.pid}/status").read_text()
+        peak = max(peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status)), 0)
+    seconds = time.monotonic() - began
+    os.close(exited)
+    if child.wait():
         raise subprocess.CalledProcessError(child.returncode, child.args)
-    return Cost(time.monotonic() - began, usage.ru_maxrss / 1024)
+    return Cost(seconds, peak / 1024)

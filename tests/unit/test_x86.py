@@ -114,6 +114,13 @@ def test_chains_name_the_next_link(blamed):
     assert blamed(loop.format("mov eax, [rdi + rax*4]")) == (LOAD, RDI + 4 * RAX, INFERRED)
 
 
+def test_a_short_loop_waits_for_its_access_wherever_it_is_interrupted(blamed):
+    loop = "1: add rax, [rdi]; {} add rdi, 8; cmp rdi, rdx; ip: jne 1b"
+    assert blamed(loop.format("")) == (LOAD, RDI - 8, INFERRED)
+    assert blamed(loop.format("imul rax, rax;")) is None
+    assert blamed(loop.format("xor rcx, rax; shl rcx, 3;" * 3)) is None
+
+
 def test_an_overwritten_address_is_worked_out_again_or_is_unknown(blamed):
     again = "lea rax, [rdi + rbx*2]; mov rax, [rax + 16]; ip: imul rdx, rdx"
     assert blamed(again) == (LOAD, RDI + 2 * RBX + 16, INFERRED)

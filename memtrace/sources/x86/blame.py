@@ -15,6 +15,7 @@ from memtrace.sources.x86.flow import Edge, Flow, is_branch, is_call, situations
 Recipes = dict[Recipe, int]  # each with the situations that it is for
 
 _LOOK_BACK = 12  # instructions
+_RETIRE_WIDTH = 6  # instructions that a core can finish in one cycle
 _HEADS = situations_where(COIN.__and__)
 _FUSES = mnemonics("cmp test add sub and")
 _SCALAR = "mov movzx movsx movsxd cdqe lea add sub inc dec neg not and or xor cmp test shl shr sar"
@@ -82,6 +83,21 @@ def _fed_by_load(flow: Flow, last: Instruction, ip: int) -> Recipes:
     return {}
 
 
+def _earlier_in_short_loop(flow: Flow, last: Instruction, ip: int) -> Recipes:
+    """A loop that retires in one go can be interrupted anywhere, whatever held it up."""
+    loop = flow.path(ip, last.ip)
+    if not 1 < len(loop) <= _RETIRE_WIDTH:
+        return {}
+    for at, instruction in reversed(list(enumerate(loop))):
+        if accesses := effects.accesses(instruction):
+            steps = addresses.looking_back([], accesses[0].operand, loop[at:], ip)
+            recipe = Recipe(accesses[0].kind, INFERRED, instruction.ip - ip, steps)
+            return {recipe: ALWAYS} if steps and len(accesses) == 1 else {}
+        if not (instruction.mnemonic in _QUICK or is_branch(instruction)):
+            break
+    return {}
+
+
 def _by_way_of(flow: Flow, last: Instruction, ip: int) -> Recipes:
     """The recipes if `last` ran last; none if it made no access."""
     if last.is_jcc_short_or_near:
@@ -99,7 +115,7 @@ def _beside(flow: Flow, lasts: list[Instruction], ip: int) -> Recipes:
     here = flow.instructions.get(ip)
     if here and here.flow_control == FlowControl.NEXT and effects.has_explicit_operand(here):
         return _about_to_run(here, INFERRED)
-    return {}
+    return _earlier_in_short_loop(flow, lasts[0], ip) if len(lasts) == 1 else {}
 
 
 def _groups(edges: list[Edge]) -> list[tuple[int, list[Instruction]]]:
