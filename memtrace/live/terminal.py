@@ -1,8 +1,10 @@
 """The full screen and the keyboard, which are given back however memtop ends."""
 
 import contextlib
+import copy
 import os
 import re
+import signal
 import termios
 import tty
 
@@ -13,7 +15,7 @@ from rich.text import Text
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[@-~]|.", re.S)
 _NAMES = {"\r": "enter", "\n": "enter", "\t": "tab", "\x1b": "escape"}
-_NAMES |= {"\x7f": "backspace", "\b": "backspace"}
+_NAMES |= {"\x7f": "backspace", "\b": "backspace", "\x1a": "suspend"}
 _SEQUENCES = {"A": "up", "B": "down", "C": "right", "D": "left", "H": "home", "F": "end"}
 _SEQUENCES |= {"1~": "home", "7~": "home", "4~": "end", "8~": "end"}
 _SEQUENCES |= {"5~": "page-up", "6~": "page-down"}
@@ -27,6 +29,7 @@ class Terminal:
         self._file = open(os.dup(1), "w", errors="replace")  # noqa: SIM115
         self._console = Console(file=self._file)
         self._modes = termios.tcgetattr(self.keyboard)
+        self._is_taken = False
 
     @property
     def size(self) -> tuple[int, int]:
@@ -36,11 +39,27 @@ class Terminal:
 
     def take(self) -> None:
         """Switch to the alternate screen, and to keys that come one by one."""
-        tty.setcbreak(self.keyboard, termios.TCSADRAIN)
-        self._console.control(Control.alt_screen(True), Control.show_cursor(False))
+        modes = copy.deepcopy(self._modes)
+        modes[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON)
+        # Ctrl-Z comes as a key: as a signal it could hand the terminal over before we restore it.
+        for name, value in ((termios.VMIN, 1), (termios.VTIME, 0), (termios.VSUSP, 0)):
+            modes[tty.CC][name] = value
+        termios.tcsetattr(self.keyboard, termios.TCSADRAIN, modes)
+        if not self._is_taken:
+            self._console.control(Control.alt_screen(True), Control.show_cursor(False))
+        self._is_taken = True
+
+    def suspend(self) -> None:
+        """Stop our job as Ctrl-Z does, with the terminal given back meanwhile."""
+        self.give_back()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.killpg(0, signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        self.take()
 
     def give_back(self) -> None:
         """Undo `take`, unless the terminal is gone."""
+        self._is_taken = False
         with contextlib.suppress(OSError, termios.error):
             termios.tcsetattr(self.keyboard, termios.TCSADRAIN, self._modes)
             self._console.control(Control.show_cursor(True), Control.alt_screen(False))

@@ -89,13 +89,15 @@ def _step(terminal: Terminal, controls: Controls, feed: _Feed, processes: Proces
         if not number and (interval := feed.take()):
             controls.show(controls.frame.then(interval, processes))
         elif number == signal.SIGTSTP:
-            terminal.give_back()
-            signal.raise_signal(signal.SIGSTOP)
+            terminal.suspend()
         elif number == signal.SIGCONT:
             terminal.take()
         elif number != signal.SIGWINCH:
             return False
     if terminal.keyboard in readable:
-        for key in terminal.keys() or ():
-            controls.press(key, width)
+        for key in terminal.keys() or ["q"]:
+            if key == "suspend":
+                terminal.suspend()
+            else:
+                controls.press(key, width)
     return not controls.has_quit

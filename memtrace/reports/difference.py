@@ -52,7 +52,7 @@ def _pairs(before: Result, after: Result) -> list[tuple[EventRows, EventRows]]:
 
 
 def _moves(old: EventRows, new: EventRows, keys: tuple[str, ...]) -> Moves:
-    weighted = all(own.is_weighted for own in (old, new) if len(own.rows))
+    weighted = old.goes_by_weight and new.goes_by_weight
     parts = []
     # Grouping adds up the four measures, so each side's figures go in two of them.
     for own, names in ((old, ("samples", "period")), (new, ("weighted_samples", "weight"))):

@@ -41,6 +41,8 @@ def source_line(info: Info) -> str:
 def event_line(info: Info, own: EventRows) -> str:
     """An event's totals, and what its Overhead is a share of."""
     line = f"Samples: {own.rows.total():,} of event '{own.event.name}'."
+    if own.goes_by_weight and not own.is_weighted:
+        return f"{line} Overhead is by samples, as none has a weight."
     if not own.is_weighted:
         return f"{line} Overhead is by event count ({own.rows.total('period'):,} in all)."
     unit = own.event.weight_unit

@@ -24,16 +24,21 @@ class EventRows:
         """Whether any of its samples has a weight."""
         return bool(self.event.weight_unit and self.rows["weighted_samples"].any())
 
+    @property
+    def goes_by_weight(self) -> bool:
+        """As in perf mem, even for stores whose weights are all 0, and so count as 1 each."""
+        return bool(self.event.weight_unit)
+
     def shares(self, chosen: Samples) -> NDArray[np.float64]:
         """The Overhead of some of the rows."""
-        whole = overhead(self.rows, self.is_weighted).sum(dtype=np.float64)
-        return overhead(chosen, self.is_weighted) / (whole or 1.0)
+        whole = overhead(self.rows, self.goes_by_weight).sum(dtype=np.float64)
+        return overhead(chosen, self.goes_by_weight) / (whole or 1.0)
 
     def top(self, keys: tuple[str, ...], count: int = 0) -> Samples:
         """The largest rows, in order; all of them for a count of 0."""
         if keys == ("local_weight",) and not 0 < count < len(self.rows):
             return self.rows.take(np.argsort(self.rows["local_weight"]))  # a distribution
-        return ranked(self.rows, keys, self.is_weighted, count)
+        return ranked(self.rows, keys, self.goes_by_weight, count)
 
 
 def by_event(info: Info, rows: Samples) -> Iterator[EventRows]:

@@ -51,7 +51,7 @@ def by_samples(row):
     return row["samples"]
 
 
-def test_events_without_a_weight_share_out_their_period(use):
+def test_events_without_a_weight_still_have_shares(use):
     use("pretend_pebs")
     said = memtrace("-c", 1, "--sort", "comm", "--", workload("guest"), input=TOUCH).stdout
     assert "100.00%" in said

@@ -148,12 +148,13 @@ def test_dump_prints_each_field_as_perf_does(tmp_path):
     ours, theirs = (
         sorted(
             re.findall(
-                r"addr: 0x1000.*|^ \.+ ?(?:weight|data_src|phys_addr|data page).*", text, re.M
+                r"(?<= )addr: 0x1000.*|^ ?\.+ (?:weight|data_src|phys_addr|data page).*", text, re.M
             )
         )
         for text in (memtrace("dump", "-i", file).stdout, perf("report", "-D", "-i", file))
     )
-    assert ours == theirs and len(ours) == 5 * 1022
+    assert ours == theirs
+    assert len(ours) == 5 * 1022
 
 
 def test_pandas_takes_a_live_run_and_a_file(tmp_path):

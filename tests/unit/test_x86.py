@@ -60,7 +60,6 @@ def blamed(tmp_path):
         ("mov ecx, [rip + 0x1000]", LOAD, RIP + 0x1000),
         ("mov rcx, fs:[0x28]", LOAD, FS + 0x28),
         ("mov rcx, gs:[rbx]", LOAD, GS + RBX),
-        ("mov ecx, [eax + ebx]", LOAD, RAX + RBX),
         ("vmovdqu ymm0, [rsi + 32]", LOAD, RSI + 32),
         ("vaddps zmm0, zmm1, [rsi + 128]", LOAD, RSI + 128),
         ("movntdq [rdi], xmm0", STORE, RDI),
@@ -125,6 +124,7 @@ def test_an_overwritten_address_is_worked_out_again_or_is_unknown(blamed):
     again = "lea rax, [rdi + rbx*2]; mov rax, [rax + 16]; ip: imul rdx, rdx"
     assert blamed(again) == (LOAD, RDI + 2 * RBX + 16, INFERRED)
     assert blamed("rdtsc; mov rax, [rax]; ip: ret") == (LOAD, NA, UNKNOWN)
+    assert blamed("mov ecx, [eax + ebx]; ip: ret") == (LOAD, NA, UNKNOWN)  # the x32 ABI
 
 
 @given(code=st.binary(min_size=WINDOW, max_size=WINDOW), place=st.integers(0, recipe.BLOCK - 1))
