@@ -7,6 +7,7 @@ import numpy as np
 from rich.text import Text
 
 from memtrace.live.frames import Frame
+from memtrace.live.intervals import block_size
 from memtrace.live.views import Heading, Row, Scope, Table
 from memtrace.model.samples import NA
 from memtrace.model.text import printable
@@ -96,6 +97,7 @@ def strips(scope: Scope, topology: Topology, width: int) -> Iterator[Text]:
             f"node {node}: {own.total('period') / scope.whole:.1%}, {int(starts[0]):#x} to "
             f"{int(ends[-1]):#x}, {format_size(int(before[-1]) // width)} a cell"
         )
+    labels[-1:] = [f"{last}; rows are {format_size(block_size(topology))}" for last in labels[-1:]]
     for text, cells in zip(labels, levels(np.array(heat, float)).tolist(), strict=True):
         yield Text(text)
         yield Text.assemble(*((SHADES[level], _COLOURS[level]) for level in cells))

@@ -21,17 +21,17 @@ VIEWS: dict[str, Callable[[Scope], Table]] = {
 _INNER = {"mappings": views.mappings, "pages": views.pages}
 _HINTS = "Enter open  Esc back  1-4 view  s sort  / filter  p pause  h help  q quit"
 _HELP = f"""\
-Up Down PgUp PgDn Home End (j k)  move       1 2 3 4, Tab  processes, page sizes,
-Enter  process > mappings > pages and code                 functions, physical
-Esc    back                                  s or >, <     sort by next, previous
-/      filter by name; empty clears          p or Space    pause (counting goes on)
-d      set the interval; + - double, halve   r             reset counts
-e      next event, if there are several      h or ?, q     help, quit
+Up Down PgUp PgDn Home End j k  move   1 2 3 4 Tab  processes, page sizes,
+Enter  mappings, then pages and code                functions, physical memory
+Esc    back                            s > <        sort by next, previous
+/      filter by name; Esc clears      p Space      pause; counting goes on
+d + -  interval: set, double, halve    r            reset the counts
+e      next event, if there are more   h ? q        help, quit
 
 RATE/s is samples a second in the last interval. The rest covers the last {WINDOW}:
-HISTORY  the rate in each            HUGE     share on pages over the base size
-PAGES    distinct pages sampled      REMOTE   share on another node than the CPU's
-LATENCY  mean, in cycles or time     SWAPIN, IO  time its threads waited, summed
+HISTORY  the rate in each          HUGE       share on huge pages
+PAGES    distinct pages sampled    REMOTE     share on another CPU's node
+LATENCY  mean, in cycles or time   SWAPIN IO  time its threads waited, summed
 A wider window shows more columns. A dash is unknown; rates take two readings."""
 
 
@@ -59,6 +59,7 @@ class Screen:
         self.event = info.events[0]
         self.shows_help = False
         self.page = 1  # rows in view
+        self._foot = _HINTS
 
     def _scope(self, event: Event) -> Scope:
         place = self.places[-1]
@@ -116,6 +117,8 @@ class Screen:
         place.first = max(min(place.first, at, len(table.rows) - room), at - room + 1, 0)
         rows = table.rows[place.first : place.first + room]
         lines = draw.table_lines(table, rows, width, sort, table.rows[at] if rows else None)
+        if table.unlisted and place.first + room >= len(table.rows):
+            self._foot = f"{table.unlisted:,} rarer rows are not listed; / finds them"
         if not rows and self.frame.window:
             lines.append(Text(" nothing matches" if place.filter else " no samples", "dim"))
         return [*above, *lines, *below]
@@ -125,11 +128,12 @@ class Screen:
         head = draw.header(self.frame, self.info.source, self._target, is_batch=False)
         head[0].truncate(max(width - len(state) - 1, 1), overflow="ellipsis", pad=True)
         head[0].append(f" {state}", "bold yellow" if state.isupper() else "")
+        self._foot = _HINTS
         if self.shows_help:
             lines, prompt = [*head, Text(), *self._help(width)], "any key returns"
         else:
             lines = [*head, self._tabs(), *self._body(width, height - len(head) - 2)]
-        foot = Text(_HINTS, "dim") if prompt is None else Text(printable(prompt), "bold")
+        foot = Text(self._foot, "dim") if prompt is None else Text(printable(prompt), "bold")
         return [*(lines + [Text()] * height)[: height - 1], foot]
 
     def plain(self, top: int = 0) -> list[str]:

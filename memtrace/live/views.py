@@ -43,7 +43,6 @@ class Heading:
 class Table:
     """The busiest rows first."""
 
-    title: str
     headings: tuple[Heading, ...]
     rows: list[Row]
     unlisted: int = 0
@@ -194,7 +193,7 @@ def processes(scope: Scope) -> Table:
         Heading("swap_delay", "SWAPIN", "{:.0%}".format, 6),
         Heading("io_delay", "IO", "{:.0%}".format, 6),
     )
-    return Table("Processes", headings, sorted(listed, key=lambda row: -row["rate"]), unlisted)
+    return Table(headings, sorted(listed, key=lambda row: -row["rate"]), unlisted)
 
 
 def mappings(scope: Scope) -> Table:
@@ -216,7 +215,7 @@ def mappings(scope: Scope) -> Table:
         *(Heading("start", "START", hex), Heading("size", "SIZE", format_size), _HUGE),
         *(scope.pages_heading, _REMOTE, *scope.latency),
     )
-    return Table("Mappings", headings, listed, unlisted)
+    return Table(headings, listed, unlisted)
 
 
 def pages(scope: Scope) -> Table:
@@ -234,7 +233,7 @@ def pages(scope: Scope) -> Table:
         *(Heading("phys_page", "PHYSICAL", hex, 1), Heading("node", "NODE", rank=1)),
         *(*scope.latency, _FUNCTION),
     )
-    return Table("Hot pages", headings, listed, unlisted)
+    return Table(headings, listed, unlisted)
 
 
 def functions(scope: Scope) -> Table:
@@ -245,7 +244,7 @@ def functions(scope: Scope) -> Table:
     for row in listed:
         row |= {name: text_of(name, int(rows[name][row["first"]])) for name in ("sym", "dso")}
     headings = (_SHARE, _SAMPLES, _HUGE, _REMOTE, *scope.latency, _FUNCTION)
-    return Table("Functions", (*headings, Heading("dso", "OBJECT", is_text=True)), listed, unlisted)
+    return Table((*headings, Heading("dso", "OBJECT", is_text=True)), listed, unlisted)
 
 
 def page_sizes(scope: Scope) -> Table:
@@ -257,7 +256,7 @@ def page_sizes(scope: Scope) -> Table:
         row |= {"page_size": size, "pages": count, "span": size and count and size * count}
     span = Heading("span", "SPAN", format_size, 1)
     headings = (_SHARE, _SAMPLES, _SIZE, scope.pages_heading, span, _REMOTE, *scope.latency)
-    return Table("Page sizes", headings, listed)
+    return Table(headings, listed)
 
 
 def blocks(scope: Scope) -> Table:
@@ -274,4 +273,4 @@ def blocks(scope: Scope) -> Table:
         *(_SHARE, _SAMPLES, Heading("block", "PHYSICAL", hex), Heading("node", "NODE")),
         *(*scope.latency, Heading("pid", "PID"), Heading("command", "COMMAND", is_text=True)),
     )
-    return Table("Hot blocks", headings, listed, unlisted)
+    return Table(headings, listed, unlisted)

@@ -148,7 +148,7 @@ def test_dump_prints_each_field_as_perf_does(tmp_path):
     ours, theirs = (
         sorted(
             re.findall(
-                r"(?<= )addr: 0x1000.*|^ ?\.+ (?:weight|data_src|phys_addr|data page).*", text, re.M
+                r"(?<= )addr: 0x100.*|^ ?\.+ (?:weight|data_src|phys_addr|data page).*", text, re.M
             )
         )
         for text in (memtrace("dump", "-i", file).stdout, perf("report", "-D", "-i", file))
