@@ -23,8 +23,11 @@ static u64 send_stack(struct hit *hit, bool kernel)
 		return NA;
 	if (kernel)
 		size = bpf_get_stack(hit->ctx, stack->frames, MAX_FRAMES * 8, 0);
-	if (size < 0 || size > MAX_FRAMES * 8)
+	if (size < 0)
 		return NA;
+	/* Through memory and a mask: older verifiers lose the bounds of a copied register. */
+	ONCE(stack->depth) = size;
+	size = ONCE(stack->depth) & 1023 & ~7;
 	more = bpf_get_stack(hit->ctx, (char *)stack->frames + size, MAX_FRAMES * 8, BPF_F_USER_STACK);
 	if (more > 0) /* a kernel thread has no user frames */
 		size += more;

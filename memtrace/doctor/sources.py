@@ -21,8 +21,8 @@ KEY_GROUPS = {
     "code_page_size": "code_page_size",
     "phys_addr": "phys_addr phys_page node remote",
     "local_weight": "weight",
-    "op": "op",
-    "mem": "mem tlb snoop locked blocked",
+    "op": "op locked",
+    "mem": "mem tlb snoop blocked",
     "ins_lat": "ins_lat",
 }
 _SAMPLES = {

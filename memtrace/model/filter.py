@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from memtrace.model.errors import UsageError, unknown_name
-from memtrace.model.fields import FIELDS, KEYS
+from memtrace.model.fields import FIELDS, KEYS, Kind
 from memtrace.model.samples import NA, Mask, Samples
 from memtrace.model.text import label, printable
 from memtrace.model.units import parse_size
@@ -25,11 +25,11 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     "&": lambda column, bits: column & bits != 0,
 }
+_NUMBERS = (Kind.NUMBER, Kind.ADDRESS, Kind.SIZE, Kind.FLAG)
 _NUMERIC = (
-    *("pid", "tid", "cpu", "uid", "gid", "id", "time", "period", "txn", "ip", "addr", "cacheline"),
-    *("page", "page_size", "code_page_size", "phys_addr", "phys_page", "node", "cpu_node"),
-    *("remote", "local_weight", "ins_lat", "retire_lat", "data_src", "mem_op", "mem_lvl"),
-    *("mem_snoop", "mem_remote", "mem_lock", "mem_dtlb", "mem_blk", "mem_hops"),
+    *(entry.name for entry in FIELDS.values() if entry.title and entry.kind in _NUMBERS),
+    *("uid", "gid", "id", "time", "period", "txn", "retire_lat", "data_src"),
+    *(name for name in FIELDS if name.startswith("mem_")),
 )
 TERMS = {term: name for name in _NUMERIC for term in (name, *FIELDS[name].aliases)} | {
     "cgroup": "cgroup",

@@ -4,15 +4,23 @@ from dataclasses import dataclass, field
 
 from memtrace.model.attr import Attr, Flag
 from memtrace.model.errors import MemtraceError
+from memtrace.model.fields import FIELDS, sampled_inputs
 from memtrace.model.stream import Event
 
 # The sampled fields that the BPF program reads from the task and the CPU, whatever the source.
-TASK_FIELDS = frozenset(
-    {"pid", "tid", "cpu", "cgroup_id", "event", "image", "uid", "gid", "id", "time", "period"}
-    | {"ip", "cpumode", "frames", "heap_start"}
-)
 # Those that the kernel, or else our own walk, reads from the page tables.
 PAGE_FIELDS = frozenset({"phys_addr", "page_size", "code_page_size"})
+_OF_THE_ACCESS = {
+    "addr",
+    "data_src",
+    "local_weight",
+    "ins_lat",
+    "retire_lat",
+    "txn",
+    "attribution_code",
+}
+# All others describe the task or the moment, and every source gives them.
+TASK_FIELDS = sampled_inputs(FIELDS) - PAGE_FIELDS - _OF_THE_ACCESS
 
 
 class Unavailable(MemtraceError):

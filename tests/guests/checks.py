@@ -18,6 +18,8 @@ import pytest
 from memtrace.capture.limits import Limits
 from memtrace.doctor.finding import Verdict
 from memtrace.doctor.selftest import self_test
+from memtrace.live.processes import Processes
+from memtrace.model.fields import KEYS
 from memtrace.model.filter import parse_filter
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA, Samples
@@ -122,6 +124,7 @@ def test_faults_are_exact_and_agree_with_pagemap(program):
 
 
 def test_timer_addresses_agree_with_the_program_and_pagemap(program):
+    program.do("bind", 0)  # or NUMA balancing would move the pages before we look them up
     program.fill()
     query = Query(("addr", "page_size", "phys_addr"), program.inside, weight=True)
     with sampled(Target(pids=(program.pid,)), Sampling("timer", freq=199), query) as rows:
@@ -194,7 +197,14 @@ def test_a_cpu_that_is_offline_goes_offline_or_comes_back(program):
         assert totals(after, "cpu") == {0: 17}
 
 
-def test_major_faults_through_swap(program):
+@pytest.fixture
+def delays():
+    Path("/proc/sys/kernel/task_delayacct").write_text("1")  # before the process starts
+    with contextlib.closing(Processes()) as processes:
+        yield processes
+
+
+def test_major_faults_through_swap(delays, program):
     Path("/proc/sys/vm/page-cluster").write_text("0")  # no read-ahead, which makes faults minor
     subprocess.run(["mkswap", "--quiet", "/dev/ram0"], check=True)
     subprocess.run(["swapon", "/dev/ram0"], check=True)
@@ -203,10 +213,13 @@ def test_major_faults_through_swap(program):
         program.do("swap")
         query = Query(("addr", "phys_addr", "page_size"), program.inside, weight=True)
         with sampled(Target(pids=(program.pid,)), Sampling("faults"), query) as rows:
+            delays.read([program.pid])
             major = program.do("touch", 0, 401)
+            vitals = delays.read([program.pid])[program.pid]
     finally:
         subprocess.run(["swapoff", "/dev/ram0"], check=True)
     assert major > 200
+    assert 0 < vitals.swap_delay < 1 and vitals.major_faults / vitals.faults > 0.45
     assert totals(rows, "addr") == {program.region + 8 + page * SMALL: 1 for page in range(401)}
     assert rows.total("weighted_samples") == 401
     assert rows["phys_addr"].tolist() == program.pagemap(rows["addr"])
@@ -234,6 +247,18 @@ def test_the_hardware_sources_program_with_stacks(program, tmp_path, monkeypatch
     assert rows.total() == 31
     assert rows["phys_addr"].tolist() == program.pagemap(rows["addr"])
     assert {CALLS[code][0] for code in rows["stack"].tolist()} <= {"touch", "main"}
+
+
+@pytest.mark.parametrize("source", ["faults", "timer"])
+def test_the_verifier_takes_every_key_at_once(program, source):
+    """And the largest of everything else: a filter, stacks, weights, and threads that are born."""
+    program.fill()
+    fields = tuple({entry.name: 0 for entry in KEYS.values()})
+    with Run(Target(pids=(program.pid,)), Sampling(source), Limits(1 << 12, 2 << 20)) as run:
+        run.start(Query(fields, parse_filter("node >= 0, weight > 0"), weight=True))
+        program.do("child", 0, 101) if source == "faults" else program.do("scan", 500)
+        run.stop()
+        assert sum(batch.samples.total() for batch in run) > 50
 
 
 def test_the_self_test_of_watchpoints():

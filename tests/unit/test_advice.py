@@ -112,6 +112,12 @@ def test_remote_data_but_not_what_both_nodes_use_or_hold():
     assert "migratepages 5 1 0" in finding.remedy
 
 
+def test_a_remote_range_of_both_page_sizes_is_one_finding():
+    small, huge = ({"page_size": size, "phys_addr": NODE_1} for size in (4096, 2 * MIB))
+    found = findings(spread(0, 32 * MIB, 400, **small), spread(32 * MIB, 32 * MIB, 400, **huge))
+    assert [finding.share for finding in found if finding.kind == "remote_node"] == [1]
+
+
 @pytest.mark.parametrize(("later", "cpu", "count"), [(0, 1, 1), (1000, 1, 0), (0, 0, 0)])
 def test_writers_contend_only_at_the_same_time_and_on_different_cpus(later, cpu, count):
     first = spread(0, 1, 200, data_src=STORE, time=np.arange(200))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memtrace.model.samples import NA, Column, Index, Samples
+from memtrace.reports.tally import group
 
 BLOCK = 2 << 20
 _ENOUGH = 16  # sampled pages in a typical block, at which one with a quarter of that is no chance
@@ -32,6 +33,14 @@ def end_of(rows: Samples) -> int:
     return int((rows["page"] + sizes).max())
 
 
+def _small_pages(rows: Samples) -> Column:
+    """Each sampled page in order; a huge one as often as it can have had small pages sampled."""
+    pages = group(rows, ["page", "page_size"])
+    order, sizes = np.argsort(pages["page"]), pages["page_size"]
+    times = np.minimum(pages["samples"], np.where(sizes == NA, 1, sizes // mmap.PAGESIZE))
+    return np.repeat(pages["page"][order], np.clip(times[order], 1, 512).astype(np.intp))
+
+
 def _densest(pages: Column) -> list[tuple[int, int]]:
     """The first and last page of each stretch that is about as dense as most pages' own."""
     size = BLOCK
@@ -42,8 +51,8 @@ def _densest(pages: Column) -> list[tuple[int, int]]:
             break
         size *= 2
     pages = pages[np.repeat(counts >= typical / 4, counts)]
-    blocks = pages // np.uint64(size)
-    return [(int(pages[run[0]]), int(pages[run[-1]])) for run in runs(blocks, 2)]
+    blocks, gap = pages // np.uint64(size), 2  # one thin block does not end a range
+    return [(int(pages[run[0]]), int(pages[run[-1]])) for run in runs(blocks, gap)]
 
 
 def dense_parts(rows: Samples, least: int) -> Iterator[Samples]:
@@ -53,7 +62,7 @@ def dense_parts(rows: Samples, least: int) -> Iterator[Samples]:
         if rows.total() < least:
             return
         left = np.ones(len(rows), bool)
-        for first, last in _densest(np.unique(rows["page"])):
+        for first, last in _densest(_small_pages(rows)):
             part = slice(*np.searchsorted(rows["page"], np.array([first, last + 1], np.uint64)))
             left[part] = False
             if rows["samples"][part].sum() >= least:
