@@ -7,7 +7,6 @@ from memtrace.model.errors import MemtraceError
 from memtrace.model.fields import FIELDS, sampled_inputs
 from memtrace.model.stream import Event
 
-# The sampled fields that the BPF program reads from the task and the CPU, whatever the source.
 # Those that the kernel, or else our own walk, reads from the page tables.
 PAGE_FIELDS = frozenset({"phys_addr", "page_size", "code_page_size"})
 _OF_THE_ACCESS = {
