@@ -6,7 +6,7 @@
 
 struct stack {
 	u64 hash, depth;
-	u64 frames[2 * MAX_FRAMES];
+	u64 frames[2 * MAX_FRAMES + 1]; /* the spare one lets a mask bound the depth */
 };
 
 BPF_PERCPU_ARRAY(stack_scratch, struct stack, 1);
@@ -34,9 +34,9 @@ static u64 send_stack(struct hit *hit, bool kernel)
 	stack->depth = size / 8ULL;
 
 	/* Read back, so that the verifier forgets which path led here. */
-	u64 depth = ONCE(stack->depth), hash = depth;
+	u64 hash = ONCE(stack->depth);
 
-	if (!depth || depth > 2 * MAX_FRAMES)
+	if (!hash)
 		return NA;
 #pragma nounroll
 	for (u32 i = 0; i < 2 * MAX_FRAMES && i < ONCE(stack->depth); i++)
@@ -48,7 +48,8 @@ static u64 send_stack(struct hit *hit, bool kernel)
 
 	if (!sent)
 		return NA;
-	if (*sent != hash && stacks.perf_submit(hit->ctx, stack, 16 + 8 * depth))
+	size = 16 + 8 * (ONCE(stack->depth) & 255);
+	if (*sent != hash && stacks.perf_submit(hit->ctx, stack, size))
 		return NA;
 	*sent = hash;
 	return hash;
