@@ -70,6 +70,15 @@ class Usage:
     resident: int  # bytes
 
 
+def exists(pid: int) -> bool:
+    """Unlike /proc, this knows of a process that hidepid hides."""
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True
+
+
 def usage(pid: int) -> Usage | None:
     """None if the process is gone, hidden, or only waits to be reaped."""
     try:

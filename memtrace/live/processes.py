@@ -61,7 +61,8 @@ class Processes:
             if usage := tasks.usage(pid):
                 vitals[pid] = self._living(pid, usage, before.get(pid), pid in changes.renewed)
             else:  # which may only be hidden from us (hidepid)
-                vitals[pid] = Vitals(has_exited=pid > 0 and (pid in ending or not changes.is_whole))
+                is_gone = pid in ending or not changes.is_whole or not tasks.exists(pid)
+                vitals[pid] = Vitals(has_exited=pid > 0 and is_gone)
         return vitals
 
     def _living(self, pid: int, usage: tasks.Usage, last: _Reading | None, is_new: bool) -> Vitals:

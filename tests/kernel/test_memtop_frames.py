@@ -92,6 +92,15 @@ def test_the_connector_tells_of_an_exec_and_an_exit():
             assert processes.read([shell.pid])[shell.pid].has_exited  # though not yet reaped
 
 
+def test_an_exit_is_known_however_far_behind_its_samples_come():
+    with contextlib.closing(Processes()) as processes:
+        with running("true") as child:
+            child.wait()
+        for _ in range(3):
+            processes.read([])
+        assert processes.read([child.pid])[child.pid].has_exited
+
+
 def test_a_closed_pipe_ends_it_quietly():
     with busy("heavy") as heavy, sampling("top", "-d", 0.1, "-e", "timer", "-p", heavy.pid) as top:
         top.stdout.close()

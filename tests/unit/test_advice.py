@@ -53,6 +53,12 @@ def test_two_hot_ranges_of_one_mapping_are_two_findings():
     assert [round(finding.share, 1) for finding in found] == [0.6, 0.4]
 
 
+def test_the_hot_patches_of_a_heap_are_one_finding():
+    patches = (spread(start * MIB, 32 * MIB, 2000, start) for start in (0, 48, 96))
+    (finding,) = findings(*patches)
+    assert (finding.samples, round((finding.end - finding.start) / MIB)) == (6000, 128)
+
+
 def test_what_a_tlb_covers_or_is_huge_already_is_left_alone():
     assert findings(spread(0, 2 * MIB, 5000)) == []
     assert findings(spread(0, 512 * MIB, 5000, page_size=2 * MIB)) == []

@@ -63,23 +63,42 @@ def _from_smaps(finding: Finding, residence: Residence) -> Obstacle | None:
     return obstacle_in(largest, name, residence.settings, finding.pid in residence.opted_out)
 
 
+def _is_hot_and_wide(own: EventRows, rows: Samples) -> bool:
+    pages, extent = _scattered(rows), ranges.end_of(rows) - int(rows["page"].min())
+    spread = min(_spread(pages), extent // mmap.PAGESIZE)
+    return spread >= MIN_SPREAD and is_significant(own, pages) and _is_revisited(rows)
+
+
+def _finding(info: Info, own: EventRows, rows: Samples, residence: Residence | None) -> Finding:
+    finding = found("huge_pages", info, own, rows, int(rows["page"].min()), ranges.end_of(rows))
+    distinct = len(np.unique(rows["page"]))
+    finding.details = {"pages": distinct, "resident_bytes": None, "huge_bytes": None}
+    finding.evidence.append(
+        f"{rows.total():,} samples fell on {distinct:,} different "
+        f"{format_size(mmap.PAGESIZE)} pages, and kept coming back to the range."
+    )
+    obstacle = residence and _from_smaps(finding, residence)
+    obstacle = obstacle or obstacle_of_name(finding.mapping)
+    finding.details["obstacle"], finding.remedy = obstacle.name, obstacle.remedy
+    finding.evidence += [f"In the way: {obstacle.text}."] * bool(obstacle.text)
+    return finding
+
+
+def _are_one(low: Finding, high: Finding) -> bool:
+    """A heap is hot in patches, and one remedy serves them all."""
+    is_near = 0 <= high.start - low.end <= min(each.end - each.start for each in (low, high))
+    return is_near and low.remedy == high.remedy
+
+
 def find(info: Info, own: EventRows, residence: Residence | None) -> Iterator[Finding]:
     """`residence` is None for a recording."""
     for mapping in by_mapping(own, own.rows.take(own.rows["page_size"] == mmap.PAGESIZE)):
-        for rows in ranges.dense_parts(mapping, MIN_SAMPLES):
-            start, end, pages = int(rows["page"][0]), ranges.end_of(rows), _scattered(rows)
-            spread = min(_spread(pages), (end - start) // mmap.PAGESIZE)
-            if spread < MIN_SPREAD or not is_significant(own, pages) or not _is_revisited(rows):
-                continue
-            finding = found("huge_pages", info, own, rows, start, end)
-            distinct = len(np.unique(rows["page"]))
-            finding.details = {"pages": distinct, "resident_bytes": None, "huge_bytes": None}
-            finding.evidence.append(
-                f"{rows.total():,} samples fell on {distinct:,} different "
-                f"{format_size(mmap.PAGESIZE)} pages, and kept coming back to the range."
-            )
-            obstacle = residence and _from_smaps(finding, residence)
-            obstacle = obstacle or obstacle_of_name(finding.mapping)
-            finding.details["obstacle"], finding.remedy = obstacle.name, obstacle.remedy
-            finding.evidence += [f"In the way: {obstacle.text}."] * bool(obstacle.text)
-            yield finding
+        parts = [p for p in ranges.dense_parts(mapping, MIN_SAMPLES) if _is_hot_and_wide(own, p)]
+        joined: list[Finding] = []
+        for rows in sorted(parts, key=lambda part: part["page"].min()):
+            finding = _finding(info, own, rows, residence)
+            while joined and _are_one(joined[-1], finding):
+                both = ranges.inside(mapping, joined.pop().start, finding.end)
+                finding = _finding(info, own, both, residence)
+            joined.append(finding)
+        yield from joined
