@@ -1,6 +1,7 @@
 """Samples: a batch of numpy columns, with a count and a weight per row."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,8 +38,9 @@ def groups(column: Column | Index) -> Iterator[tuple[int, Index | slice]]:
     elif len(column):
         order = np.argsort(column, kind="stable")
         ordered = column[order]
-        for rows in np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1):
-            yield int(column[rows[0]]), rows
+        cuts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+        for begin, end in pairwise([0, *cuts.tolist(), len(order)]):
+            yield int(ordered[begin]), order[begin:end]
 
 
 def within(rows: Index | slice, chosen: Index | slice) -> Index | slice:

@@ -49,8 +49,8 @@ class View:
     def __init__(self, mappings: list[Mapping]) -> None:
         self.mappings = mappings
         ranges = [(m.record.start, m.end, m.record.time, m.identity) for m in mappings]
-        self.timeline = Timeline(ranges)
         padded = np.array([*ranges, (NA,) * 4, (NA,) * 4], np.uint64)
+        self.timeline = Timeline(padded[:-2])
         self.starts, self.ends, self.times, self.identities = padded.T
 
     @cached_property

@@ -33,13 +33,14 @@ class SymbolTable:
     def find(self, addresses: Column) -> tuple[Column, Column]:
         """The label of the symbol at each address, and the offset in it; NA where there is none."""
         labels, offsets = np.full((2, len(addresses)), NA, np.uint64)
-        at = np.searchsorted(self._starts, addresses, side="right") - 1
+        at = self._starts.searchsorted(addresses, side="right") - 1
         inside = addresses < self._ends[at]
         at = at[inside]
-        new = np.unique(at[self._labels[at] == _UNNAMED]).tolist()
-        aliases = (self._order[self._bounds[each] : self._bounds[each + 1]] for each in new)
-        names = demangle([self._choose(positions.tolist()) for positions in aliases])
-        self._labels[new] = [label(name) for name in names]
+        if len(unnamed := at[self._labels[at] == _UNNAMED]):
+            new = np.unique(unnamed).tolist()
+            aliases = (self._order[self._bounds[each] : self._bounds[each + 1]] for each in new)
+            names = demangle([self._choose(positions.tolist()) for positions in aliases])
+            self._labels[new] = [label(name) for name in names]
         labels[inside], offsets[inside] = self._labels[at], addresses[inside] - self._starts[at]
         return labels, offsets
 

@@ -1,27 +1,27 @@
 """Which of many overlapping address ranges was on top, at an address and a time."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from memtrace.model.samples import Column, Index, Mask
 
 NONE, SEVERAL = -1, -2  # in place of a range's position
+FEW_PAIRS = 4096  # of an address and a range
 
 
-class Timeline:
-    """Ranges in time order, each hiding those before it.
+class _Tree:
+    """A segment tree over the ranges. An epoch is a count of them, and stands for a time.
 
     Their ends cut the address space into segments, and each range is filed under the few nodes
-    of a binary tree that cover its segments. So a heap that grew a million times, or an address
-    mapped a million times, costs a logarithm for each look-up.
+    that cover its segments. So a heap that grew a million times, or an address mapped a million
+    times, costs a logarithm for each look-up.
     """
 
-    def __init__(self, ranges: Sequence[tuple[int, int, int, int]]) -> None:
-        """Each range is (start, end, time, identity). Those of one identity are as good as one."""
-        starts, ends, self._times, identities = np.array(ranges, np.uint64).reshape(-1, 4).T.copy()
+    def __init__(self, starts: Column, ends: Column, identities: Column) -> None:
         self._edges = np.unique(np.concatenate([starts, ends]))
-        self._identities = np.append(identities, np.uint64(0))  # so that NONE is a position too
+        self._identities = identities
         self._stride = len(starts) + 1
         self._height = len(self._edges).bit_length()
         low, high = (self._segment(bound) + (1 << self._height) for bound in (starts, ends))
@@ -36,13 +36,6 @@ class Timeline:
 
     def _segment(self, addresses: Column) -> Index:
         return np.searchsorted(self._edges, addresses, side="right")
-
-    def epoch(self, times: Column) -> Index:
-        """How many ranges there were at each time."""
-        earliest, latest = np.searchsorted(self._times, [times.min(), times.max()], side="right")
-        if earliest == latest:
-            return np.broadcast_to(earliest, times.shape)
-        return np.searchsorted(self._times, times, side="right")
 
     def _nodes(self, segment: Index) -> Index:
         """For each segment, a column with the first entry that each node above it could have."""
@@ -80,18 +73,59 @@ class Timeline:
         changed: Mask = between | ((initial != NONE) & (self._identities[initial] != identity))
         return changed
 
-    def find(self, addresses: Column, first: Column, last: Column) -> Index:
-        """The position of the range that held each address from time `first` to `last`."""
-        segment, final = self._segment(addresses), self.epoch(last)
+    def find(self, addresses: Column, initial: Index, final: Index) -> Index:
+        segment = self._segment(addresses)
         found = self._top(segment, final)
-        initial = final if first is last else self.epoch(first)
         if len(rows := np.flatnonzero(initial != final)):
             changed = self._changed(segment[rows], initial[rows], final[rows], found[rows])
             found[rows[changed]] = SEVERAL
         return found
 
+    def on_top(self, epoch: int) -> list[int]:
+        found = np.unique(self._search(np.arange(len(self._edges)), epoch))
+        positions: list[int] = found[found != NONE].tolist()
+        return positions
+
+
+class Timeline:
+    """Ranges in time order, each hiding those before it."""
+
+    def __init__(self, ranges: Sequence[tuple[int, int, int, int]] | Column) -> None:
+        """Each range is (start, end, time, identity). Those of one identity are as good as one."""
+        columns = np.array(ranges, np.uint64).reshape(-1, 4).T.copy()
+        self._starts, self._ends, self._times, identities = columns
+        self._identities = np.append(identities, np.uint64(0))  # so that NONE is a position too
+
+    @cached_property
+    def _tree(self) -> _Tree:
+        return _Tree(self._starts, self._ends, self._identities)
+
+    def epoch(self, times: Column) -> Index:
+        """How many ranges there were at each time."""
+        earliest, latest = np.searchsorted(self._times, [times.min(), times.max()], side="right")
+        if earliest == latest:
+            return np.broadcast_to(earliest, times.shape)
+        return np.searchsorted(self._times, times, side="right")
+
+    def _compare_all(self, addresses: Column, first: Column, last: Column) -> Index:
+        """For a short-lived process, whose tree would cost more to build than it saves."""
+        at, ranks = addresses[:, None], np.arange(1, len(self._times) + 1)
+        held = ranks * ((at >= self._starts) & (at < self._ends) & (self._times <= last[:, None]))
+        found: Index = held.max(axis=1, initial=0) - 1
+        if first is not last:
+            initial = (held * (self._times <= first[:, None])).max(axis=1, initial=1, keepdims=True)
+            differs = self._identities[:-1] != self._identities[found, None]
+            found[((held >= initial) & differs).any(axis=1)] = SEVERAL
+        return found
+
+    def find(self, addresses: Column, first: Column, last: Column) -> Index:
+        """The position of the range that held each address from time `first` to `last`."""
+        if len(addresses) * len(self._times) <= FEW_PAIRS:
+            return self._compare_all(addresses, first, last)
+        final = self.epoch(last)
+        return self._tree.find(addresses, final if first is last else self.epoch(first), final)
+
     def still_needed(self, time: int) -> list[int]:
         """The positions of the ranges that `find` can give for `time` or later."""
         epoch = int(np.searchsorted(self._times, np.uint64(time), side="right"))
-        on_top = np.unique(self._search(np.arange(len(self._edges)), epoch))
-        return [*on_top[on_top != NONE].tolist(), *range(epoch, len(self._times))]
+        return [*self._tree.on_top(epoch), *range(epoch, len(self._times))]

@@ -10,7 +10,7 @@ from memtrace.model.samples import NA, Samples
 from memtrace.reports.grid import Cells, lay_out
 from memtrace.reports.machine import csv_cell
 from memtrace.reports.tally import Tally, with_span
-from memtrace.symbols.timeline import NONE, SEVERAL, Timeline
+from memtrace.symbols.timeline import FEW_PAIRS, NONE, SEVERAL, Timeline
 
 VALUES = st.sampled_from([0, 1, 7, 1 << 63, NA])
 BATCHES = st.lists(st.lists(st.tuples(VALUES, VALUES, st.integers(1, 99)), min_size=1), max_size=5)
@@ -54,9 +54,10 @@ def test_a_timeline_finds_what_was_on_top(drawn, address, first, length):
         return max((t for s, e, t, _ in ranges if s <= address < e and t <= time), default=NONE)
 
     holders = {ranges[at][3] for at in map(top, range(first, first + length + 1)) if at != NONE}
-    asked = (np.array([value], np.uint64) for value in (address, first, first + length))
-    (found,) = Timeline(ranges).find(*asked)
-    assert found == (SEVERAL if len(holders) > 1 else top(first + length))
+    for copies in (1, FEW_PAIRS + 1):  # compared one by one, and through the tree
+        asked = (np.full(copies, value, np.uint64) for value in (address, first, first + length))
+        (found,) = set(Timeline(ranges).find(*asked).tolist())
+        assert found == (SEVERAL if len(holders) > 1 else top(first + length))
 
 
 @given(st.lists(st.text("abc 漢", max_size=90), min_size=1, max_size=4), st.integers(40, 120))
