@@ -85,12 +85,14 @@ def boot(series, kernel, arguments, minutes):
         script = Path(scratch, "script")
         script.write_text(guest_script(series, kernel, arguments))
         (image,) = kernel.glob("boot/vmlinuz-*")
+        five_levels = "on" if GUESTS[series][1] == 5 else "off"
         command = [
             *(Path(sys.executable).with_name("virtme-run"), "--kimg", image, "--mods", "auto"),
             *("--disable-kvm", "--force-9p", "--show-boot-console", "--kopt", "loglevel=3"),
             *("--cpus", "2", "--memory", "3G", "--numa", "1536M,cpus=0", "--numa", "1536M,cpus=1"),
             *("--script-sh", f"sh {shlex.quote(str(script))}"),
-            *("--qemu-opts", "-cpu", f"max,la57={'on' if GUESTS[series][1] == 5 else 'off'}"),
+            # QEMU 7.2 emulates AVX2 wrongly, so that numpy's argsort does not sort.
+            *("--qemu-opts", "-cpu", f"max,avx2=off,la57={five_levels}"),
             *("-smp", "2,sockets=2", "-virtfs"),
             "local,path=/,mount_tag=cached,security_model=none,readonly=on,multidevs=remap",
         ]

@@ -105,6 +105,12 @@ def test_the_guest_is_what_was_asked_for(program):
     assert (program.region >> 47 > 0) == (GUESTS[SERIES][1] == 5)
 
 
+def test_the_emulated_cpu_sorts_correctly():
+    for length in (100, 1000, 10_000):
+        numbers = np.random.default_rng(length).integers(0, 1 << 60, length, np.uint64)
+        assert numbers[np.argsort(numbers)].tolist() == sorted(numbers.tolist())
+
+
 def test_faults_are_exact_and_agree_with_pagemap(program):
     fields = ("tid", "pid", "addr", "page_size", "phys_addr", "code_page_size", "sym", "mapping")
     query = Query(fields, program.inside, weight=True)
