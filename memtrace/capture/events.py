@@ -13,6 +13,7 @@ from memtrace.model.errors import MemtraceError
 from memtrace.sources.plan import Plan, Probe
 
 _MAX_SCANS = 8
+_ENABLE_PASSES = 6
 _CURES = {
     errno.EACCES: "run as root, or lower the sysctl kernel.perf_event_paranoid",
     errno.EMFILE: "each thread takes a few descriptors: raise `ulimit -n`, or use --comm",
@@ -31,6 +32,7 @@ class Events:
         }
         self._helpers: list[int] = []  # group leaders, and the starts of faults
         self._sampling: list[int] = []
+        self._may_be_cloning = False
         self.opened: dict[Attr, None] = {}
 
     def _open(self, probe: Probe, tid: int, cpu: int, flags: int) -> None:
@@ -70,6 +72,7 @@ class Events:
         A thread born meanwhile may or may not have inherited our events, so it gets its own as
         well, and bpf/event.c counts it once. Returns the threads, and whether there were such.
         """
+        self._may_be_cloning = True
         family = list(pids)
         attached: set[int] = set()
         for scan in range(_MAX_SCANS):
@@ -77,15 +80,21 @@ class Events:
             new = [tid for pid in family for tid in tasks.threads(pid) if tid not in attached]
             if not new:
                 return attached, scan > 1
-            self.on_threads(new, Flag.INHERIT)
+            self.on_threads(reversed(new), Flag.INHERIT)  # the newest may be about to make more
             attached.update(new)
             time.sleep(0.002)  # a clone that was under way shows up in /proc
         return attached, True
 
     def enable(self) -> None:
-        """Start sampling."""
-        for fd in self._helpers + self._sampling:
-            perf_event.set_enabled(fd, True)
+        """Start sampling.
+
+        A clone copies its parent's state before it joins the list that the kernel enables. One that
+        is under way therefore stays off, with all its descendants, until a later pass.
+        """
+        for again in range(_ENABLE_PASSES if self._may_be_cloning else 1):
+            time.sleep(0.0005 if again else 0)
+            for fd in self._helpers + self._sampling:
+                perf_event.set_enabled(fd, True)
 
     def disable(self) -> int:
         """Stop sampling, and return how often the events occurred by the kernel's own count."""
