@@ -1,6 +1,7 @@
 """Settings for every test: seeded properties, and skips that CI does not forgive."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,8 @@ from tests.support import ROOT
 os.environ["PYTHONPATH"] = str(ROOT)  # so that `python -m memtrace` is this checkout
 for variable in ("SUDO_UID", "SUDO_GID", "COLUMNS"):
     os.environ.pop(variable, None)
+# Ignored in a shell's background job, which every process that a test starts would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

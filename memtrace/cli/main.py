@@ -125,6 +125,8 @@ def run() -> NoReturn:
     """The memtrace program."""
     # numpy would start an idle thread for each CPU. A command gets os.environ, which is untouched.
     os.putenv("OPENBLAS_NUM_THREADS", "1")
+    # A shell ignores SIGINT for a script's background jobs, and one sent early would be lost.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = main(sys.argv[1:])
     with contextlib.suppress(OSError):
