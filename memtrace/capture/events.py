@@ -1,14 +1,15 @@
 """Opening a plan's events on threads or CPUs, with the program attached."""
 
+import contextlib
 import errno
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from memtrace.kernel import perf_event, tasks
 from memtrace.kernel.bcc import Module
-from memtrace.model.attr import Attr, Flag
+from memtrace.model.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag
 from memtrace.model.errors import MemtraceError
 from memtrace.sources.plan import Plan, Probe
 
@@ -19,6 +20,21 @@ _CURES = {
     errno.EMFILE: "each thread takes a few descriptors: raise `ulimit -n`, or use --comm",
     errno.ENOSPC: "the CPU has four watchpoints, and a debugger may hold some",
 }
+_NOT_INHERITED = Attr(type=TYPE_SOFTWARE, config=SW_DUMMY, flags=Flag.DISABLED | Flag.EXCLUDE_KERNEL)
+
+
+@contextlib.contextmanager
+def _keeping_its_events(tid: int) -> Iterator[None]:
+    """Keep the thread from trading events with a child that it makes meanwhile.
+
+    The kernel swaps the events of two threads, instead of switching them, if one inherited all of
+    the other's. A copy made before the program was attached could end up on a thread that we
+    do not visit again.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # the real events meet the same error, and explain it
+            stack.callback(os.close, perf_event.open_event(_NOT_INHERITED, tid))
+        yield
 
 
 class Events:
@@ -80,7 +96,9 @@ class Events:
             new = [tid for pid in family for tid in tasks.threads(pid) if tid not in attached]
             if not new:
                 return attached, scan > 1
-            self.on_threads(reversed(new), Flag.INHERIT)  # the newest may be about to make more
+            for tid in reversed(new):  # the newest may be about to make more
+                with _keeping_its_events(tid):
+                    self.on_threads([tid], Flag.INHERIT)
             attached.update(new)
             time.sleep(0.002)  # a clone that was under way shows up in /proc
         return attached, True

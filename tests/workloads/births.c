@@ -1,5 +1,5 @@
 /* births COUNT [turnover]: has COUNT threads, which on "go" each touch 7 pages of their own.
- * With turnover, the oldest keeps dying and the newest keeps making another until then.
+ * With turnover, the oldest keeps dying and the newest makes another after 3 ms until then.
  * Prints how many threads touched. */
 #include <pthread.h>
 #include <semaphore.h>
@@ -30,7 +30,7 @@ static void *live(void *unused)
 		sem_post(&full);
 	else if (born > count)
 		sem_post(&wake);
-	if (born < count || (turnover && !going && !usleep(born < count ? 0 : 200)))
+	if (born < count || (turnover && !going && !usleep(3000)))
 		give_birth();
 	else
 		sem_post(&done);
