@@ -20,7 +20,9 @@ _CURES = {
     errno.EMFILE: "each thread takes a few descriptors: raise `ulimit -n`, or use --comm",
     errno.ENOSPC: "the CPU has four watchpoints, and a debugger may hold some",
 }
-_NOT_INHERITED = Attr(type=TYPE_SOFTWARE, config=SW_DUMMY, flags=Flag.DISABLED | Flag.EXCLUDE_KERNEL)
+_NOT_INHERITED = Attr(
+    type=TYPE_SOFTWARE, config=SW_DUMMY, flags=Flag.DISABLED | Flag.EXCLUDE_KERNEL
+)
 
 
 @contextlib.contextmanager
