@@ -20,6 +20,10 @@ _CURES = {
     errno.EMFILE: "each thread takes a few descriptors: raise `ulimit -n`, or use --comm",
     errno.ENOSPC: "the CPU has four watchpoints, and a debugger may hold some",
 }
+_OUTRUN = (
+    "the target kept making threads during the attach: if each was made by the one before, "
+    "some may not be sampled (--comm and --cgroup miss none)"
+)
 _NOT_INHERITED = Attr(
     type=TYPE_SOFTWARE, config=SW_DUMMY, flags=Flag.DISABLED | Flag.EXCLUDE_KERNEL
 )
@@ -52,6 +56,7 @@ class Events:
         self._sampling: list[int] = []
         self._may_be_cloning = False
         self.opened: dict[Attr, None] = {}
+        self.notes: list[str] = []
 
     def _open(self, probe: Probe, tid: int, cpu: int, flags: int) -> None:
         def open_one(attr: Attr, owner: list[int], leader: int = -1) -> int:
@@ -103,6 +108,7 @@ class Events:
                     self.on_threads([tid], Flag.INHERIT)
             attached.update(new)
             time.sleep(0.002)  # a clone that was under way shows up in /proc
+        self.notes.append(_OUTRUN)
         return attached, True
 
     def enable(self) -> None:

@@ -72,6 +72,16 @@ def test_threads_that_exit_while_we_attach_to_them(monkeypatch):
     assert sum(b.accounting.seen for b in batches) == sum(b.samples.total() for b in batches)
 
 
+@pytest.mark.parametrize("scans, warnings", [(1, 1), (2, 0)])
+def test_an_attach_that_ends_on_new_threads_warns(monkeypatch, scans, warnings):
+    monkeypatch.setattr("memtrace.capture.events._MAX_SCANS", scans)
+    with running(workload("crowd"), 200) as process:
+        process.stdout.readline()
+        with Run(Target((process.pid,)), Sampling("faults")) as run:
+            run.start(Query(("pid",)))
+            assert ["may not be sampled" in note for note in run.notes] == [True] * warnings
+
+
 def test_a_reused_pid_is_another_process():
     first, second = (workload("named", f"-DTOUCH=touch_{n}", f"-DCOUNT={n}") for n in (17, 23))
     as_500 = "echo 499 > /proc/sys/kernel/ns_last_pid"
