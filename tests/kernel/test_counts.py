@@ -81,7 +81,7 @@ def test_seen_equals_the_count_that_perf_stat_gets(tmp_path):
 
 def test_threads_born_while_we_attach_count_once():
     report, output = attached(("hist", "--by", "tid", *IN_REGION), workload("births"), 701, "yes")
-    assert Counter(samples_by(report, "tid").values()) == {7: int(output)}
+    assert Counter(samples_by(report, "tid").values()) == {7: int(output.split()[0])}
     assert report["accounting"]["lost"]["missed"] == 0
 
 
