@@ -79,10 +79,24 @@ def test_seen_equals_the_count_that_perf_stat_gets(tmp_path):
     assert report["accounting"]["seen"] == sum(int(line.split(",")[0]) for line in lines) > 7063
 
 
-def test_threads_born_while_we_attach_count_once():
-    report, output = attached(("hist", "--by", "tid", *IN_REGION), workload("births"), 701, "yes")
-    assert Counter(samples_by(report, "tid").values()) == {7: int(output.split()[0])}
+def births(microseconds):
+    """How many threads had each number of samples, how many there were, and whether we warned."""
+    options = ("hist", "--by", "tid", *IN_REGION)
+    report, output = attached(options, workload("births"), 701, microseconds)
+    threads, *warnings = output.splitlines()
+    assert all("may not be sampled" in warning for warning in warnings), warnings
     assert report["accounting"]["lost"]["missed"] == 0
+    return Counter(samples_by(report, "tid").values()), int(threads), bool(warnings)
+
+
+def test_threads_born_while_we_attach_count_once():
+    counts, threads, _ = births(3000)
+    assert counts == {7: threads}
+
+
+def test_a_chain_that_can_outrun_the_attach_is_never_doubled_nor_missed_in_silence():
+    counts, threads, warned = births(200)
+    assert counts == {7: threads} or (warned and set(counts) == {7} and counts[7] < threads)
 
 
 def test_a_small_map_overfills_and_says_so():

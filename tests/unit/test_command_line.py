@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -94,3 +96,12 @@ def test_diff(example, capsys):
     assert counts == [("LOAD", 2, 2), ("STORE", 1, 0)]
     loads = 2000 / (2000 + (1 << 33))
     assert [row["change"] for row in rows] == pytest.approx([1 - loads, loads - 1])
+
+
+def test_an_early_sigint_ends_a_background_job_that_inherited_it_ignored():
+    script = """import signal, memtrace.cli.main as program
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+program._parse = lambda argv: signal.raise_signal(signal.SIGINT)
+program.run()"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")

@@ -1,5 +1,5 @@
-/* births COUNT [turnover]: has COUNT threads, which on "go" each touch 7 pages of their own.
- * With turnover, the oldest keeps dying and the newest makes another after 3 ms until then.
+/* births COUNT [MICROSECONDS]: has COUNT threads, which on "go" each touch 7 pages of their own.
+ * With MICROSECONDS, the oldest keeps dying and the newest makes another that often until then.
  * Prints how many threads touched. */
 #include <pthread.h>
 #include <semaphore.h>
@@ -30,7 +30,7 @@ static void *live(void *unused)
 		sem_post(&full);
 	else if (born > count)
 		sem_post(&wake);
-	if (born < count || (turnover && !going && !usleep(3000)))
+	if (born < count || (turnover && !going && !usleep(turnover)))
 		give_birth();
 	else
 		sem_post(&done);
@@ -50,7 +50,7 @@ int main(int argc, char **argv)
 	int pending;
 
 	count = atol(argv[1]);
-	turnover = argc > 2;
+	turnover = argc > 2 ? atoi(argv[2]) : 0;
 	map_at(REGION, 2 * count * 7 * SMALL, MADV_NOHUGEPAGE);
 	give_birth();
 	sem_wait(&full);
