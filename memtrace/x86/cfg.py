@@ -1,0 +1,139 @@
+"""The control-flow graph (CFG) of some decoded code, with a node for each instruction.
+
+The code is a function or a window of bytes; see `decode`. `blocks` extends the graph with basic
+blocks and dominators, and `loops` finds loops in it.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from iced_x86 import Instruction, Mnemonic
+
+from memtrace.x86.branches import (
+    falls_through,
+    is_direct_jump,
+    is_indirect_jump,
+    is_return,
+    runs_other_code,
+    successors,
+)
+
+StateT = TypeVar("StateT")
+
+
+class FlowEdge(NamedTuple):
+    """An edge into an instruction."""
+
+    source: Instruction
+    is_taken: bool  # whether `source` jumps here, as opposed to falling through
+
+
+class ControlFlowGraph:
+    """Instructions by their address, and the edges between them. A call has no edge to its callee.
+
+    The edges are computed when they are first needed.
+    """
+
+    def __init__(self, instructions: Iterable[Instruction]) -> None:
+        """`instructions` are in order of address."""
+        self.instructions = {instruction.ip: instruction for instruction in instructions}
+
+    @cached_property
+    def _edges(self) -> tuple[dict[int, list[FlowEdge]], dict[int, list[int]]]:
+        """The edges into each address, and the targets of the edges out of it."""
+        incoming: dict[int, list[FlowEdge]] = {}
+        outgoing: dict[int, list[int]] = {}
+        is_padding = False
+        for address, instruction in self.instructions.items():
+            # The `nop`s that align code after a jump or a return never run. An edge from them
+            # would make the aligned instruction look like a join point.
+            if is_padding and instruction.mnemonic == Mnemonic.NOP and address not in incoming:
+                continue
+            outgoing[address] = targets = successors(instruction)
+            for position, target in enumerate(targets):
+                is_taken = position == 0 and is_direct_jump(instruction)
+                incoming.setdefault(target, []).append(FlowEdge(instruction, is_taken))
+            is_padding = not falls_through(instruction)
+        return incoming, outgoing
+
+    def edges_into(self, address: int) -> list[FlowEdge]:
+        """The edges into an address. One from the instruction just before it comes first."""
+        edges = self._edges[0].get(address, ())
+        return sorted(edges, key=lambda edge: edge.source.next_ip != address)
+
+    def run_before(self, instruction: Instruction, limit: int) -> list[Instruction]:
+        """Up to `limit` instructions that must have run just before this one, oldest first.
+
+        The search backwards stops at a join point or a call.
+        """
+        incoming = self._edges[0]
+        run: list[Instruction] = []
+        while len(run) < limit and len(edges := incoming.get(instruction.ip, [])) == 1:
+            instruction = edges[0].source
+            if runs_other_code(instruction):
+                break
+            run.append(instruction)
+        return run[::-1]
+
+    def shortest_path(self, start: int, end: int) -> list[Instruction]:
+        """The instructions from `start` to `end`, both included. It is empty without a path."""
+        outgoing = self._edges[1]
+        came_from, queue = {start: start}, deque([start])
+        while queue and end not in came_from:
+            address = queue.popleft()
+            for target in outgoing.get(address, ()):
+                if target not in came_from:
+                    came_from[target] = address
+                    queue.append(target)
+        if end not in came_from:
+            return []
+        addresses = [end]
+        while addresses[-1] != start:
+            addresses.append(came_from[addresses[-1]])
+        return [self.instructions[address] for address in reversed(addresses)]
+
+    def returns(self) -> list[Instruction]:
+        """The `ret` instructions."""
+        return list(filter(is_return, self.instructions.values()))
+
+    def may_be_tail_call(self, instruction: Instruction) -> bool:
+        """Whether it is a direct jump out of this code, or any indirect jump."""
+        if is_direct_jump(instruction):
+            return instruction.near_branch_target not in self.instructions
+        return is_indirect_jump(instruction)
+
+    def tail_calls(self) -> list[Instruction]:
+        """The direct jumps out of this code: to another function, or to a cold part of this one."""
+        jumps = filter(is_direct_jump, self.instructions.values())
+        return list(filter(self.may_be_tail_call, jumps))
+
+    def solve_forward(
+        self,
+        entry: int,
+        initial: StateT,
+        transfer: Callable[[StateT, Instruction], StateT],
+        join: Callable[[StateT, StateT], StateT],
+        max_steps: int,
+    ) -> dict[int, StateT] | None:
+        """Solve a forward dataflow problem with a worklist, lowest address first.
+
+        `transfer` gives the state after an instruction, and `join` merges a known state with a new
+        one. Neither may modify its arguments. Returns the state before each instruction that was
+        reached, or None if there is no fixed point after `max_steps` instructions.
+        """
+        states = {entry: initial} if entry in self.instructions else {}
+        worklist = set(states)
+        for _ in range(max_steps):
+            if not worklist:
+                break
+            worklist.remove(address := min(worklist))
+            instruction = self.instructions[address]
+            after = transfer(states[address], instruction)
+            for target in filter(self.instructions.__contains__, successors(instruction)):
+                merged = join(states[target], after) if target in states else after
+                if merged != states.get(target):
+                    states[target] = merged
+                    worklist.add(target)
+        return None if worklist else states
