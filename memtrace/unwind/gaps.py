@@ -17,11 +17,7 @@ from memtrace.unwind.rules import AT_ENTRY, BY_FRAME_POINTER, IN_GO, NO_RULE, WI
 # push rbp, and mov rbp, rsp. A compiler may put other instructions between the two.
 _PROLOGUE = re.compile(rb"\x55[^\x55]{0,24}?\x48(?:\x89\xe5|\x8b\xec)", re.DOTALL)
 _RETURN = re.compile(rb"(?<=[\x5d\xc9])\xc3")  # after pop rbp or leave
-# A stub up to its jump: perhaps endbr64, perhaps mov r11d, and jmp [rip + n].
-_STUB = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?(?:\x41\xbb.{4})?\xf2?\xff\x25.{4}", re.DOTALL)
-_STUB_SECTIONS, _STUB_ALIGNMENT = (b".plt", b".plt.got", b".plt.sec", b".iplt"), 8
-_ENTRY_POINT_AT, _LONGEST_START, _HALT = 24, 128, b"\xf4"
-_GO_SECTIONS = {b".go.buildinfo", b".gopclntab", b".note.go.buildid"}
+_LONGEST_START, _HALT = 128, b"\xf4"
 _V8_BUILTIN = "Builtins_"  # Many of these run in a frame that another has set up.
 
 
@@ -48,12 +44,9 @@ def _keeps_frame_pointer(binary: Binary, elf: Elf, code: bytes, base: int, at: C
 def _in_stubs(elf: Elf, code: bytes, base: int) -> Mask:
     """The bytes of `code` that a call through the PLT runs. Only GNU ld writes rules for them."""
     is_stub = np.zeros(len(code), bool)
-    for section in filter(None, map(elf.named.get, _STUB_SECTIONS)):
-        start, end = max(section.address, base), section.address + section.size
-        first = start - base + -start % _STUB_ALIGNMENT
-        for at in range(first, min(end - base, len(code)), _STUB_ALIGNMENT):
-            if found := _STUB.match(code, at):
-                is_stub[at : found.end()] = True
+    for stub in elf.plt_stubs.values():
+        if stub.frameless_end > base and stub.start - base < len(code):
+            is_stub[max(stub.start - base, 0) : stub.frameless_end - base] = True
     return is_stub
 
 
@@ -65,7 +58,7 @@ def rules_in_gap(
     These are the linker's addresses, which are `shift` above the file's offsets. The gap that they
     are in begins at `gap_start`. Raises Corrupt.
     """
-    if not _GO_SECTIONS.isdisjoint(elf.named):
+    if elf.is_go:
         return [(IN_GO, slice(None))]
     code = elf.bytes_at(gap_start - shift, end - gap_start)
     rules: list[tuple[Rule, Mask | slice]] = [(NO_RULE, slice(None))]
@@ -73,7 +66,7 @@ def rules_in_gap(
         at = np.arange(start - gap_start, end - gap_start, dtype=np.uint64)
         rules.append((BY_FRAME_POINTER, _keeps_frame_pointer(binary, elf, code, gap_start, at)))
     rules.append((WITHOUT_FRAME, _in_stubs(elf, code, gap_start)[start - gap_start :]))
-    entry = int.from_bytes(elf.bytes_at(_ENTRY_POINT_AT, 8), "little")
+    entry = elf.entry_point
     if gap_start <= entry < end:  # The dynamic linker's has no rules.
         stop = entry + _start_length(code[entry - gap_start :])
         rules.append((AT_ENTRY, slice(max(entry - start, 0), max(stop - start, 0))))

@@ -19,7 +19,7 @@ from memtrace.model.samples import NA
 from memtrace.model.text import AMBIGUOUS, LABELS
 from memtrace.reports.grid import TextColumn, lay_out
 from memtrace.reports.shorten import shortened
-from memtrace.symbols import cache, jitcode, plt
+from memtrace.symbols import cache, jitcode
 from memtrace.symbols.binary import Binary
 from memtrace.symbols.cache import Cache
 from memtrace.symbols.elf import Corrupt, Elf
@@ -141,8 +141,7 @@ def compiled(folder, source, *command):
 def test_stubs_of_other_machines(tmp_path, flags):
     source = "void one(void), two(void); void f(void) { two(); one(); }"
     link = ("clang", "-shared", "-fPIC", "-nostdlib", "-fuse-ld=lld", "-Wl,--no-undefined-version")
-    found = plt.stubs(compiled(tmp_path, source, *link, *flags), {}.get)
-    assert [name for _, _, name in found] == ["two@plt", "one@plt"]
+    assert [*compiled(tmp_path, source, *link, *flags).plt_imports.values()] == ["two", "one"]
 
 
 def test_code_with_no_size_ends_at_the_next_function(tmp_path):

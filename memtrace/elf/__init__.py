@@ -1,0 +1,1 @@
+"""The reader of ELF binaries. Other packages use it through `memtrace.elf.file.ElfFile`."""
