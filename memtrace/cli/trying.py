@@ -73,7 +73,8 @@ class Trying:
         for pid in set(target.pids) & self._pidfds.keys():
             if reason := collapse.obstacle(self._pidfds[pid]):
                 raise MemtraceError(f"cannot --try on pid {pid}: {reason}")
-        self._odometer = stack.enter_context(contextlib.closing(progress.Odometer(self._pidfds)))
+        self._odometer = progress.RegisterSampler(self._pidfds)
+        stack.callback(self._odometer.close)
 
     def _is_alive(self, pid: int) -> bool:
         poller = select.poll()
@@ -147,7 +148,7 @@ class Trying:
 
     def trial(self, first: Advised, sample_again: Callable[[], Advised]) -> Trial | None:
         """Try the first finding that can be tried. Raises MemtraceError if all are refused."""
-        before = self._odometer.period()
+        before = self._odometer.take()
         if first.was_interrupted:
             raise MemtraceError("--try changed nothing: it was interrupted")
         if not (possible := self._first_possible(first.advice.findings)):
@@ -156,10 +157,10 @@ class Trying:
         self._collapse(trial, plan)
         if not (trial.collapsed and any(map(self._is_alive, trial.pids))):
             return trial
-        self._odometer.restart()
+        self._odometer.take()
         second = sample_again()
         tids = [tid for pid in trial.pids for tid in tasks.threads(pid)]
-        ratio = progress.speedup(before, self._odometer.period(), tids)
+        ratio = progress.speedup(before, self._odometer.take(), tids)
         starts = {blocks.pid: blocks.starts for blocks in plan}
         if first.advice.cpu and second.advice.cpu:
             trial.conclude(

@@ -5,7 +5,7 @@ import pytest
 
 from memtrace.kernel.room import room_for
 from memtrace.reports.advice.trial import State, Trial
-from memtrace.timer.progress import Period, speedup
+from memtrace.timer.progress import speedup
 
 MIB = 1 << 20
 V2 = ("0::/a/b", "cgroup2", "memory.max", "memory.current", "inactive_file")
@@ -32,26 +32,71 @@ def test_the_room_is_that_of_the_tightest_limit(version, available, room, where,
     assert found.size == room * MIB and found.where.endswith(where)
 
 
-def period(step, restart_at=1 << 62, seed=1):
-    """A thread whose first register grows by about `step` a sample. The others are random."""
+def interval(seed, cpu_share, *registers):
+    """4,000 samples of a thread. Each of `registers` maps (work, CPU ns, wall ns) to its values.
+
+    The other registers are random. Now and then the thread is off the CPU.
+    """
     random = np.random.default_rng(seed)
-    registers = random.integers(0, 1 << 62, (4000, 17)).astype(np.uint64)
-    registers[:, 8] = random.choice([0, 0x1000, 0x1008], 4000)
-    if step:
-        registers[:, 0] = random.poisson(step, 4000).cumsum() % restart_at
-    return Period({7: registers}, 2.012)
+    rows = random.integers(0, 1 << 62, (4000, 18)).astype(np.uint64)
+    rows[:, 8] = random.choice([0, 0x1000, 0x1008], 4000)
+    cpu = 503_000 * np.arange(4000)
+    pauses = (np.arange(4000) % 400 < 200) * random.exponential(1006e3 * (1 / cpu_share - 1), 4000)
+    rows[:, 17] = wall = (seed * 10**10 + cpu + pauses.cumsum()).astype(np.int64)
+    work, age = random.poisson(3000, 4000).cumsum(), random.integers(0, 100_000, 4000)
+    for number, register in enumerate(registers):
+        rows[:, number] = register(work, cpu - age, wall - age).astype(np.int64)
+    return {7: rows}
 
 
-@pytest.mark.parametrize("restart_at", [1 << 62, 1 << 18])
-@pytest.mark.parametrize("faster", [0.8, 1, 1.5])
-def test_a_counter_gives_the_speed_up(faster, restart_at):
-    ratio = speedup(period(3000, restart_at), period(3000 * faster, restart_at, 2), [7])
-    assert ratio.value == pytest.approx(faster, rel=0.03)
+def counter(speed, reset_at=1 << 62):
+    return lambda work, cpu, wall: work * speed % reset_at
 
 
-@pytest.mark.parametrize("step", [0, 503_000], ids=["random", "a clock"])
-def test_registers_that_count_no_work_give_none(step):
-    assert speedup(period(step), period(step, seed=2), [7]) is None
+CLOCKS = {
+    "the TSC": lambda work, cpu, wall: wall * 2.6,
+    "the TSC's low half": lambda work, cpu, wall: wall * 2.6 % (1 << 32),
+    "nanoseconds": lambda work, cpu, wall: wall,
+    "tv_nsec": lambda work, cpu, wall: wall % 10**9,
+    "a thread's CPU time": lambda work, cpu, wall: cpu,
+    "ticks of 1,024 ns": lambda work, cpu, wall: wall >> 10,
+    "jiffies": lambda work, cpu, wall: wall // 4_000_000,
+    "ticks of 40 ms": lambda work, cpu, wall: wall // 40_000_000,
+    "a deadline": lambda work, cpu, wall: wall * 0.024 + 10**6,
+    "the time left": lambda work, cpu, wall: 10**12 - wall * 3.1,
+}
+
+
+@pytest.mark.parametrize("reset_at", [1 << 62, 1 << 18])
+@pytest.mark.parametrize("faster", [0.8, 1.05, 1.5])
+def test_a_counter_gives_the_speed_up(faster, reset_at):
+    before, after = interval(1, 1, counter(1, reset_at)), interval(2, 1, counter(faster, reset_at))
+    assert speedup(before, after, [7]).value == pytest.approx(faster, rel=0.03)
+
+
+def test_random_registers_and_an_unchanged_rate_give_none():
+    assert speedup(interval(1, 1), interval(2, 1), [7]) is None
+    assert speedup(interval(1, 1, counter(1)), interval(2, 1, counter(1)), [7]) is None
+
+
+@pytest.mark.parametrize("cpu_shares", [(1, 1), (0.5, 0.8)])
+@pytest.mark.parametrize("clock", CLOCKS.values(), ids=CLOCKS)
+def test_a_clock_is_not_progress(clock, cpu_shares):
+    first, second = cpu_shares
+    assert speedup(interval(1, first, clock), interval(2, second, clock), [7]) is None
+    before, after = interval(1, first, clock, counter(1)), interval(2, second, clock, counter(1.4))
+    assert speedup(before, after, [7]).value == pytest.approx(1.4, rel=0.03)
+
+
+def test_the_same_work_per_second_in_less_cpu_time_is_progress():
+    ratio = speedup(interval(1, 0.7, counter(1)), interval(2, 0.5, counter(1.4)), [7])
+    assert ratio.value == pytest.approx(1.4, rel=0.03)
+
+
+def test_a_sum_of_latencies_loses_to_a_counter():
+    before = interval(1, 1, lambda work, cpu, wall: 0.8 * cpu, counter(1))
+    after = interval(2, 1, lambda work, cpu, wall: 0.72 * cpu, counter(1.4))
+    assert speedup(before, after, [7]).value == pytest.approx(1.4, rel=0.03)
 
 
 @pytest.mark.parametrize(
