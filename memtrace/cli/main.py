@@ -1,4 +1,8 @@
-"""The entry point: picks the command, and turns failures into one message and a status."""
+"""The command line's entry point: dispatches to a subcommand, and reports errors.
+
+Each subcommand is a module in `commands/` with `configure(parser)` and `run(args)`. Only the one
+that runs is imported. Every expected failure becomes one message on stderr and an exit status.
+"""
 
 import argparse
 import contextlib
@@ -15,7 +19,7 @@ from typing import NoReturn
 
 from memtrace.cli import streams
 from memtrace.kernel import caller
-from memtrace.model.errors import MemtraceError, NotPrivileged, UsageError
+from memtrace.model.errors import MemtraceError, NotPrivileged, UsageError, unknown_name
 from memtrace.model.text import printable
 
 COMMANDS = {
@@ -32,6 +36,7 @@ COMMANDS = {
     "top": "watch processes, mappings and pages live",
     "serve": "publish counts for Prometheus",
     "doctor": "say which sources and fields work here",
+    "help": "describe a subcommand; `help keys` lists the keys",
 }
 
 
@@ -41,12 +46,18 @@ class _OptionParser(argparse.ArgumentParser):
 
 
 def _parser(name: str | None) -> argparse.ArgumentParser:
+    """Build the parser of a subcommand, or for None that of plain `memtrace`."""
     parser = _OptionParser(
         prog=f"memtrace {name or ''}".strip(),
         description=name and COMMANDS[name][0].upper() + COMMANDS[name][1:] + ".",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    if name == "help":
+        parser.epilog = "examples:\n  memtrace help advise\n  memtrace help keys"
+        parser.add_argument("topic", nargs="?", default="", help="a subcommand, or `keys`")
+        parser.set_defaults(run=_print_help)
+        return parser
     module = importlib.import_module(f"memtrace.cli.commands.{name or 'report'}")
     parser.set_defaults(run=module.run, subcommand=name)
     module.configure(parser)
@@ -60,8 +71,26 @@ def _parser(name: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def _check_not_recording(word: str, args: argparse.Namespace) -> None:
-    """A recording was meant as the input, or as record's output."""
+def _print_help(args: argparse.Namespace) -> int:
+    """Run `memtrace help [TOPIC]`."""
+    topic = args.topic.strip().lower().replace("memtop", "top")
+    if topic in ("keys", "key"):
+        print(importlib.import_module("memtrace.cli.options").keys_help())
+    elif topic in COMMANDS or not topic:
+        _parser(topic or None).print_help()
+    else:
+        raise UsageError(unknown_name("help topic", topic, [*COMMANDS, "keys"]))
+    return 0
+
+
+def _subcommand_named(word: str) -> str | None:
+    """Match a subcommand in any case, unless there is a program with exactly that spelling."""
+    name = word.lower()
+    return name if name in COMMANDS and (name == word or not shutil.which(word)) else None
+
+
+def _reject_recording(word: str, args: argparse.Namespace) -> None:
+    """Raise UsageError if the command to launch is really a recording that lacks its -i or -o."""
     is_recording = bool(word == "-" or re.search(r"\.data(\.old)?$", word))
     is_recording = is_recording and not shutil.which(word)
     if not is_recording and os.path.isfile(word):
@@ -72,40 +101,43 @@ def _check_not_recording(word: str, args: argparse.Namespace) -> None:
     quoted = shlex.quote(word)
     if args.subcommand in ("top", "serve"):
         raise UsageError(f"{args.subcommand} is only live; try memtrace report -i {quoted}")
-    cure = f"to read it, give -i {quoted}"
+    hint = f"to read it, give -i {quoted}"
     if args.subcommand == "record":
-        cure = f"to write it, give -o {quoted}; {cure}"
-    raise UsageError(f"{word} is not a command; {cure}")
+        hint = f"to write it, give -o {quoted}; {hint}"
+    raise UsageError(f"{word} is not a command; {hint}")
 
 
-def _check_command(words: list[str], args: argparse.Namespace) -> None:
-    """Words without a -- before them are a command, as in perf, but are often a slip."""
-    _check_not_recording(words[0], args)
-    if shutil.which(words[0]):
+def _check_command(program: str, args: argparse.Namespace) -> None:
+    """As in perf, a command to launch needs no `--`. But a bare word is often a typing mistake."""
+    _reject_recording(program, args)
+    if shutil.which(program):
         return
-    if words[0].isdigit():
-        raise UsageError(f"stray number {words[0]}; join pids with commas, as in -p 12,34")
+    if program.isdigit():
+        raise UsageError(f"stray number {program}; join pids with commas, as in -p 12,34")
     import difflib
 
-    nearest = difflib.get_close_matches(words[0], COMMANDS, n=1)
+    nearest = difflib.get_close_matches(program.lower(), COMMANDS, n=1)
     if nearest and not args.subcommand:
-        raise UsageError(f"unknown command {words[0]!r}; did you mean '{nearest[0]}'?")
+        raise UsageError(f"unknown command {program!r}; did you mean '{nearest[0]}'?")
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    cut = argv.index("--") if "--" in argv else len(argv)
-    options, rest = argv[:cut], argv[cut:]
-    name = options.pop(0) if options and options[0] in COMMANDS else None
-    from memtrace.cli.options import parse  # not before `run` has set numpy's threads
+    from memtrace.cli.arguments import parse  # It imports numpy, which `run` must configure first.
 
+    separator = argv.index("--") if "--" in argv else len(argv)
+    options, rest = argv[:separator], argv[separator:]
+    if name := _subcommand_named(options[0]) if options else None:
+        del options[0]
     args = parse(_parser(name), options)
     words = getattr(args, "command", None)
-    if not name and words and words[0] in COMMANDS:  # as in `perf mem -t load record`
+    if not name and words and _subcommand_named(words[0]):  # as in `perf mem -t load record`
         return _parse([words[0], *options[: -len(words)], *words[1:], *rest])
-    if words is None and rest:
+    if words == ["help"] and not shutil.which("help"):  # as in `memtrace advise help`
+        return _parse(["help", name or ""])
+    if words is None and rest:  # The subcommand launches nothing, so `--` only ends its options.
         return _parser(name).parse_args(argv[1:])
     if words:
-        _check_command(words, args)
+        _check_command(words[0], args)
     args.command = [*words, *rest] if words else rest[1:]
     if rest and not args.command:
         raise UsageError("no command after --")
@@ -113,7 +145,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _sudo_command(argv: list[str]) -> str:
-    """By full path, since sudo has a PATH of its own."""
+    """Return the same command line under sudo, by full path because sudo has its own PATH."""
     program = os.path.abspath(sys.argv[0])
     is_script = os.path.basename(program) == "memtrace"
     return shlex.join(
@@ -129,7 +161,10 @@ def _fail(message: str, status: int) -> int:
 
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
-    """Modules make no garbage worth looking for, and numpy turns a Ctrl-C into an ImportError."""
+    """Suspend garbage collection and defer SIGINT while the subcommand's modules are imported.
+
+    Imports create no garbage worth collecting, and numpy would turn a Ctrl-C into an ImportError.
+    """
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     gc.disable()
     try:
@@ -163,17 +198,17 @@ def main(argv: list[str]) -> int:
         return _fail("out of memory; raise `ulimit -v`, or the limit of this cgroup", 1)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except SystemExit as stop:  # after --help
+    except SystemExit as stop:  # argparse raises it after --help.
         return int(stop.code or 0)
 
 
 def run() -> NoReturn:
-    """The memtrace program."""
+    """Set up the process, run `main` on sys.argv, and exit."""
     caller.take_over()
-    # numpy would start an idle thread for each CPU. A command gets the caller's environment.
+    # numpy would start an idle thread for each CPU. A launched command does not inherit this.
     os.putenv("OPENBLAS_NUM_THREADS", "1")
     streams.reopen()
     status = main(sys.argv[1:])
     with contextlib.suppress(OSError):
         sys.stdout.flush()
-    os._exit(status)  # taking LLVM and large tables apart would only delay the answer
+    os._exit(status)  # Running the destructors of LLVM and of large tables would only waste time.

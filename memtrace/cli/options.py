@@ -1,7 +1,6 @@
 """The options that commands share, and what they amount to."""
 
 import argparse
-import re
 import textwrap
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -19,8 +18,6 @@ from memtrace.reports.tally import MAX_ROWS
 from memtrace.sources.plan import Sampling
 
 DEFAULT_FILE = "perf.data"
-_BARE_ALLOCATIONS = "--allocations=0"
-_SIZE = re.compile(r"[0-9]+([kmgt]i?b?)?", re.IGNORECASE)
 
 # fmt: off
 
@@ -56,17 +53,17 @@ def add_sampling(parser: ArgumentParser, short_freq: bool = True,
     parser.set_defaults(timer_hz=timer_hz)
     group = parser.add_argument_group("sampling")
     add = group.add_argument
-    add("-e", "--event", type=values.word, action="append", metavar="SOURCE",
+    add("-e", "--event", type=values.event, action="append", metavar="SOURCE",
         help=f"{', '.join(event_choices())} (default: auto)")
     add("-t", "--type", type=values.ops, default=Sampling.ops, metavar="load,store",
         help="which accesses (default: both)")
-    add("--ldlat", type=values.number(0, 65535), metavar="CYCLES",
+    add("--ldlat", type=values.number(0, 65535, "cycles"), metavar="CYCLES",
         help="hardware: the shortest load latency to sample")
     rate = group.add_mutually_exclusive_group().add_argument
     rate("-c", "--count", type=values.number(1), dest="period", metavar="PERIOD",
          help="take one sample in this many events (timer: nanoseconds)")
-    rate(*(["-F", "--freq"] if short_freq else ["--freq"]), type=values.number(1), metavar="HZ",
-         help=f"take this many samples a second (timer default: {timer_hz})")
+    rate(*(["-F", "--freq"] if short_freq else ["--freq"]), type=values.number(1, unit="hz"),
+         metavar="HZ", help=f"take this many samples a second (timer default: {timer_hz})")
     level = group.add_mutually_exclusive_group().add_argument
     level("--all-user", action="store_true", help="only what user code does")
     level("--all-kernel", action="store_true", help="only what the kernel does")
@@ -74,7 +71,7 @@ def add_sampling(parser: ArgumentParser, short_freq: bool = True,
         help="keep only samples such as 'page_size == 4K, sym == dictFind'")
     add("--no-probe", action="store_false", dest="probe",
         help="timer: do not time reads to estimate the wait for memory")
-    # argparse has no option whose value must follow an = sign; see `parse`.
+    # The first entry parses the option (see arguments.py), and the second shows it in --help.
     add("--allocations", type=values.block_size, help=argparse.SUPPRESS)
     add("--allocations[=MIN_SIZE]", action="store_const", const=0, dest="allocations",
         help="probe the allocator, to name the owner of each block (of at least this size); "
@@ -119,6 +116,12 @@ def add_output_file(add: Callable[..., object]) -> None:
     add("-o", "--output", type=values.word, metavar="FILE", help="write here, not to stdout")
 
 
+def add_order(add: Callable[..., object], what: str) -> None:
+    """Add --order, through the `add_argument` of a group."""
+    add("--order", type=values.one_of("order", ("overhead", "wait")), default="overhead",
+        metavar="{overhead,wait}", help=f"what to sort the {what} by (default: %(default)s)")
+
+
 def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> None:
     """Grouped rows, and the formats that they come in."""
     group = parser.add_argument_group("output")
@@ -130,9 +133,7 @@ def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> N
     form("--csv", action="store_true", help="all rows, as CSV")
     if folded:
         form("--folded", action="store_true", help="call stacks for flame-graph tools; implies -g")
-    if folded:
-        add("--order", choices=("overhead", "wait"), default="overhead",
-            help="what the first rows have most of (default: %(default)s)")
+        add_order(add, "rows")
     add_output_file(add)
     add("--bucket", type=values.power_of_two("1", "1024T"), default=0, metavar="SIZE",
         help="make `page` and `phys_page` blocks of this size")
@@ -141,17 +142,6 @@ def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> N
 
 
 # fmt: on
-
-
-def parse(parser: ArgumentParser, words: list[str]) -> Namespace:
-    """Parse a command line, in which a bare --allocations does not take the next word."""
-    marked = [_BARE_ALLOCATIONS if word == "--allocations" else word for word in words]
-    args = parser.parse_args(marked)
-    if command := getattr(args, "command", None):
-        args.command = words[-len(command) :]  # as they were typed
-        if marked[-len(command) - 1 :][0] == _BARE_ALLOCATIONS and _SIZE.fullmatch(command[0]):
-            raise UsageError(f"join the size to its option, as in --allocations={command[0]}")
-    return args
 
 
 def keys_help() -> str:
@@ -193,7 +183,7 @@ def target_of(args: Namespace, reads_file: bool = False, claims_stdout: bool = F
 
 def sampling_of(args: Namespace) -> Sampling:
     """What add_sampling's options say."""
-    event = ",".join(dict.fromkeys(name.strip() for name in args.event or ["auto"]))
+    event = ",".join(dict.fromkeys(args.event or ["auto"]))
     rate = (args.ldlat, args.period, args.freq)
     levels = (not args.all_kernel, not args.all_user)
     return Sampling(

@@ -30,7 +30,7 @@ def configure(parser: ArgumentParser) -> None:
     add("before", type=values.word, metavar="BEFORE", help="a perf.data file")
     add("after", type=values.word, metavar="AFTER", help="another")
     add("--by", action="append", metavar="KEY[,KEY]", help="what to compare (default: sym)")
-    add("-e", "--event", type=values.word, default="auto", help="only the events of this name")
+    add("-e", "--event", type=values.event, default="auto", help="only the events of this name")
     add("--comm", type=values.names, action="extend", default=[], help="only these commands")
     add("--filter", action="append", default=[], metavar="EXPR", help="only samples like this")
     add("--symfs", type=values.word, metavar="DIR", help="where the recorded binaries are")

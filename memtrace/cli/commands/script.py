@@ -73,7 +73,7 @@ def _why_not(name: str, info: Info, attrs: dict[str, Attr]) -> str | None:
 
 def run(args: Namespace) -> int:
     """Print the lines."""
-    choice = FieldChoice.parse(",".join(args.fields)) if args.fields else FieldChoice()
+    choice = FieldChoice.parse(",".join(args.fields).lower()) if args.fields else FieldChoice()
     with listing.listing(args) as current:
         run = current.session.run
         fields = choice.fields(_defaults(args, current))

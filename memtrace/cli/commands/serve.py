@@ -21,7 +21,7 @@ _EXAMPLES = """examples:
 
 
 def _address(text: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(?:(?:\[(.+)\]|([^:/]*)):)?([0-9]{1,5})", text.strip())
+    match = re.fullmatch(r"(?:(?:\[(.+)\]|([^:/]*)):)?([0-9]{1,5})", text.strip(", "))
     if not match or int(match[3]) > 65535:
         raise ArgumentTypeError(f"expected 127.0.0.1:PORT, [::1]:PORT or PORT, not {text!r}")
     return match[1] or match[2] or _LOOPBACK, int(match[3])

@@ -39,7 +39,8 @@ def configure(parser: ArgumentParser) -> None:
         help="time between frames (default: 2)")
     add("-b", "--batch", action="store_true", help="print plain frames; the default when piped")
     add("-n", "--frames", type=values.number(1), metavar="COUNT", help="stop after this many")
-    add("--view", choices=VIEWS, default="processes", help="the view to start in, or to print")
+    add("--view", type=values.one_of("view", VIEWS), default="processes",
+        metavar=f"{{{','.join(VIEWS)}}}", help="the view to start in, or to print")
     add("--top", type=values.number(0), default=0, metavar="N",
         help="rows in a plain frame (default: all)")
     # fmt: on

@@ -30,9 +30,8 @@ def configure(parser: ArgumentParser) -> None:
     # fmt: off
     add("--top", type=values.number(0), default=10, metavar="N",
         help="types to print; 0 for all (default: %(default)s)")
-    add("--order", choices=("overhead", "wait"), default="overhead",
-        help="what the first types have most of (default: %(default)s)")
     # fmt: on
+    options.add_order(add, "types")
     add("--json", action="store_true", help="all types, as JSON")
     options.add_output_file(add)
     parser.set_defaults(weight=True)
