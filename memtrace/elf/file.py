@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from memtrace.elf.headers import (
     DYNSYM,
+    SHF_ALLOC,
     SHT_REL,
     SHT_RELA,
     SYMTAB,
@@ -27,7 +28,7 @@ from memtrace.elf.plt import PltStub, find_stubs
 from memtrace.model.samples import Column
 from memtrace.symbols.files import File
 
-STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_GNU_IFUNC = 0, 1, 2, 10
+STT_NOTYPE, STT_OBJECT, STT_FUNC, _STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 6, 10
 # The start of the usual .eh_frame_hdr: version 1, with 32-bit entries relative to the section.
 _EH_FRAME_HDR_FORMAT = b"\x01\x1b\x03\x3b"
 _MAX_RELOCATION_TABLES = 8
@@ -47,6 +48,11 @@ class Relocation(NamedTuple):
     kind: int
     name: str  # Empty if the relocation refers to no symbol.
     value: int | None  # The symbol's value plus the addend, or None if another binary defines it.
+
+
+def _symbol_name(strings: bytes, offset: int) -> str:
+    """Read a name from a string table, without its version suffix."""
+    return os.fsdecode(string_at(strings, offset)).partition("@")[0]
 
 
 class Elf(ElfHeaders):
@@ -111,6 +117,10 @@ class Elf(ElfHeaders):
         """Whether an address lies in a loaded segment, or just past its end."""
         return any(0 <= address - load.address <= load.size for load in self.loads)
 
+    def in_section(self, address: int) -> bool:
+        """Whether an address lies in a loaded section, unlike the tombstone of discarded code."""
+        return any(s.flags & SHF_ALLOC and 0 <= address - s.address < s.size for s in self.sections)
+
     def _is_in_sections(self, address: int, *names: bytes) -> bool:
         return any(0 <= address - each.address < each.size for each in self.find_sections(*names))
 
@@ -137,28 +147,57 @@ class Elf(ElfHeaders):
         offsets = np.frombuffer(data, self.order + "i4", (len(data) - 12) // 4, 12)[::2]
         return np.sort(offsets.astype(np.int64).view(np.uint64) + np.uint64(section.address))
 
-    @cached_property
-    def _sorted_symbols(self) -> tuple[Column, NDArray[Any], bytes]:
-        """The addresses, entries and names of the sized symbols in the fullest symbol table."""
+    @property
+    def has_full_symbols(self) -> bool:
+        """Whether the binary or its debug file has .symtab."""
+        return self.has_symtab or bool(self._debug and self._debug.has_symtab)
+
+    def _fullest_symbol_table(self) -> tuple[NDArray[Any], bytes] | None:
         for source, table_type in ((self._debug or self, SYMTAB), (self, SYMTAB), (self, DYNSYM)):
             if section := source.first(table_type):
                 entries, names = source.symbols(section)
-                is_wanted = np.isin(entries["info"] & 15, (STT_OBJECT, STT_FUNC))
-                entries = entries[is_wanted & (entries["size"] > 0) & (entries["section"] > 0)]
-                entries = entries[np.argsort(entries["value"], kind="stable")]
-                return entries["value"].astype(np.uint64), entries, names
-        return np.empty(0, np.uint64), np.empty(0), b""
+                return entries[entries["section"] > 0], names
+        return None
+
+    @cached_property
+    def thread_local_offsets(self) -> dict[str, int]:
+        """The offset of each thread-local variable in the TLS block, by name without any ".N"."""
+        if not (table := self._fullest_symbol_table()):
+            return {}
+        entries, names = table
+        variables = entries[entries["info"] & 15 == _STT_TLS][["name", "value"]].tolist()
+        return {
+            re.sub(r"\.\d+$", "", _symbol_name(names, name)): value for name, value in variables
+        }
+
+    @cached_property
+    def _sorted_symbols(self) -> tuple[Column, NDArray[Any], bytes]:
+        """The addresses, entries and names of the functions and variables that have a size."""
+        if not (table := self._fullest_symbol_table()):
+            return np.empty(0, np.uint64), np.empty(0), b""
+        entries, names = table
+        entries = entries[
+            np.isin(entries["info"] & 15, (STT_OBJECT, STT_FUNC)) & (entries["size"] > 0)
+        ]
+        entries = entries[np.argsort(entries["value"], kind="stable")]
+        return entries["value"].astype(np.uint64), entries, names
+
+    def names_at(self, address: int) -> list[str]:
+        """Name every symbol that starts at an address. Identical code folding leaves several."""
+        starts, entries, names = self._sorted_symbols
+        key = np.uint64(address % (1 << 64))
+        aliases = entries[starts.searchsorted(key) : starts.searchsorted(key, "right")]
+        return [_symbol_name(names, int(alias["name"])) for alias in aliases]
 
     def symbol_at(self, address: int) -> Symbol | None:
-        """Return the function or variable that contains an address, without its version suffix."""
+        """Return the function or variable that contains an address."""
         starts, entries, names = self._sorted_symbols
         if not 0 <= address < 1 << 64:
             return None
         index = int(starts.searchsorted(np.uint64(address), "right")) - 1
         if index < 0 or address - int(starts[index]) >= (size := int(entries["size"][index])):
             return None
-        name = os.fsdecode(string_at(names, int(entries["name"][index])))
-        return Symbol(name.partition("@")[0], int(starts[index]), size)
+        return Symbol(_symbol_name(names, int(entries["name"][index])), int(starts[index]), size)
 
     def find_functions(self, names: Iterable[str]) -> Iterator[tuple[str, int]]:
         """Yield the name and address of every definition of these functions.

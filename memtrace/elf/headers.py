@@ -23,6 +23,7 @@ _MAX_SEGMENTS = 256
 I386, ARM, X86_64, AARCH64 = 3, 40, 62, 183
 SYMTAB, SHT_RELA, _SHT_NOTE, SHT_NOBITS, SHT_REL, DYNSYM = 2, 4, 7, 8, 9, 11
 _PT_LOAD, _PT_INTERP, _PT_NOTE, _PT_TLS = 1, 3, 4, 7
+SHF_ALLOC, SHF_EXECINSTR = 2, 4
 _ET_EXEC, _PF_X, _NT_GNU_BUILD_ID = 2, 1, 3
 
 _GO_SECTIONS = (b".gopclntab", b".go.buildinfo", b".note.go.buildid")

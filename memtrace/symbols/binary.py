@@ -95,6 +95,11 @@ class Binary:
         except Corrupt:
             return None
 
+    @property
+    def why_no_dwarf(self) -> str:
+        """Why DWARF that exists could not be used, with the remedy; or "" if there is none."""
+        return ""
+
     def other_debug_file(self, build_id: bytes, path: str = "") -> File | None:
         """A file that its DWARF refers to, as in the .gnu_debugaltlink that dwz writes.
 

@@ -15,13 +15,22 @@ from typing import NamedTuple
 import numpy as np
 
 from memtrace.elf.file import STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, STT_OBJECT, Elf
-from memtrace.elf.headers import ARM, DYNSYM, MAX_SECTION, SYMTAB, Corrupt, Section, string_at
+from memtrace.elf.headers import (
+    ARM,
+    DYNSYM,
+    MAX_SECTION,
+    SHF_ALLOC,
+    SHF_EXECINSTR,
+    SYMTAB,
+    Corrupt,
+    Section,
+    string_at,
+)
 from memtrace.model.samples import Column
 from memtrace.symbols.gotable import go_functions
 from memtrace.symbols.table import SymbolTable, preferred
 
 _STB_GLOBAL, _STB_WEAK = 1, 2
-_SHF_ALLOC, _SHF_EXECINSTR = 2, 4
 _MAX_IFUNCS, _MAX_ALIASES = 4096, 64
 
 
@@ -39,12 +48,12 @@ class _SectionSymbols:
         sections = [(s.flags, min(s.address + s.size, 1 << 63)) for s in source.sections]
         section_indexes = np.minimum(symbols["section"], len(sections))
         flags, section_ends = np.array([*sections, (0, 0)], np.uint64)[section_indexes].T
-        is_code, types = flags & _SHF_EXECINSTR != 0, symbols["info"] & 15
+        is_code, types = flags & SHF_EXECINSTR != 0, symbols["info"] & 15
         characters = np.frombuffer(self._strings + b"\0", np.uint8)
         initials = characters[np.minimum(symbols["name"], len(self._strings))]
         # Assembly labels have no type. Arm's mapping symbols, which start with $, are not labels.
         is_label = (types == STT_NOTYPE) & is_code & (initials != ord("$"))
-        is_typed = np.isin(types, (STT_OBJECT, STT_FUNC, STT_GNU_IFUNC)) & (flags & _SHF_ALLOC != 0)
+        is_typed = np.isin(types, (STT_OBJECT, STT_FUNC, STT_GNU_IFUNC)) & (flags & SHF_ALLOC != 0)
         keep = (is_label | is_typed) & (initials != 0)
         self._symbols, section_ends, is_code = symbols[keep], section_ends[keep], is_code[keep]
 

@@ -37,10 +37,10 @@ class File:
         fd = _libc.memfd_create(b"memtrace", _MEMFD_CLOEXEC)  # conda's Python lacks os.memfd_create
         if fd < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        file = cls(fd)
-        with open(file.fd, "wb", closefd=False) as stream:
+        with open(fd, "wb") as stream:
             stream.writelines(pieces)
-        return file
+            stream.flush()  # A write after the File has taken its status would count as a rewrite.
+            return cls(os.dup(fd))
 
     @property
     def size(self) -> int:
