@@ -59,7 +59,7 @@ class Follower:
         self._lineage["outlives_leader"] = self.probed.uses_links
         self._lineage["may_wait"] = self._lineage["tickets"] = 1
         self._lineage["spaces"] = Blocks.FIRST_SPACE_OF_KERNEL
-        self._news = RingBuffer(module.map_fd("lineage_news"), tables.NEWS_PAGES)
+        self._news = RingBuffer(module.map_fd("lineage_news"))
         self._stopping = False
         self._failure: BaseException | None = None
         self._notes: dict[str, None] = {}

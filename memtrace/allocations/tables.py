@@ -84,6 +84,7 @@ def defines(min_size: int, max_blocks: int) -> dict[str, int]:
         "MAX_LAYERS": MAX_LAYERS,
         "MAX_WAITING": MAX_WAITING,
         "NEWS_PAGES": NEWS_PAGES,
+        "UPROBE_STACK_PAGES": 4096,
         "LONGEST_WAIT_NS": LONGEST_WAIT_NS,
         "ENDS_AT_EXIT": ENDS_AT_EXIT,
     }

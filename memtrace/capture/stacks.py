@@ -1,11 +1,13 @@
-"""The call stacks that bpf/stack.c sends up, which samples refer to by their id."""
+"""Receives the call stacks that bpf/stack.c sends, which samples refer to by their ids."""
 
 import platform
+import select
 import struct
 from typing import TYPE_CHECKING
 
 from memtrace.kernel import features
 from memtrace.kernel.ring import Rings
+from memtrace.kernel.ringbuffer import RingBuffer
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.structs import Struct
 from memtrace.model.text import FRAMES
@@ -13,8 +15,9 @@ from memtrace.model.text import FRAMES
 if TYPE_CHECKING:
     from memtrace.capture.unwinder import Unwinder
 
-MAX_STACKS = 500_000  # past this many ids, new stacks are counted as lost
+MAX_STACKS = 500_000  # Past this many ids, new stacks are counted as lost.
 STACK = Struct("stack", id="u64", depth="u64", frames=("u64", 256))
+_IS_COPY = 1 << 62  # This bit is set in the id of a stack that is still to be unwound.
 _CONTEXT_MARKS = (1 << 64) - 4095  # PERF_CONTEXT_*, which a precise event's stack keeps
 
 
@@ -24,44 +27,53 @@ def can_unwind() -> bool:
 
 
 class StackChannel:
-    """Stacks by id."""
+    """Reads stacks from their buffers, and maps the id of each to its code in FRAMES."""
 
     def __init__(self, rings: Rings) -> None:
         self._rings = rings
         self._codes: dict[int, int] = {}
         self._unwinding: tuple[Unwinder, Rings] | None = None
+        self._uprobe_ring: RingBuffer | None = None
 
     def finish_with(self, unwinder: "Unwinder", copies: Rings) -> None:
-        """Also take in the stacks that go up unfinished."""
+        """Also read the copies of stacks that BPF could not unwind, and have them unwound."""
         self._unwinding = unwinder, copies
 
-    def _read_frames(self) -> None:
-        for payload in self._rings.payloads():
-            stack_id, depth = struct.unpack_from("=QQ", payload)
-            if len(self._codes) < MAX_STACKS:
-                frames = struct.unpack_from(f"={depth}Q", payload, 16)
-                self._codes[stack_id] = FRAMES.code(tuple(f for f in frames if f < _CONTEXT_MARKS))
+    def add_uprobe_ring(self, fd: int) -> None:
+        """Also read the BPF ring buffer through which uprobes send both stacks and copies."""
+        self._uprobe_ring = RingBuffer(fd)
+
+    def wake(self, poller: select.poll) -> None:
+        """Let `poller` return when a uprobe has sent a stack."""
+        if self._uprobe_ring:
+            poller.register(self._uprobe_ring.fd, select.POLLIN)
 
     def code(self, stack_id: int) -> int:
-        """The code in FRAMES of a stack that has been read, or NA. Any thread may ask."""
+        """Return the code in FRAMES of a stack that has been read, or NA. Any thread may ask."""
         return self._codes.get(stack_id, NA)
 
     def _known(self, ids: Column) -> Column:
         return map_distinct(ids, self.code)
 
     def read(self) -> None:
-        """Take in those that are waiting."""
-        if not self._unwinding:
-            self._read_frames()
-            return
-        unwinder, copies = self._unwinding
-        messages = list(copies.payloads())
-        self._read_frames()  # which went up before the copies that go on from them
-        finished = unwinder.finish(messages, self._known)
-        if len(self._codes) < MAX_STACKS:
-            self._codes |= finished
+        """Read the stacks that are waiting."""
+        # A copy refers to the id of its inner frames, which are sent first. So copies are read
+        # first, and unwound last.
+        copies = list(self._unwinding[1].payloads()) if self._unwinding else []
+        from_uprobes = self._uprobe_ring.messages() if self._uprobe_ring else ()
+        for message in (*from_uprobes, *self._rings.payloads()):
+            stack_id, depth = struct.unpack_from("=QQ", message)
+            if stack_id & _IS_COPY:
+                copies.append(message)
+            elif len(self._codes) < MAX_STACKS:
+                frames = struct.unpack_from(f"={depth}Q", message, 16)
+                self._codes[stack_id] = FRAMES.code(tuple(f for f in frames if f < _CONTEXT_MARKS))
+        if self._unwinding:
+            finished = self._unwinding[0].finish(copies, self._known)
+            if len(self._codes) < MAX_STACKS:
+                self._codes |= finished
 
     def codes(self, ids: Column) -> Column:
-        """The `frames` column. A stack goes up before its first sample is kept."""
+        """Return the `frames` column. A stack is always sent before its first sample."""
         self.read()
         return self._known(ids)
