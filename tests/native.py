@@ -1,4 +1,4 @@
-"""Running x86-64 code on this CPU, and follow() of bpf/timer.c as an ordinary C function."""
+"""Running x86-64 code on this CPU, and the recipe evaluator of bpf/timer.c as ordinary C."""
 
 import ctypes
 import re
@@ -7,10 +7,10 @@ import subprocess
 import numpy as np
 
 from memtrace.timer import recipe
-from memtrace.timer.x86.registers import Register
+from memtrace.x86.registers import PtRegsSlot
 from tests.support import ROOT
 
-GENERAL = [each.name.lower() for each in Register if each <= Register.RDI]
+GENERAL = [each.name.lower() for each in PtRegsSlot if each <= PtRegsSlot.RDI]
 STACK_BYTES = 1 << 17  # with room for a signal's frame below the stack pointer
 _CALLEE_SAVED = ("rbx", "rbp", "r12", "r13", "r14", "r15")
 _C = """
@@ -23,7 +23,7 @@ typedef uint64_t u64; typedef int64_t s64;
 #define ONCE(x) (x)
 {declarations}
 struct control;
-struct scene {{ u64 regs[REGISTERS]; struct recipe recipe; }};
+struct snapshot {{ u64 regs[REGISTERS]; struct recipe recipe; }};
 u64 registers[REGISTERS], answer, own_stack;
 char stack[{stack_bytes}];
 
@@ -36,10 +36,10 @@ static bool read_user_word(struct control *control, u64 address, u64 *word)
 
 u64 follow_in_c(const struct recipe *recipe)
 {{
-    struct scene scene = {{ .recipe = *recipe }};
+    struct snapshot snapshot = {{ .recipe = *recipe }};
 
-    memcpy(scene.regs, registers, sizeof(registers));
-    return follow(0, &scene);
+    memcpy(snapshot.regs, registers, sizeof(registers));
+    return evaluate_recipe(0, &snapshot);
 }}
 """
 
@@ -47,7 +47,7 @@ u64 follow_in_c(const struct recipe *recipe)
 def _function(name, body):
     """It runs `body` with the values in `registers`, and leaves the new ones there."""
     slots = {
-        each: f"[rip + registers + {8 * Register[each.upper()]}]" for each in [*GENERAL, "rsp"]
+        each: f"[rip + registers + {8 * PtRegsSlot[each.upper()]}]" for each in [*GENERAL, "rsp"]
     }
     return [
         f".globl {name}; {name}:",
@@ -83,7 +83,7 @@ class Native:
         source = _C.format(
             declarations="\n".join([*defines, recipe.STEP.c, recipe.RECIPE.c]),
             stack_bytes=STACK_BYTES,
-            follow=re.search(r"^static u64 follow\(.*?^}", timer, re.M | re.S)[0],
+            follow=re.search(r"^static u64 evaluate_recipe\(.*?^}", timer, re.M | re.S)[0],
         )
         lines = [line for at, body in enumerate(bodies) for line in _function(f"body_{at}", body)]
         (folder / "follow.c").write_text(source)
@@ -101,7 +101,7 @@ class Native:
 
     def run(self, number):
         """Run a body on `registers`, 256 bytes below the top of `stack`. Returns its answer."""
-        self.registers[Register.RSP] = self.stack.ctypes.data + STACK_BYTES - 256
+        self.registers[PtRegsSlot.RSP] = self.stack.ctypes.data + STACK_BYTES - 256
         self._library[f"body_{number}"]()
         return int(self._answer[0])
 

@@ -1,1 +1,7 @@
-"""The timer source: recipes that turn the registers of an interrupt into a data address."""
+"""The timer source, which finds memory accesses without a PMU.
+
+A cpu-clock event interrupts the program, and the data address is computed from the saved registers
+and the interrupted code. Python decodes each piece of code once into a *recipe* (`recipe`, `x86/`)
+and stores it in a table (`table`), from which bpf/timer.c evaluates it for later samples. Samples
+that arrive before their recipe are finished in Python (`deferred`). See docs/timer.md.
+"""

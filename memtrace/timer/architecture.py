@@ -1,32 +1,35 @@
-"""What the timer must know of an instruction set. There is one so far."""
+"""The parts of the timer that depend on the instruction set. Only x86-64 is supported.
+
+Functions are named by their path, so that the decoder is imported only when it is first needed.
+"""
 
 import platform
 from dataclasses import dataclass
 from enum import IntEnum
 
 from memtrace.sources.plan import Unavailable
-from memtrace.timer.x86.registers import Register
+from memtrace.x86.registers import PtRegsSlot
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """An instruction set. bpf/timer.c reads its registers."""
+    """The register layout and the code analyses of one instruction set."""
 
-    registers: type[IntEnum]  # in the order of a scene's `regs`
-    instruction_pointer: int
-    general_registers: int  # how many of the first registers can point at data
-    decoder: str  # the function that makes recipes, which is imported when it is first needed
-    shape_finder: str  # likewise, the one that describes the loop round an access
-    footprint_finder: str  # the one that tells which bytes the code round it uses
-    calibrator: str  # and the one that times the machine
+    registers: type[IntEnum]  # the indexes of the array in which bpf/timer.c saves them
+    instruction_pointer: int  # its index in that array
+    general_registers: int  # So many registers at the start of the array can point at data.
+    decoder: str  # makes the recipes for a window of code
+    shape_finder: str  # describes the loop around an access
+    footprint_finder: str  # finds the nearby bytes that the code around an access uses
+    calibrator: str  # measures the latencies of this machine
 
 
 _ARCHITECTURES = {
     "x86_64": Architecture(
-        Register,
-        Register.RIP,
-        Register.FS,
-        "timer.x86.blame.recipes_in",
+        PtRegsSlot,
+        PtRegsSlot.RIP,
+        PtRegsSlot.FS,
+        "timer.x86.attribution.recipes_in",
         "timer.x86.loops.shape_at",
         "timer.x86.footprints.footprint_at",
         "timer.x86.calibrate.calibrate",
@@ -35,7 +38,7 @@ _ARCHITECTURES = {
 
 
 def this_architecture() -> Architecture:
-    """That of this machine."""
+    """The architecture of this machine. Raises Unavailable if the timer does not support it."""
     machine = platform.machine()
     if machine not in _ARCHITECTURES:
         raise Unavailable(

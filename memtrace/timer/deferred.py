@@ -1,4 +1,8 @@
-"""Timer samples that came before their recipe: settled here as the program would have."""
+"""Finishing in Python the timer samples for which BPF found no recipe.
+
+bpf/timer.c sends such a sample up with its registers and the code around it. This module decodes
+that code, stores the recipe for later samples, and computes the fields that BPF would have set.
+"""
 
 import time
 
@@ -14,77 +18,83 @@ from memtrace.timer.table import RecipeTable
 from memtrace.timer.waiting.context import ProbeContext
 
 PAGE = Struct("page_at_register", phys_addr="u64", size="u64", folio_size="u64")
-# All that is known of an interrupt. It is sent up whole when there is no recipe for it.
-SCENE = Struct(
-    "scene",
+# The state of the interrupted thread. `pages` has the page that each register points into.
+SNAPSHOT = Struct(
+    "snapshot",
     sample=SAMPLE,
     key="u64",
-    situation="u64",
+    flag_state="u64",
     regs=("u64", recipe.REGISTERS),
     pages=(PAGE, recipe.REGISTERS),
     code=("u64", recipe.WINDOW // 8),
     recipe=recipe.RECIPE,
 )
-_EAGER_SECONDS = 0.02  # of each read, in which code that no sample has hit yet is decoded too
+# For this much CPU time in each read, the other instructions of a block get their recipes too.
+_EAGER_SECONDS = 0.02
 
 
 def _pages(address: Column, registers: Column, pages: Structs) -> dict[str, Column]:
-    """The page of each address, if a register pointed into it when the pages were walked."""
+    """The page fields of each address. They are NA unless a register pointed into its page."""
     phys, sizes = pages["phys_addr"], pages["size"]
     same_page = (sizes != NA) & (registers ^ address[:, None] < sizes)
     found, which = same_page.any(axis=1), (np.arange(len(address)), same_page.argmax(axis=1))
-    moved = phys[which] + (address - registers[which])
+    translated = phys[which] + (address - registers[which])
     return {
-        "phys_addr": np.where(found & (phys[which] != NA), moved, np.uint64(NA)),
+        "phys_addr": np.where(found & (phys[which] != NA), translated, np.uint64(NA)),
         "page_size": np.where(found, sizes[which], np.uint64(NA)),
         "folio_size": np.where(found, pages["folio_size"][which], np.uint64(NA)),
     }
 
 
-class Deferred:
-    """The timer's plan.SideChannel: the Python end of timer.c."""
+class DeferredSamples:
+    """The timer's side channel, which receives the deferred samples of bpf/timer.c."""
 
     def __init__(self, architecture: Architecture, module: Module, rings: Rings) -> None:
         self._architecture, self._rings = architecture, rings
         self._table = RecipeTable(architecture, module.shared("recipes", recipe.SLOT, recipe.SLOTS))
         self._context = ProbeContext(architecture)
-        self._waiting = [np.empty(0, SCENE.dtype)]
+        self._pending = [np.empty(0, SNAPSHOT.dtype)]
 
     def read(self) -> None:
-        """Take in the samples that are waiting, and give the program their recipes."""
-        scenes = self._rings.structs(SCENE)
-        if not len(scenes):
+        """Read the pending samples from the perf buffers, and store their recipes for BPF."""
+        snapshots = self._rings.structs(SNAPSHOT)
+        if not len(snapshots):
             return
         eager_until = time.thread_time() + _EAGER_SECONDS
-        asked = np.stack([scenes["key"], scenes["situation"]], axis=1)
-        cases, examples, inverse = np.unique(asked, axis=0, return_index=True, return_inverse=True)
+        lookups = np.stack([snapshots["key"], snapshots["flag_state"]], axis=1)
+        distinct, examples, inverse = np.unique(
+            lookups, axis=0, return_index=True, return_inverse=True
+        )
         recipes = []
-        for (key, situation), example in zip(cases.tolist(), examples, strict=True):
-            packed = self._table.find(key, situation)
+        for (key, flag_state), example in zip(distinct.tolist(), examples, strict=True):
+            packed = self._table.find(key, flag_state)
             if packed is None:
-                window = scenes["code"][example].tobytes()
+                window = snapshots["code"][example].tobytes()
                 self._context.learn(key, window)
-                packed = self._table.learn(key, situation, window, time.thread_time() < eager_until)
+                is_eager = time.thread_time() < eager_until
+                packed = self._table.decode(key, flag_state, window, is_eager)
             recipes.append(packed)
-        scenes["recipe"] = np.frombuffer(b"".join(recipes), recipe.RECIPE.dtype)[inverse.ravel()]
-        self._waiting.append(scenes)
+        snapshots["recipe"] = np.frombuffer(b"".join(recipes), recipe.RECIPE.dtype)[inverse.ravel()]
+        self._pending.append(snapshots)
 
     def take(self) -> tuple[Structs, int]:
-        """The samples since the last call that were at an access, and how many were not."""
+        """Return the samples since the last call that had an access, and a count of the rest."""
         self.read()
-        scenes, self._waiting = np.concatenate(self._waiting), self._waiting[:1]
-        samples, registers = scenes["sample"], scenes["regs"]
-        if not len(scenes):
+        snapshots, self._pending = np.concatenate(self._pending), self._pending[:1]
+        samples, registers = snapshots["sample"], snapshots["regs"]
+        if not len(snapshots):
             return samples, 0
-        fields = recipe.follow(scenes["recipe"], registers, self._architecture.instruction_pointer)
+        fields = recipe.evaluate(
+            snapshots["recipe"], registers, self._architecture.instruction_pointer
+        )
         general = slice(self._architecture.general_registers)
-        fields |= _pages(fields["addr"], registers[:, general], scenes["pages"][:, general])
+        fields |= _pages(fields["addr"], registers[:, general], snapshots["pages"][:, general])
         for name, column in fields.items():
             samples[name] = column
         accesses = samples[samples["data_src"] != NA]
         return accesses, len(samples) - len(accesses)
 
     def complete(self, samples: Samples) -> None:
-        """Add to probed samples what only Python can tell."""
+        """Add the loop's shape and the calibration to probed samples, which BPF cannot do."""
         if "code_place" in samples:
             self._context.complete(samples)

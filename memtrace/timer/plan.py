@@ -1,4 +1,4 @@
-"""The timer: a cpu-clock event, whose samples get their address from the interrupted code."""
+"""The planner of the timer source: from the sampling options to a cpu-clock event."""
 
 import functools
 from dataclasses import replace
@@ -12,20 +12,20 @@ from memtrace.timer import deferred, recipe
 from memtrace.timer.architecture import this_architecture
 from memtrace.timer.waiting.context import PLACE_BITS
 
-_SHORTEST_NS = 10_000  # the kernel waits at least this long, but reports the period asked for
-# The kernel does not limit the time that these interrupts take. One costs some 8 µs in a guest, so
-# at the kernel's shortest period a CPU can take one after another and never run anything else.
+_SHORTEST_NS = 10_000  # The kernel rounds a shorter period up to this, but reports the original.
+# The kernel does not throttle these interrupts by the time that they take. One costs about 8 µs in
+# a guest, so at the shortest period a CPU can handle them back to back and run nothing else.
 _FASTEST_HZ = 10_007
 
 
-def _at_a_safe_rate(sampling: Sampling) -> Sampling:
+def _limit_rate(sampling: Sampling) -> Sampling:
     if sampling.freq:
         return replace(sampling, freq=min(sampling.freq, _FASTEST_HZ))
     return replace(sampling, period=max(sampling.period or 0, 10**9 // _FASTEST_HZ))
 
 
 def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
-    """One event. Time in the kernel is sampled too, so that `seen` is all of the CPU time."""
+    """Plan the event. Kernel time is sampled too, so that `seen` accounts for all CPU time."""
     architecture = this_architecture()
     if not sampling.user:
         raise UsageError("the timer finds accesses in user code only; drop --all-kernel")
@@ -36,8 +36,8 @@ def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
             f"the timer's period is in nanoseconds, and at least {_SHORTEST_NS}; "
             f"try --freq {Sampling.timer_hz}, or -e faults to sample by count"
         )
-    safe = _at_a_safe_rate(sampling)
-    lowered = f"the timer runs at {_FASTEST_HZ:,} Hz, as a higher rate can lock a CPU up"
+    safe = _limit_rate(sampling)
+    rate_note = f"the timer runs at {_FASTEST_HZ:,} Hz, as a higher rate can lock a CPU up"
     attr = Attr(
         TYPE_SOFTWARE,
         config=SW_CPU_CLOCK,
@@ -51,10 +51,11 @@ def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
         [Trigger(attr, event=0)],
         source.gives,
         defines=defines | {"PLACE_BITS": PLACE_BITS, **recipe.DEFINES},
-        per_cpu=True,  # A thread's own timer would start a fresh period, and miss a short life.
+        # A per-thread timer starts a new period in each thread, and misses short-lived threads.
+        per_cpu=True,
         per_second=safe.freq or 10**9 // attr.sample_period + 1,
         filters_ops=True,
-        structs=(recipe.STEP, recipe.RECIPE, recipe.SLOT, deferred.PAGE, deferred.SCENE),
-        side_channel=functools.partial(deferred.Deferred, architecture),
-        notes=() if safe == sampling else (lowered,),
+        structs=(recipe.STEP, recipe.RECIPE, recipe.SLOT, deferred.PAGE, deferred.SNAPSHOT),
+        side_channel=functools.partial(deferred.DeferredSamples, architecture),
+        notes=() if safe == sampling else (rate_note,),
     )

@@ -1,8 +1,12 @@
-"""Recipes: how the registers of a timer sample give its data address.
+"""Recipes: small programs that compute a timer sample's data address from its registers.
 
-A recipe is a few steps on one accumulator, `address = address OPERATION (register * scale +
-constant)`. An ordinary operand takes one or two additions; the other operations redo the work
-of a register that has been overwritten. bpf/timer.c follows recipes, and so does `follow`.
+A recipe is a few steps on one accumulator, each of the form
+
+    address = address OPERATION (register * scale + constant)
+
+An ordinary memory operand takes one or two additions. The other operations recompute a register
+that has been overwritten since the access. This module defines the format that Python and
+bpf/timer.c share. Both evaluate recipes, and the two `evaluate` functions must agree.
 """
 
 from enum import IntEnum
@@ -15,29 +19,36 @@ from memtrace.model.fields import ATTRIBUTIONS
 from memtrace.model.samples import NA, Column
 from memtrace.model.structs import Struct, Structs
 
-# Recipes are a function of the window: the aligned block that holds ip, and a margin either side.
+# A recipe depends only on a window of code: the aligned block that contains the sample's ip, and a
+# margin on each side. The sizes are in bytes.
 BLOCK, MARGIN = 128, 128
 WINDOW = BLOCK + 2 * MARGIN
 MAX_STEPS = 10
-SLOTS, WAYS = 1 << 17, 8  # a recipe is in one of WAYS slots in a row
-REGISTERS = 24  # a sample has room for so many
-NO_REGISTER = REGISTERS - 1  # the last, which always holds 0
+SLOTS, WAYS = (
+    1 << 17,
+    8,
+)  # A key can be in any of WAYS adjacent slots of the table.
+REGISTERS = 24  # the length of a sample's array of registers
+NO_REGISTER = REGISTERS - 1  # This last element is always 0.
 
-# END is 0, as unused steps are. The two extensions take the number of high bits to replace.
+# END is 0, so the unused steps of a recipe end it. The operand of the two extensions is the number
+# of high bits to replace.
 Operation = IntEnum(
     "Operation", "END ADD MUL AND OR XOR SHR ZERO_EXTEND SIGN_EXTEND REMAINDER LOAD", start=0
 )
 
-# A sample's situation is four bits from its flags, and a random one. A set of situations is a mask.
-COIN = 16
-SITUATIONS = 32
-ALWAYS = (1 << SITUATIONS) - 1
+# One ip can have several recipes, and a sample's *flag state* selects among them. It has four bits
+# of the flags register, which show which way a branch went, and a random bit, which splits samples
+# between two equally likely accesses. A set of flag states is a mask with a bit for each state.
+CARRY, ZERO, SIGN, OVERFLOW, RANDOM_BIT = 1, 2, 4, 8, 16
+FLAG_STATES = 32
+ALL_STATES = (1 << FLAG_STATES) - 1
 
 EXACT, INFERRED, UNKNOWN = (ATTRIBUTIONS[name] for name in ("exact", "inferred", "unknown"))
-LOCKED = 0x80  # beside the op bits of data_src
+LOCKED = 0x80  # a bit of `Recipe.kind`, above the operation bits of data_src
 _DATA_SRC = datasrc.NOT_AVAILABLE & ~(datasrc.OP.mask | datasrc.LOCK.mask)
 _DATA_SRC_LOCKED = 2 << datasrc.LOCK.shift
-_LOWEST, _HIGHEST = 4096, 1 << 56  # no user mapping lies outside these
+_LOWEST, _HIGHEST = 4096, 1 << 56  # Every user mapping lies between these addresses.
 
 DEFINES = {
     "CODE_BLOCK": BLOCK,
@@ -56,13 +67,18 @@ DEFINES = {
 }
 STEP = Struct("step", operation="u8", reg="u8", scale="s16", constant="s32")
 RECIPE = Struct(
-    "recipe", situations="u32", distance="s16", kind="u8", attribution="u8", steps=(STEP, MAX_STEPS)
+    "recipe",
+    flag_states="u32",
+    distance="s16",
+    kind="u8",
+    attribution="u8",
+    steps=(STEP, MAX_STEPS),
 )
 SLOT = Struct("slot", key="u64", recipe=RECIPE)
 
 
-class Step(NamedTuple):
-    """One step of a recipe."""
+class RecipeStep(NamedTuple):
+    """One step of a recipe. `register` indexes the sample's array of registers."""
 
     operation: Operation
     register: int = NO_REGISTER
@@ -71,33 +87,33 @@ class Step(NamedTuple):
 
     @property
     def fits(self) -> bool:
-        """Whether its numbers can be stored."""
+        """Whether its scale and constant fit in a STEP."""
         return -(1 << 15) <= self.scale < 1 << 15 and -(1 << 31) <= self.constant < 1 << 31
 
 
 class Recipe(NamedTuple):
-    """What a sample at some ip was doing. The default is no access."""
+    """The access that samples at some ip are charged to. The default means that there is none."""
 
     kind: int = 0  # LOAD, STORE and PREFETCH of data_src, and LOCKED
     attribution: int = 0
-    distance: int = 0  # from ip to the instruction that made the access
-    steps: tuple[Step, ...] = ()
+    distance: int = 0  # in bytes, from ip to the instruction that made the access
+    steps: tuple[RecipeStep, ...] = ()
 
-    def pack(self, situations: int) -> bytes:
-        """A RECIPE that is for these situations."""
+    def pack(self, flag_states: int) -> bytes:
+        """The bytes of a RECIPE that applies to a mask of flag states."""
         steps = [*self.steps, *[(0, 0, 0, 0)] * (MAX_STEPS - len(self.steps))]
-        members = (situations, self.distance, self.kind, self.attribution, steps)
+        members = (flag_states, self.distance, self.kind, self.attribution, steps)
         return np.array(members, RECIPE.dtype).tobytes()
 
 
-Recipes = dict[Recipe, int]  # each with the situations that it is for
+Recipes = dict[Recipe, int]  # each with the mask of the flag states that it applies to
 
 
-def follow(recipes: Structs, registers: Column, instruction_pointer: int) -> dict[str, Column]:
-    """The fields of samples, from the RECIPE and the registers in each row.
+def evaluate(recipes: Structs, registers: Column, instruction_pointer: int) -> dict[str, Column]:
+    """Compute the fields of samples, given a RECIPE and an array of registers for each.
 
-    `data_src` is NA where there was no access. An address that takes a LOAD is unknown, as
-    memory has moved on since the sample.
+    `data_src` is NA where there was no access. A recipe with a LOAD step gives an unknown address
+    here, because the target's memory may have changed since the sample.
     """
     rows = np.arange(len(recipes))
     address, lost = np.zeros(len(recipes), np.uint64), np.zeros(len(recipes), bool)
@@ -105,10 +121,11 @@ def follow(recipes: Structs, registers: Column, instruction_pointer: int) -> dic
         scaled = registers[rows, step["reg"]] * step["scale"].astype(np.uint64)
         operand = scaled + step["constant"].astype(np.uint64)
         bits = operand & 63
-        raised = address << bits
-        extended = (raised.view(np.int64) >> bits.view(np.int64)).view(np.uint64)
+        shifted_left = address << bits
+        extended = (shifted_left.view(np.int64) >> bits.view(np.int64)).view(np.uint64)
+        # The result of every operation, in the order of `Operation`.
         results = [address, address + operand, address * operand, address & operand]
-        results += [address | operand, address ^ operand, address >> bits, raised >> bits]
+        results += [address | operand, address ^ operand, address >> bits, shifted_left >> bits]
         remainder = address % np.maximum(operand, 1)
         address = np.choose(step["operation"], [*results, extended, remainder, address])
         lost |= (step["operation"] == Operation.REMAINDER) & (operand == 0)

@@ -1,8 +1,9 @@
-"""The table in which bpf/timer.c finds recipes, written through shared memory.
+"""The hash table in which bpf/timer.c looks up recipes. Python writes it through shared memory.
 
-A slot's key is cleared, its recipe written, and its key set; the program reads the key before and
-after the recipe. Neither side has a barrier, because x86-64 keeps stores in order and loads in
-order, and the timer runs nowhere else. A timer for arm64 would need two barriers on each side.
+Each slot works like a seqlock. The writer clears the key, writes the recipe and then sets the key,
+and the BPF program reads the key both before and after the recipe. Neither side needs a barrier,
+because x86-64 reorders neither stores with stores nor loads with loads, and the timer runs nowhere
+else. A timer for arm64 would need two barriers on each side.
 """
 
 import itertools
@@ -16,22 +17,30 @@ from memtrace.timer.recipe import BLOCK, RECIPE, SLOTS, WAYS, Recipes
 
 
 def _slots_for(key: int) -> range:
+    """The slots that can hold a key, by Fibonacci hashing. find_recipe() in C must agree."""
     first = (key * 0x9E3779B97F4A7C15 % (1 << 64) >> 32) % (SLOTS - WAYS)
     return range(first, first + WAYS)
 
 
 class RecipeTable:
-    """A cache. A key is a hash of a window of code, with ip's place in its block as low bits."""
+    """A set-associative cache of recipes.
+
+    A key is the hash of a window of code, with the offset of ip in its block as the low bits. A key
+    takes one slot for each of its recipes.
+    """
 
     def __init__(self, architecture: Architecture, slots: Structs) -> None:
         self._decoder = architecture.decoder
         self._keys, self._recipes = slots["key"], slots["recipe"]
         self._turn = itertools.count()
 
-    def find(self, key: int, situation: int) -> bytes | None:
-        """The packed recipe that the program would find."""
+    def find(self, key: int, flag_state: int) -> bytes | None:
+        """The packed recipe that the BPF program would find, if there is one."""
         for slot in _slots_for(key):
-            if self._keys[slot] == key and int(self._recipes[slot]["situations"]) >> situation & 1:
+            if (
+                self._keys[slot] == key
+                and int(self._recipes[slot]["flag_states"]) >> flag_state & 1
+            ):
                 return bytes(self._recipes[slot].tobytes())
         return None
 
@@ -42,21 +51,21 @@ class RecipeTable:
 
     def _store(self, key: int, recipes: Recipes, evict: bool) -> None:
         slots = _slots_for(key)
-        places = [slot for slot in slots if int(self._keys[slot]) in (key, 0)]
-        if evict and len(places) < len(recipes):
-            turn = next(self._turn)
-            places += sorted(set(slots) - set(places), key=lambda slot: (slot + turn) % WAYS)
-        for slot, (recipe, situations) in zip(places, recipes.items(), strict=False):
-            self._write(slot, key, recipe.pack(situations))
+        usable = [slot for slot in slots if int(self._keys[slot]) in (key, 0)]
+        if evict and len(usable) < len(recipes):
+            turn = next(self._turn)  # The victims are chosen round-robin.
+            usable += sorted(set(slots) - set(usable), key=lambda slot: (slot + turn) % WAYS)
+        for slot, (recipe, flag_states) in zip(usable, recipes.items(), strict=False):
+            self._write(slot, key, recipe.pack(flag_states))
 
-    def learn(self, key: int, situation: int, window: bytes, neighbours: bool) -> bytes:
-        """Decode the code of a sample, store its recipes, and return the one for its situation.
+    def decode(self, key: int, flag_state: int, window: bytes, whole_block: bool) -> bytes:
+        """Decode the code of a sample, store its recipes, and return the one for its flag state.
 
-        With `neighbours`, the other instructions of its block get theirs too, where there is room.
+        With `whole_block`, the block's other instructions get recipes too, if slots are free.
         """
-        place = key % BLOCK
-        by_place: dict[int, Recipes] = function_at(self._decoder)(window, place, neighbours)
-        for other, recipes in by_place.items():
-            self._store(key - place + other, recipes, evict=other == place)
-        own = by_place[place].items()
-        return next(recipe.pack(when) for recipe, when in own if when >> situation & 1)
+        offset = key % BLOCK
+        by_offset: dict[int, Recipes] = function_at(self._decoder)(window, offset, whole_block)
+        for other, recipes in by_offset.items():
+            self._store(key - offset + other, recipes, evict=other == offset)
+        own = by_offset[offset].items()
+        return next(recipe.pack(states) for recipe, states in own if states >> flag_state & 1)

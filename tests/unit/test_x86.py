@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from memtrace.model import datasrc
 from memtrace.model.samples import NA
 from memtrace.timer import recipe
-from memtrace.timer.recipe import ALWAYS, EXACT, INFERRED, MARGIN, UNKNOWN, WINDOW
-from memtrace.timer.x86.blame import recipes_at
-from memtrace.timer.x86.flow import Flow
-from memtrace.timer.x86.registers import ZERO, Register
+from memtrace.timer.recipe import ALL_STATES, EXACT, INFERRED, MARGIN, UNKNOWN, WINDOW, ZERO
+from memtrace.timer.x86.attribution import recipes_at
+from memtrace.x86.cfg import ControlFlowGraph
+from memtrace.x86.decode import decode_window
+from memtrace.x86.registers import PtRegsSlot
 
 LOAD, STORE, PREFETCH = datasrc.LOAD, datasrc.STORE, datasrc.PREFETCH
 RIP, RAX, RBX, RDI, RSI, RSP = 0x400000, 0x10000, 0x20, 0x7000000, 0x9000000, 0x7FFF0000
@@ -30,20 +31,26 @@ VALUES = {
 }
 
 
+def graph_of(code, anchor):
+    return ControlFlowGraph(decode_window(code, anchor))
+
+
 @pytest.fixture
 def blamed(tmp_path):
     """The (op, address, attribution) of a sample at the label `ip`; None for no access."""
 
-    def blame(source, situation=0):
+    def blame(source, flag_state=0):
         text = f".intel_syntax noprefix\n.fill {MARGIN},1,0x90\n{source}\n.fill {WINDOW},1,0x90\n"
         subprocess.run(["as", "-o", tmp_path / "a.o"], input=text, text=True, check=True)
         subprocess.run(["objcopy", "-O", "binary", tmp_path / "a.o", tmp_path / "a"], check=True)
         symbols = subprocess.check_output(["nm", tmp_path / "a.o"], text=True).splitlines()
         (ip,) = (int(line.split()[0], 16) for line in symbols if line.endswith(" ip"))
-        recipes = recipes_at(Flow((tmp_path / "a").read_bytes()[:WINDOW], ip), ip)
-        (packed,) = (each.pack(when) for each, when in recipes.items() if when >> situation & 1)
-        registers = np.array([[VALUES.get(each.name, 0) for each in Register] + [0]], np.uint64)
-        fields = recipe.follow(np.frombuffer(packed, recipe.RECIPE.dtype), registers, Register.RIP)
+        recipes = recipes_at(graph_of((tmp_path / "a").read_bytes()[:WINDOW], ip), ip)
+        (packed,) = (each.pack(when) for each, when in recipes.items() if when >> flag_state & 1)
+        registers = np.array([[VALUES.get(each.name, 0) for each in PtRegsSlot] + [0]], np.uint64)
+        fields = recipe.evaluate(
+            np.frombuffer(packed, recipe.RECIPE.dtype), registers, PtRegsSlot.RIP
+        )
         data_src, address, how = (
             int(fields[n][0]) for n in ("data_src", "addr", "attribution_code")
         )
@@ -88,7 +95,7 @@ def test_no_access(blamed, source):
 
 def test_strings_are_interrupted_in_themselves(blamed):
     assert blamed("ip: rep stosb") == (STORE, RDI, EXACT)
-    sides = {blamed("ip: rep movsb", coin) for coin in (0, recipe.COIN)}
+    sides = {blamed("ip: rep movsb", coin) for coin in (0, recipe.RANDOM_BIT)}
     assert sides == {(LOAD, RSI, INFERRED), (STORE, RDI, INFERRED)}
 
 
@@ -148,9 +155,9 @@ def test_an_overwritten_address_is_worked_out_again_or_is_unknown(blamed):
 
 
 @given(code=st.binary(min_size=WINDOW, max_size=WINDOW), place=st.integers(0, recipe.BLOCK - 1))
-def test_any_bytes_give_one_recipe_for_each_situation(code, place):
-    recipes = recipes_at(Flow(code, MARGIN + place), MARGIN + place)
-    assert sum(recipes.values()) == np.bitwise_or.reduce([*recipes.values()]) == ALWAYS
+def test_any_bytes_give_one_recipe_for_each_flag_state(code, place):
+    recipes = recipes_at(graph_of(code, MARGIN + place), MARGIN + place)
+    assert sum(recipes.values()) == np.bitwise_or.reduce([*recipes.values()]) == ALL_STATES
     assert {len(each.pack(when)) for each, when in recipes.items()} == {
         recipe.RECIPE.dtype.itemsize
     }

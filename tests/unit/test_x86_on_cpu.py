@@ -1,4 +1,4 @@
-"""The timer's arithmetic against the CPU's own, and follow() in C against its twin in Python."""
+"""The timer's arithmetic against the CPU's own, and the C recipe evaluator against Python's."""
 
 import random
 from collections import Counter
@@ -9,10 +9,23 @@ from iced_x86 import Decoder
 from memtrace.model.datasrc import LOAD
 from memtrace.model.samples import NA
 from memtrace.timer import recipe
-from memtrace.timer.recipe import ALWAYS, EXACT, Operation, Recipe, Step
-from memtrace.timer.x86 import addresses, effects
-from memtrace.timer.x86.flow import Flow
-from memtrace.timer.x86.registers import CARRY, OVERFLOW, SIGN, ZERO, Register
+from memtrace.timer.recipe import (
+    ALL_STATES,
+    CARRY,
+    EXACT,
+    OVERFLOW,
+    SIGN,
+    ZERO,
+    Operation,
+    Recipe,
+    RecipeStep,
+)
+from memtrace.timer.x86 import addresses
+from memtrace.timer.x86.conditions import states_after
+from memtrace.x86 import effects
+from memtrace.x86.cfg import ControlFlowGraph
+from memtrace.x86.decode import decode_window
+from memtrace.x86.registers import PtRegsSlot
 from tests.native import Native, assemble
 
 # Few registers, so that instructions often use each other's results. Each in all its widths.
@@ -95,7 +108,7 @@ class Case:
 
 def follow_in_python(packed, registers):
     recipes = np.frombuffer(packed, recipe.RECIPE.dtype)
-    return int(recipe.follow(recipes, registers[None], Register.RIP)["addr"][0])
+    return int(recipe.evaluate(recipes, registers[None], PtRegsSlot.RIP)["addr"][0])
 
 
 def test_a_rebuilt_address_is_the_one_that_the_cpu_computed(tmp_path):
@@ -107,10 +120,10 @@ def test_a_rebuilt_address_is_the_one_that_the_cpu_computed(tmp_path):
     for number, case in enumerate(cases):
         instructions = [decoder.decode() for _ in case.lines]
         before, since = instructions[: len(case.before)], instructions[len(case.before) :]
-        steps = addresses.looking_back(before, effects.explicit_operand(since[0]), since, ip=0)
-        packed = Recipe(LOAD, EXACT, 0, steps).pack(ALWAYS)
+        steps = addresses.past_address(before, effects.memory_operand(since[0]), since, ip=0)
+        packed = Recipe(LOAD, EXACT, 0, steps).pack(ALL_STATES)
         for _ in range(4 if steps else 0):
-            native.registers[: Register.ORIG_RAX] = random_words(rng, Register.ORIG_RAX)
+            native.registers[: PtRegsSlot.ORIG_RAX] = random_words(rng, PtRegsSlot.ORIG_RAX)
             native.stack[-40:-20] = random_words(rng, 20)
             address = native.run(number)
             is_possible = 4096 <= address < 1 << 56
@@ -126,7 +139,7 @@ def test_follow_in_c_and_in_python_agree(tmp_path):
     known = Counter()
     for _ in range(2000):
         steps = [
-            Step(
+            RecipeStep(
                 operation,
                 rng.randrange(recipe.REGISTERS),
                 rng.choice([1, 8, -1, rng.randrange(-(1 << 15), 1 << 15)]),
@@ -135,9 +148,9 @@ def test_follow_in_c_and_in_python_agree(tmp_path):
             for operation in [Operation.ADD, *rng.choices(operations, k=rng.randrange(5))]
         ]
         if rng.random() < 0.7:  # which makes a possible address of any number, from either end
-            steps.append(Step(rng.choice([Operation.SHR, Operation.ZERO_EXTEND]), constant=8))
+            steps.append(RecipeStep(rng.choice([Operation.SHR, Operation.ZERO_EXTEND]), constant=8))
         native.registers[:-1] = random_words(rng, recipe.REGISTERS - 1)
-        packed = Recipe(LOAD, EXACT, 0, tuple(steps)).pack(ALWAYS)
+        packed = Recipe(LOAD, EXACT, 0, tuple(steps)).pack(ALL_STATES)
         address = native.follow(packed)
         assert address == follow_in_python(packed, native.registers), steps
         if address != NA:
@@ -145,14 +158,14 @@ def test_follow_in_c_and_in_python_agree(tmp_path):
     assert min(known[each] for each in operations if each != Operation.LOAD) >= 50, known
 
 
-def test_a_branch_is_taken_in_the_situations_in_which_the_cpu_takes_it(tmp_path):
+def test_a_branch_is_taken_in_the_flag_states_in_which_the_cpu_takes_it(tmp_path):
     conditions = ("o", "no", "b", "ae", "e", "ne", "be", "a", "s", "ns", "l", "ge", "le", "g")
     flags = {CARRY: 1 << 0, ZERO: 1 << 6, SIGN: 1 << 7, OVERFLOW: 1 << 11}
     bodies = [["push rax", "popfq", f"set{each} [rip + answer]"] for each in conditions]
     native = Native(bodies, tmp_path)
     for number, condition in enumerate(conditions):
         code = assemble([f"j{condition} 1f", "ret", "1: nop"], tmp_path)
-        (edge,) = Flow(code, 0).edges_into(len(code) - 1)
-        for situation in range(recipe.SITUATIONS):
-            native.registers[Register.RAX] = sum(flags[bit] for bit in flags if situation & bit)
-            assert edge.situations >> situation & 1 == native.run(number), (condition, situation)
+        (edge,) = ControlFlowGraph(decode_window(code, 0)).edges_into(len(code) - 1)
+        for state in range(recipe.FLAG_STATES):
+            native.registers[PtRegsSlot.RAX] = sum(flags[bit] for bit in flags if state & bit)
+            assert states_after(edge) >> state & 1 == native.run(number), (condition, state)

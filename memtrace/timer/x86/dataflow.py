@@ -4,15 +4,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import iced_x86
-from iced_x86 import Instruction, Mnemonic, RegisterExt
+from iced_x86 import Instruction, Mnemonic
 
 from memtrace.model.datasrc import LOAD, STORE
-from memtrace.timer.recipe import LOCKED
-from memtrace.timer.x86 import effects
-from memtrace.timer.x86.effects import Access
+from memtrace.x86 import effects
+from memtrace.x86.effects import DWARF_NUMBER, MemoryAccess
+from memtrace.x86.registers import RSP, Register
 
-_FLAGS = "flags"
 _ROUNDS = 4  # enough for a value to have come round to every instruction that it feeds
 _NAMES = {
     number: name.lower().removeprefix("v")
@@ -65,22 +63,22 @@ class _Step:
 
     def __init__(self, instruction: Instruction, changing: set[int]) -> None:
         self.instruction = instruction
-        read, written = effects.all_registers_used(instruction)
+        read, written = effects.registers_used(instruction)
         self.reads: set[Hashable] = set(read)
         self.writes: set[Hashable] = set(written)
         self.cycles = _cycles(instruction)
-        self.moving: list[Access] = []
+        self.moving: list[MemoryAccess] = []
         self.pointers: set[int] = set()
         if instruction.rflags_read:
-            self.reads.add(_FLAGS)
+            self.reads.add(Register.FLAGS)
         if instruction.rflags_modified:
-            self.writes.add(_FLAGS)
-        for access in effects.accesses(instruction):
+            self.writes.add(Register.FLAGS)
+        for access in effects.memory_accesses(instruction):
             operand = access.operand
-            pointers = {RegisterExt.full_register(each) for each in (operand.base, operand.index)}
-            if access.kind & LOCKED:
+            pointers = {DWARF_NUMBER[r] for r in (operand.base, operand.index) if r in DWARF_NUMBER}
+            if access.is_locked:
                 self.cycles += _LOCKED_CYCLES
-            if pointers & changing - {iced_x86.Register.RSP}:
+            if pointers & changing - {RSP}:
                 self.moving.append(access)
                 self.pointers |= pointers
                 continue
@@ -97,7 +95,7 @@ def _latest(places: dict[Hashable, Result], fed: bool) -> int:
 
 def dataflow_of(body: Sequence[Instruction]) -> Dataflow:
     """Run a loop's instructions in order, on a core that is never short of units."""
-    changing = set().union(*(effects.all_registers_used(each)[1] for each in body))
+    changing = set().union(*(effects.registers_used(each)[1] for each in body))
     steps = [_Step(instruction, changing) for instruction in body]
     places: dict[Hashable, Result] = {}
     addresses, conditions, free, fed = {}, {}, [], []

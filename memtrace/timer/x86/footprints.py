@@ -1,45 +1,47 @@
-"""The Footprint of an access: which bytes near its address the code round it uses too."""
+"""Finding the `Footprint` of an access: the nearby bytes that the surrounding code also uses.
 
-from iced_x86 import FlowControl, Instruction, MemorySizeExt
+The advice uses footprints to tell how much of each fetched cache line a loop needs. The code is
+executed symbolically, and accesses whose addresses differ only by a constant count as one object.
+"""
+
+from iced_x86 import Instruction, MemorySizeExt
 
 from memtrace.model.datasrc import PREFETCH
 from memtrace.model.footprint import IRREGULAR, LINE, REACH, RUNS, SOME_STRIDE, Footprint
 from memtrace.timer.waiting import shape
-from memtrace.timer.x86 import blame, effects
-from memtrace.timer.x86.flow import Flow, is_branch
-from memtrace.timer.x86.loops import loop_body
-from memtrace.timer.x86.machine import Machine
 from memtrace.timer.x86.strides import streams_in
+from memtrace.timer.x86.symbolic import SymbolicExecutor
+from memtrace.x86.branches import falls_through, is_direct_jump, is_sequential
+from memtrace.x86.cfg import ControlFlowGraph
+from memtrace.x86.decode import decode_window
+from memtrace.x86.effects import is_rep_string, memory_accesses
+from memtrace.x86.loops import loop_iteration
 
-_AROUND = 40  # instructions on each side of an access that is in no simple loop
-_MAX_UNROLLING = 64
-_SMALL_GAP = 16  # bytes that are counted as used if there are too many runs
+_CONTEXT = 40  # instructions to examine on each side of an access that is not in a simple loop
+_MAX_UNROLL_FACTOR = 64
+_SMALL_GAP = 16  # If there are too many runs, gaps of up to so many bytes count as used.
 
 
-def _straight_code(flow: Flow, access: Instruction) -> list[Instruction]:
-    """What surely ran before it, and what follows if no branch is taken."""
-    code = [*flow.before(access, _AROUND), access]
-    for _ in range(_AROUND):
-        following = flow.instructions.get(code[-1].next_ip)
-        if not following or not (
-            following.flow_control == FlowControl.NEXT or is_branch(following)
-        ):
+def _straight_line_code(graph: ControlFlowGraph, access: Instruction) -> list[Instruction]:
+    """The instructions that must precede an access, and those after it if no branch is taken."""
+    code = [*graph.run_before(access, _CONTEXT), access]
+    for _ in range(_CONTEXT):
+        after = graph.instructions.get(code[-1].next_ip)
+        if not (after and falls_through(after) and (is_sequential(after) or is_direct_jump(after))):
             break
-        if following.flow_control == FlowControl.UNCONDITIONAL_BRANCH:
-            break
-        code.append(following)
+        code.append(after)
     return code
 
 
 def _offsets_used(code: list[Instruction], at: int) -> set[int]:
-    """Of the accesses whose addresses differ by a constant from that of the one at `at`."""
-    machine, uses = Machine(0), []
+    """The bytes that `code` accesses at a constant distance from the access at the address `at`."""
+    executor, uses = SymbolicExecutor(0), []
     for instruction in code:
-        for access in effects.accesses(instruction):
+        for access in memory_accesses(instruction):
             if access.kind != PREFETCH:
                 width = MemorySizeExt.size(instruction.memory_size) or 8
-                uses.append((instruction.ip, machine.address(access.operand), width))
-        machine.run(instruction)
+                uses.append((instruction.ip, executor.address(access.operand), width))
+        executor.execute(instruction)
     own = next(address for ip, address, _ in uses if ip == at)
     return {
         offset
@@ -49,21 +51,26 @@ def _offsets_used(code: list[Instruction], at: int) -> set[int]:
     }
 
 
-def _one_element(offsets: set[int], stride: int) -> tuple[set[int], int]:
-    """An unrolled loop uses the same bytes of several elements each time round."""
+def _undo_unrolling(offsets: set[int], stride: int) -> tuple[set[int], int]:
+    """The offsets used in one array element, and the size of that element.
+
+    An unrolled loop uses the same bytes of several elements in each iteration. So the element size
+    is the shortest period of the offsets that divides the stride.
+    """
     offsets = {offset % stride for offset in offsets}
-    for copies in range(min(len(offsets), _MAX_UNROLLING), 1, -1):
-        step = stride // copies
-        if stride % copies == 0 and all((each + step) % stride in offsets for each in offsets):
-            stride = step
+    for factor in range(min(len(offsets), _MAX_UNROLL_FACTOR), 1, -1):
+        period = stride // factor
+        if stride % factor == 0 and all((each + period) % stride in offsets for each in offsets):
+            stride = period
             break
     return {(offset + stride // 2) % stride - stride // 2 for offset in offsets}, stride
 
 
-def _runs(offsets: set[int], gap: int) -> list[range]:
+def _runs(offsets: set[int], max_gap: int) -> list[range]:
+    """Merge offsets into ranges of at most a cache line, those nearest to the access first."""
     runs: list[range] = []
     for offset in sorted(offsets):
-        if runs and offset - runs[-1].stop <= gap and offset - runs[-1].start < LINE:
+        if runs and offset - runs[-1].stop <= max_gap and offset - runs[-1].start < LINE:
             runs[-1] = range(runs[-1].start, offset + 1)
         else:
             runs.append(range(offset, offset + 1))
@@ -71,19 +78,19 @@ def _runs(offsets: set[int], gap: int) -> list[range]:
 
 
 def footprint_at(code: bytes, at: int) -> Footprint | None:
-    """That of the access whose instruction is at an offset of some code, if it can be told."""
-    flow = Flow(code, at)
-    access = flow.instructions.get(at)
-    kinds = [each.kind for each in effects.accesses(access)] if access else []
-    if not access or len(kinds) != 1 or kinds == [PREFETCH] or blame.is_repeated(access):
+    """The footprint of the instruction at an offset of `code`, if it makes one ordinary access."""
+    graph = ControlFlowGraph(decode_window(code, at))
+    access = graph.instructions.get(at)
+    kinds = [each.kind for each in memory_accesses(access)] if access else []
+    if not access or len(kinds) != 1 or kinds == [PREFETCH] or is_rep_string(access):
         return None
-    body = loop_body(flow, at)
-    offsets = _offsets_used(body or _straight_code(flow, access), at)
+    body = loop_iteration(graph, at)
+    offsets = _offsets_used(body or _straight_line_code(graph, access), at)
     stride = streams_in(body)[at].stride if body else shape.IRREGULAR
     if stride == shape.SOME_STRIDE:
         stride = SOME_STRIDE
     elif stride != shape.IRREGULAR:
-        offsets, stride = _one_element(offsets, stride)
+        offsets, stride = _undo_unrolling(offsets, stride)
         stride = stride if stride < SOME_STRIDE else IRREGULAR
     offsets = {offset for offset in offsets if -REACH <= offset < REACH}
     runs = _runs(offsets, 0)

@@ -2,39 +2,20 @@
 
 from collections import Counter
 
-from iced_x86 import FlowControl, Instruction
+from iced_x86 import Instruction
 
 from memtrace.model.datasrc import STORE
 from memtrace.timer.waiting.shape import IRREGULAR, Pattern, Shape
-from memtrace.timer.x86 import blame, effects
+from memtrace.timer.x86.attribution import loses_own_address
 from memtrace.timer.x86.dataflow import Dataflow, dataflow_of
-from memtrace.timer.x86.flow import Flow, is_branch
 from memtrace.timer.x86.strides import Stream, streams_in
+from memtrace.x86 import effects
+from memtrace.x86.cfg import ControlFlowGraph
+from memtrace.x86.decode import decode_window
+from memtrace.x86.loops import loop_iteration
 
 _LINE = 64
-_INNER_ROUNDS = 8  # a guess for a loop inside the loop; the estimate depends little on it
-_MAX_INSTRUCTIONS = 1000
 _LOADS_A_CYCLE = 2
-
-
-def loop_body(flow: Flow, at: int) -> list[Instruction]:
-    """The instructions from the nearest loop's head to its branch; none if it calls anything."""
-    loops = [
-        range(each.near_branch_target, each.next_ip)
-        for each in flow.instructions.values()
-        if is_branch(each) and each.near_branch_target in flow.instructions
-    ]
-    span = min((loop for loop in loops if at in loop), key=len, default=range(0))
-    body = [each for each in flow.instructions.values() if each.ip in span]
-    if any(each.flow_control != FlowControl.NEXT and not is_branch(each) for each in body):
-        return []
-    unrolled: list[Instruction] = []
-    for each in body:
-        unrolled.append(each)
-        if each is not body[-1] and is_branch(each) and each.near_branch_target in span:
-            inner = [other for other in body if each.near_branch_target <= other.ip <= each.ip]
-            unrolled += inner * (_INNER_ROUNDS - 1)
-    return unrolled if len(unrolled) <= _MAX_INSTRUCTIONS else []
 
 
 def _pattern(body: list[Instruction], dataflow: Dataflow, at: int, stride: int) -> Pattern:
@@ -60,21 +41,21 @@ def _lines(streams: list[Stream], regular: bool) -> int:
 
 
 def _cycles_for_accesses(body: list[Instruction]) -> int:
-    kinds = [access.kind for instruction in body for access in effects.accesses(instruction)]
+    kinds = [access.kind for instruction in body for access in effects.memory_accesses(instruction)]
     return max(sum(1 for kind in kinds if kind & STORE), len(kinds) // _LOADS_A_CYCLE, 1)
 
 
 def shape_at(code: bytes, at: int) -> Shape:
     """The shape of the access whose instruction is at an offset of some code."""
-    flow = Flow(code, at)
-    instruction = flow.instructions.get(at)
+    graph = ControlFlowGraph(decode_window(code, at))
+    instruction = graph.instructions.get(at)
     if not instruction:
         return Shape()
-    if blame.is_repeated(instruction):  # It works through a line of each operand at a time.
-        lines = len(effects.accesses(instruction))
+    if effects.is_rep_string(instruction):  # It works through a line of each operand at a time.
+        lines = len(effects.memory_accesses(instruction))
         return Shape(Pattern.INDEPENDENT, instructions=1, free_cycles=3, lines=lines, stride=_LINE)
-    names_next = int(blame.names_next_node(flow, instruction))
-    body = loop_body(flow, at)
+    names_next = int(loses_own_address(graph, instruction))
+    body = loop_iteration(graph, at)
     dataflow = dataflow_of(body)
     if at not in dataflow.addresses:
         return Shape(names_next=names_next)

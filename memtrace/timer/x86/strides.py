@@ -7,10 +7,10 @@ from iced_x86 import Instruction
 
 from memtrace.timer.recipe import Operation
 from memtrace.timer.waiting.shape import IRREGULAR, SOME_STRIDE
-from memtrace.timer.x86 import effects
-from memtrace.timer.x86.machine import Machine
-from memtrace.timer.x86.registers import Register
-from memtrace.timer.x86.values import Atom, Value, number
+from memtrace.timer.x86.symbolic import SymbolicExecutor
+from memtrace.timer.x86.values import Atom, SymbolicValue, number
+from memtrace.x86 import effects
+from memtrace.x86.registers import Register
 
 _EXTENSIONS = (Operation.ZERO_EXTEND, Operation.SIGN_EXTEND)
 
@@ -22,11 +22,11 @@ class Stream(NamedTuple):
     stride: int
 
 
-def _without_wrapping(value: Value, changing: set[Register]) -> Value:
+def _without_wrapping(value: SymbolicValue, changing: set[Register]) -> SymbolicValue:
     """`value` as it is while no mask cuts it and no integer overflows."""
     result = number(value.constant)
     for atom, factor in value.terms.items():
-        kept = Value({atom: 1})
+        kept = SymbolicValue({atom: 1})
         if atom.left and atom.right and atom.operation in (Operation.AND, *_EXTENSIONS):
             if changing.isdisjoint(atom.right.origins):
                 kept = _without_wrapping(atom.left, changing)
@@ -38,22 +38,22 @@ def _without_wrapping(value: Value, changing: set[Register]) -> Value:
 
 def streams_in(body: Sequence[Instruction]) -> dict[int, Stream]:
     """The Stream of each access, by its instruction's address."""
-    machine = Machine(0)
-    at_start = dict(machine.registers)
+    executor = SymbolicExecutor(0)
+    at_start = dict(executor.registers)
     addresses = {}
     for instruction in body:
-        for access in effects.accesses(instruction):
-            addresses[instruction.ip] = machine.address(access.operand)
-        machine.run(instruction)
-    changing = {name for name, value in at_start.items() if machine.registers[name] != value}
+        for access in effects.memory_accesses(instruction):
+            addresses[instruction.ip] = executor.address(access.operand)
+        executor.execute(instruction)
+    changing = {name for name, value in at_start.items() if executor.registers[name] != value}
 
-    steps: dict[Atom, Value] = {}  # what is added to each register that counts
+    steps: dict[Atom, SymbolicValue] = {}  # what is added to each register that counts
     for name in changing:
-        step = _without_wrapping(machine.registers[name], changing).plus(at_start[name], -1)
+        step = _without_wrapping(executor.registers[name], changing).plus(at_start[name], -1)
         if changing.isdisjoint(step.origins):
             steps[next(iter(at_start[name].terms))] = step
 
-    def stride_of(address: Value) -> int:
+    def stride_of(address: SymbolicValue) -> int:
         moved = number(0)
         for atom, factor in address.terms.items():
             if atom in steps:
