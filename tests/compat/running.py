@@ -11,7 +11,8 @@ from memtrace.cli.main import main
 
 HERE = Path(__file__).resolve().parent
 SYMFS = HERE / "symfs"
-RECORDINGS = {path.stem: path for path in sorted((HERE / "recordings").glob("*.data"))}
+RECORDINGS = {path.stem: path for path in sorted(HERE.glob("recordings/*.data"))}
+RECORDINGS_0_2 = {path.stem: path for path in sorted(HERE.glob("recordings/0.2.0/*.data"))}
 
 
 def frozen(name):
@@ -21,7 +22,8 @@ def frozen(name):
 
 def words_of(line):
     """A command line's words. @NAME stands for that recording, and @symfs for its binaries."""
-    places = {f"@{name}": str(path) for name, path in (RECORDINGS | {"symfs": SYMFS}).items()}
+    paths = RECORDINGS | RECORDINGS_0_2 | {"symfs": SYMFS}
+    places = {f"@{name}": str(path) for name, path in paths.items()}
     return [places.get(word, word) for word in shlex.split(line)]
 
 
@@ -50,6 +52,17 @@ def output_of(line):
 def counted(line):
     """How many samples a command with --json counts."""
     return json.loads(output_of(f"{line} --json"))["accounting"]["counted"]
+
+
+def status_with(command, option):
+    """Nothing is sampled: a live command stops at a program that does not exist."""
+    if command == "diff":
+        return run(f"diff @faults @pipe {option}")[0]
+    required = "--by pid" if command == "hist" else ""
+    if option.split()[0] in ("-i", "--input", "--symfs"):
+        return run(f"{command} {required} -i @faults {option}")[0]
+    source = "hardware" if option.startswith("--ldlat") else "faults"
+    return run(f"{command} {required} -e {source} {option} -- /no/such/program")[0]
 
 
 def plain(columns):

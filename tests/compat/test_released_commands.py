@@ -10,7 +10,7 @@ import pytest
 
 import memtrace
 from tests.compat.comparing import CHECKS
-from tests.compat.running import RECORDINGS, counted, frozen, output_of, run
+from tests.compat.running import RECORDINGS, counted, frozen, output_of, run, status_with
 from tests.support import ROOT
 
 OPTIONS = frozen("options")
@@ -25,17 +25,6 @@ def test_the_answer_is_the_released_one(entry):
     for line in entry["lines"]:
         print("memtrace", line)
         CHECKS[entry["form"]](output_of(line), entry["answer"])
-
-
-def status_with(command, option):
-    """Nothing is sampled: a live command stops at a program that does not exist."""
-    if command == "diff":
-        return run(f"diff @faults @pipe {option}")[0]
-    required = "--by pid" if command == "hist" else ""
-    if option.split()[0] in ("-i", "--input", "--symfs"):
-        return run(f"{command} {required} -i @faults {option}")[0]
-    source = "hardware" if option.startswith("--ldlat") else "faults"
-    return run(f"{command} {required} -e {source} {option} -- /no/such/program")[0]
 
 
 @pytest.mark.parametrize("command", [name for name in COMMANDS if name != "doctor"])
