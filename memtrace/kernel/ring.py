@@ -23,13 +23,22 @@ _HEAD, _TAIL = 128, 129  # words of the control page
 _RAW_START = 12  # a BPF_OUTPUT sample's payload follows the header and a 32-bit length
 
 
+def _split_records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """Yield the type, misc field and body of each record in `data`."""
+    offset = 0
+    while offset < len(data):
+        kind, misc, size = _HEADER.unpack_from(data, offset)
+        yield kind, misc, data[offset + _HEADER.size : offset + size]
+        offset += size
+
+
 class Ring:
     """The buffer of one event."""
 
-    def __init__(self, attr: Attr, tid: int, cpu: int, size: int) -> None:
+    def __init__(self, attr: Attr, tid: int, cpu: int, size: int, leader: int = -1) -> None:
         watermark = attr.wakeup_events or size // 4
         attr = replace(attr, flags=attr.flags | Flag.WATERMARK, wakeup_events=watermark)
-        self.fd = open_event(attr, tid, cpu)
+        self.fd = open_event(attr, tid, cpu, leader)
         try:
             self._map = mmap.mmap(self.fd, mmap.PAGESIZE + size)
         except OSError:
@@ -50,6 +59,10 @@ class Ring:
         memory_barrier()  # They are copied before the kernel may write over them.
         self._control[_TAIL] = head
         return data
+
+    def samples(self) -> list[bytes]:
+        """Consume the pending records, and return the body of each sample among them."""
+        return [body for kind, _, body in _split_records(self.read()) if kind == records.SAMPLE]
 
     def close(self) -> None:
         """Unmap it and close its event."""
@@ -105,11 +118,7 @@ class Rings:
     def records(self) -> Iterator[tuple[int, int, bytes]]:
         """The type, misc and body of each waiting record."""
         for data in self.read():
-            at = 0
-            while at < len(data):
-                kind, misc, size = _HEADER.unpack_from(data, at)
-                yield kind, misc, data[at + _HEADER.size : at + size]
-                at += size
+            yield from _split_records(data)
 
     def payloads(self) -> Iterator[bytes]:
         """What BPF programs sent, one message at a time, with up to 7 bytes of padding."""

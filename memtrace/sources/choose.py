@@ -1,17 +1,15 @@
 """From what -e says to a plan that this machine can carry out."""
 
 import errno
-import os
-from contextlib import ExitStack
 from dataclasses import replace
 
-from memtrace.kernel.perf_event import max_sample_rate, open_event
-from memtrace.kernel.topology import online_cpus
+from memtrace.kernel.perf_event import max_sample_rate
 from memtrace.model.attr import Attr, Flag
 from memtrace.model.errors import MemtraceError, UsageError, unknown_name
 from memtrace.model.resolver import function_at
 from memtrace.model.sources import SOURCES, Source, event_choices
-from memtrace.sources.plan import Plan, Sampling, Trigger, Unavailable
+from memtrace.sources import trial
+from memtrace.sources.plan import Plan, Sampling, Unavailable
 
 
 class _Refused(Unavailable):
@@ -38,36 +36,16 @@ def _candidates(sampling: Sampling) -> list[Source]:
     return sources
 
 
-def _refusal(triggers: list[Trigger], per_cpu: bool) -> OSError | None:
-    """Open and close each event, disabled, on ourselves or on a CPU."""
-    with ExitStack() as stack:
-
-        def attempt(attr: Attr, cpu: int, leader: int = -1) -> int:
-            disabled = replace(attr, flags=attr.flags | Flag.DISABLED)
-            fd = open_event(disabled, *((-1, cpu) if per_cpu else (0, -1)), leader)
-            stack.callback(os.close, fd)
-            return fd
-
-        try:
-            for trigger in triggers:
-                for cpu in [c for c in online_cpus() if not trigger.cpus or c in trigger.cpus][:1]:
-                    attempt(
-                        trigger.attr, cpu, attempt(trigger.leader, cpu) if trigger.leader else -1
-                    )
-        except OSError as error:
-            return error
-    return None
-
-
-def _tried(plan: Plan) -> Plan:
-    """sysfs can list events that a hypervisor or an older kernel then refuses."""
-    error = _refusal(plan.triggers, plan.per_cpu)
-    # IBS follows threads only from 6.2.
-    if error and error.errno == errno.EINVAL and not _refusal(plan.triggers, per_cpu=True):
-        return replace(plan, per_cpu=True)
-    if error:
-        names = ", ".join(event.name for event in plan.events)
+def _checked_by_trial(plan: Plan, is_automatic: bool) -> Plan:
+    """Raise unless the plan's PMU events work here. They may need to be opened on each CPU."""
+    names = ", ".join(event.name for event in plan.events)
+    if error := trial.open_error(plan.triggers, plan.per_cpu):
+        # IBS events can follow a thread only from Linux 6.2.
+        if error.errno == errno.EINVAL and not trial.open_error(plan.triggers, per_cpu=True):
+            return replace(plan, per_cpu=True)
         raise _Refused(f"the kernel refuses {names} ({error.strerror})")
+    if is_automatic and trial.samples_lack_addresses(plan.triggers):
+        raise _Refused(f"the samples of {names} carry no data address, as in some virtual machines")
     return plan
 
 
@@ -110,7 +88,7 @@ def make_plan(sampling: Sampling, wanted: frozenset[str]) -> Plan:
                 if isinstance(refusal, _Refused)
             ]
             plan = replace(plan, notes=(*notes, *plan.notes))
-            return _tried(plan) if source.uses_pmu else plan
+            return _checked_by_trial(plan, sampling.event == "auto") if source.uses_pmu else plan
         except Unavailable as error:
             refusals.append(error)
     raise refusals[0]

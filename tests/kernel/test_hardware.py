@@ -104,6 +104,18 @@ def test_a_pmu_that_the_kernel_refuses_is_passed_over_or_named(use, tmp_path):
     assert said.startswith("memtrace: error: the kernel refuses cpu/mem-loads,ldlat=30/")
 
 
+@pytest.mark.parametrize("machine", ["pretend_ibs", "pretend_pebs"])
+def test_auto_passes_over_a_pmu_whose_samples_have_no_address(use, tmp_path, machine):
+    use(machine)
+    if machine == "pretend_pebs":  # Make its loads the cpu-clock event, as the pretend IBS is.
+        (tmp_path / "sys-pretend_pebs/devices/cpu/events/mem-loads").write_text("event=0,ldlat=3\n")
+    done = memtrace("hist", "--json", "--by", "pid", "--", "true")
+    assert json.loads(done.stdout)["source"] == "timer"
+    assert re.search("carry no data address.*so the source is timer", done.stderr)
+    chosen = memtrace_json("hist", "-e", "hardware", "--by", "pid", "--", "true")
+    assert chosen["source"] == "hardware"
+
+
 @pytest.mark.parametrize(("machine", "source"), [("pretend_pebs", "hardware"), ("no_pmu", "timer")])
 def test_a_default_rate_over_the_kernels_limit_is_lowered(use, tmp_path, machine, source):
     use(machine)

@@ -72,7 +72,9 @@ def test_auto_says_that_the_kernel_refused_a_listed_pmu(monkeypatch):
         return software.plan(choose.SOURCES["faults"], Sampling(), wanted)
 
     monkeypatch.setattr("memtrace.sources.hardware.plan", listed)
-    monkeypatch.setattr(choose, "_refusal", lambda *_: OSError(errno.ENOENT, "No such thing"))
+    monkeypatch.setattr(
+        choose.trial, "open_error", lambda *_: OSError(errno.ENOENT, "No such thing")
+    )
     plan = choose.make_plan(Sampling(), frozenset())
     assert plan.source.name == "timer"
     assert "(No such thing), so the source is timer" in plan.notes[0]
