@@ -7,7 +7,7 @@
 
 #define PF_FORKNOEXEC 0x40 /* in a task's flags until its first exec */
 
-SHARED_ARRAY(roles, struct role_page, PICKS_BY_ID ? ROLE_PAGES : 1);
+SHARED_ARRAY(roles, struct role_page, TARGET_HAS_IDS ? ROLE_PAGES : 1);
 
 static u8 *role_of(u32 id)
 {
@@ -36,7 +36,7 @@ static bool is_stranger(void)
 /* The tracepoint task_newtask, which runs in the parent. */
 int on_birth(void *ctx)
 {
-	if (!PICKS_BY_ID)
+	if (!TARGET_HAS_IDS)
 		return 0;
 
 	u64 task = PUBLIC(ctx, 0);

@@ -9,7 +9,7 @@
 
 static u64 struct_page_of(struct control *control, u64 frame)
 {
-	return control->struct_pages + frame * control->struct_page_size;
+	return control->vmemmap + frame * STRUCT_PAGE_SIZE;
 }
 
 /* A folio is aligned to its size. So an aligned block of frames lies in one folio exactly if the
@@ -18,7 +18,7 @@ static u64 folio_size_of(struct control *control, struct page_info page)
 {
 	u64 frame = page.phys_addr / SMALL_PAGE, frames = 1;
 
-	if (!control->struct_page_size || page.phys_addr >= control->memory_end)
+	if (!control->vmemmap || page.phys_addr >= control->memory_end)
 		return NA;
 	if (page.size > SMALL_PAGE)
 		return page.size;
@@ -33,12 +33,13 @@ static u64 folio_size_of(struct control *control, struct page_info page)
 	return frames * SMALL_PAGE;
 }
 
-/* capture/folios.py runs this on its own faults, for each size that a `struct page` might have.
+/* capture/pagewalk.py runs this once, to compute where the array starts.
  *
- * No symbol gives the array's address reliably. But a task keeps a pointer to the `struct page` of
- * its kernel stack, and the walk gives that stack's frame.
+ * A task keeps a pointer to the `struct page` of its kernel stack, and the page walk gives that
+ * stack's frame. The result must have KASLR's alignment, which is the argument. It does not if the
+ * kernel keeps its `struct page`s in several arrays, as without CONFIG_SPARSEMEM_VMEMMAP.
  */
-int prove_folios(void *ctx)
+int locate_vmemmap(void *ctx)
 {
 	u32 zero = 0;
 	struct control *control = controls.lookup(&zero);
@@ -49,14 +50,12 @@ int prove_folios(void *ctx)
 	u64 area = peek(bpf_get_current_task() + OFFSET(task_struct, stack_vm_area));
 	u64 stack_page = peek(peek(area + OFFSET(vm_struct, pages)));
 	u64 stack = walk(control, peek(area + OFFSET(vm_struct, addr))).phys_addr;
-	u64 asked = walk(control, control->proof_address).phys_addr;
+	u64 vmemmap = stack_page - stack / SMALL_PAGE * STRUCT_PAGE_SIZE;
 
-	control->proof_result = NA;
-	if (!stack_page || stack == NA || asked == NA)
+	if (!stack_page || stack == NA || vmemmap & (PUBLIC(ctx, 0) - 1))
 		return 0;
-	control->struct_pages = stack_page - stack / SMALL_PAGE * control->struct_page_size;
-	control->proof_result = peek(struct_page_of(control, asked / SMALL_PAGE) + PAGE_INDEX);
-	return 0;
+	control->vmemmap = vmemmap;
+	return 1;
 }
 
 static void read_folio(struct hit *hit, struct sample *s)

@@ -102,21 +102,16 @@ static bool read_user_word(struct control *control, u64 address, u64 *word)
 	return !bpf_probe_read_user(word, sizeof(*word), (void *)address);
 }
 
-/* capture/pagewalk.py runs this on its own faults, to find the walk's constants and prove them. */
-int prove_walk(void *ctx)
+/* The self-test that capture/pagewalk.py runs. Its arguments are an address of that process and
+ * the physical address that the walk must find for it. */
+int check_page_walk(void *ctx)
 {
 	u32 zero = 0;
 	struct control *control = controls.lookup(&zero);
 
 	if (!(WALK_PAGES || NEED_folio_size || UNWINDS) || !control)
 		return 0;
-
-	u64 phys_addr = walk(control, control->proof_address).phys_addr;
-
-	control->proof_pgd = current_pgd();
-	control->proof_result = phys_addr;
-	control->proof_word = phys_addr < control->memory_end ? peek(control->direct_map + phys_addr) : 0;
-	return 0;
+	return walk(control, PUBLIC(ctx, 0)).phys_addr == PUBLIC(ctx, 8);
 }
 
 static void read_pages(struct hit *hit, struct sample *s)

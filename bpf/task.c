@@ -71,6 +71,14 @@ static void read_comm(u64 task, u64 *comm)
 	comm[1] = name[1];
 }
 
+/* Whether the current task, which has these names, passes --comm and --cgroup. */
+static bool matches_comm_and_cgroup(u64 *comm, u64 *process_comm)
+{
+	if (PICKS_BY_COMM && !IS_TARGET_COMM(comm) && !IS_TARGET_COMM(process_comm))
+		return false;
+	return !PICKS_BY_CGROUP || target_cgroup.check_current_task(0) == 1;
+}
+
 /* What this reads on the way stays in the sample. */
 static bool is_target(struct hit *hit, struct sample *s)
 {
@@ -85,7 +93,5 @@ static bool is_target(struct hit *hit, struct sample *s)
 		read_comm(bpf_get_current_task(), s->comm);
 	if (NEED_process_comm || PICKS_BY_COMM)
 		read_comm(leader_of(bpf_get_current_task()), s->process_comm);
-	if (PICKS_BY_COMM && !IS_TARGET_COMM(s->comm) && !IS_TARGET_COMM(s->process_comm))
-		return false;
-	return !PICKS_BY_CGROUP || target_cgroup.check_current_task(0) == 1;
+	return matches_comm_and_cgroup(s->comm, s->process_comm);
 }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from memtrace.capture import folios, pagewalk, program
+from memtrace.capture import pagewalk, program
 from memtrace.capture.bystanders import Bystanders
 from memtrace.capture.collector import Collector
 from memtrace.capture.command import Command
@@ -18,6 +18,7 @@ from memtrace.capture.drain import Drain
 from memtrace.capture.events import Events
 from memtrace.capture.execs import ExecWatcher
 from memtrace.capture.family import Family
+from memtrace.capture.fatal_signals import FatalSignalMonitor
 from memtrace.capture.layout import Layout
 from memtrace.capture.lifetime import Lifetime
 from memtrace.capture.limits import Limits
@@ -72,6 +73,7 @@ class Capture:
         self._lifetimes: list[Lifetime] = []
         self._unwinder: Unwinder | None = None
         self._tracker: Tracker | None = None
+        self._deaths: FatalSignalMonitor | None = None
         self._missing: MissingRecords | None = None
         self._opening: list[Record] = []  # what was known of the target before it was sampled
         self._late_filter = Filter()  # the clauses that must wait for names
@@ -94,7 +96,7 @@ class Capture:
     def notes(self) -> list[str]:
         """Warnings for the user."""
         readers = (self._sideband, self._coverage, self._drain, self._unwinder)
-        parts = (*readers, self._tracker, self._command)
+        parts = (*readers, self._tracker, self._deaths, self._command)
         return self._own_notes + [note for part in parts if part for note in part.notes]
 
     def start(self, query: Query) -> Info:
@@ -105,6 +107,8 @@ class Capture:
             self._stack.callback(self._reap, self._command)
         caller.raise_limits(self._stack)
         self._lifetimes = lifetimes = [Lifetime(target.pids, target.tids, self._stack)]
+        self._own_notes += lifetimes[0].notes
+        target = replace(target, pids=(*lifetimes[0].pidfds,), tids=(*lifetimes[0].thread_fds,))
         if self._command:
             lifetimes.append(Lifetime((self._command.pid,), (), self._stack))
             if target.follows_command:
@@ -128,12 +132,14 @@ class Capture:
         state = State(module, info.topology, target.cpus)
         needed = program.needed_fields(plan, query, layout)
         walks, unwinds = program.walks_pages(plan, needed), program.unwinds(needed)
-        is_proved = (walks or unwinds) and pagewalk.prove(module, state.control)
+        is_proved = (walks or unwinds) and pagewalk.enable_walk(module, state.control)
         if walks and not is_proved:
-            info.withdraw(PAGE_FIELDS, pagewalk.NOT_PROVED)
+            info.withdraw(PAGE_FIELDS, pagewalk.WALK_FAILED)
             info.require(filtered_by)
-        if plan.fields >= folios.FIELDS and not folios.prove(module, state.control):
-            info.withdraw(folios.FIELDS, folios.NOT_PROVED)
+        if plan.fields >= pagewalk.FOLIO_FIELDS and not pagewalk.enable_folios(
+            module, state.control
+        ):
+            info.withdraw(pagewalk.FOLIO_FIELDS, pagewalk.VMEMMAP_NOT_FOUND)
             info.require(filtered_by)
         if cgroup:
             fd = os.open(cgroup, os.O_RDONLY)
@@ -154,11 +160,18 @@ class Capture:
         coverage.ring_renewers.append(drain.renew_rings)
         if self._sideband:
             coverage.ring_renewers.append(self._sideband.renew_rings)
+        family = self._family(module, target) if target.pids or target.tids else None
+        if family or target.comms or target.cgroup:
+            named = {*target.pids, *filter(None, map(tasks.process_of, target.tids))}
+            command_pid = self._command.pid if self._command else None
+            self._deaths = FatalSignalMonitor(module, named, command_pid, bool(family))
+            self._stack.callback(self._deaths.detach)
         if program.follows_threads(plan, target):
             self._attach_to_threads(events, target, state)
             self._thread_period = plan.period or 0
-        elif target.pids or target.tids:
-            coverage.follow(self._family(module, target).cpus)
+        elif family:
+            self._own_notes += family.notes
+            coverage.follow(family.cpus)
         else:
             coverage.cover(target.cpus)
         self.attrs = [*events.opened, *([self._sideband.attr] if self._sideband else [])]
@@ -219,12 +232,12 @@ class Capture:
         wanted |= {"addr"} if wanted & BLOCK_FIELDS else set()
         plan = make_plan(self._sampling, wanted)
         plan = self._with_allocations(replace(plan, fields=plan.fields & wanted))
-        if program.walks_pages(plan, plan.fields) and (obstacle := pagewalk.obstacle()):
+        if program.walks_pages(plan, plan.fields) and (obstacle := pagewalk.why_no_page_fields()):
             missing = plan.missing | dict.fromkeys(PAGE_FIELDS, obstacle)
             plan = replace(plan, fields=plan.fields - PAGE_FIELDS, missing=missing)
-        if plan.fields >= folios.FIELDS and (obstacle := folios.obstacle()):
-            missing = plan.missing | dict.fromkeys(folios.FIELDS, obstacle)
-            plan = replace(plan, fields=plan.fields - folios.FIELDS, missing=missing)
+        if plan.fields >= pagewalk.FOLIO_FIELDS and (obstacle := pagewalk.why_no_folios()):
+            missing = plan.missing | dict.fromkeys(pagewalk.FOLIO_FIELDS, obstacle)
+            plan = replace(plan, fields=plan.fields - pagewalk.FOLIO_FIELDS, missing=missing)
         return plan, replace(query, filter=selection)
 
     def _with_allocations(self, plan: Plan) -> Plan:
@@ -291,7 +304,6 @@ class Capture:
         else:
             family.add_threads(target.tids)
             family.add_processes(target.pids)
-        self._own_notes += family.notes
         return family
 
     def _attach_to_threads(self, events: Events, target: Target, state: State) -> None:
@@ -322,6 +334,8 @@ class Capture:
             self.namer.gather(batch.samples)
             if self._tracker and self._drain:
                 self._tracker.settle(batch.samples, self.namer, self._drain.stack_code)
+            if self._deaths:
+                self._deaths.poll(self._stopped)
             yield batch
         self._note_short_lives()
         is_brief = time.monotonic() - self._began < _BRIEF_SECONDS and self._collector.target_ended
@@ -364,17 +378,21 @@ class Capture:
             self._collector.stopping = True
 
     def _end_command(self) -> None:
+        if self._deaths:
+            self._deaths.detach()
         if self._tracker:
             self._tracker.stop()
         if self._command:
             self._command.terminate(_CTRL_C_GRACE if self._stopped else 0)
 
     def _reap(self, command: Command) -> None:
-        self.exit_status = command.wait()
+        self.exit_status = command.wait(self._stopped)
 
     def close(self) -> None:
         """Release everything, and wait for the command."""
         self._stack.close()
+        if self._deaths:
+            self._deaths.poll(self._stopped)
 
 
 def _in_time_order(batches: Collector) -> Iterator[Batch]:

@@ -129,7 +129,7 @@ class Collector:
         return poller
 
     def _collect(self, deadline: float) -> None:
-        pidfds = [fd for lifetime in self._lifetimes for fd in lifetime.pidfds]
+        pidfds = [fd for lifetime in self._lifetimes for fd in lifetime.pidfds.values()]
         poller = self._poller(pidfds)
         drained = interval_began = time.monotonic()
         while not (self.stopping or any(lifetime.is_over() for lifetime in self._lifetimes)):

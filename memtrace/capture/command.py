@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+from memtrace.capture.fatal_signals import STOP_SIGNALS, describe_death
 from memtrace.kernel.caller import Caller, caller
 from memtrace.kernel.privilege import sudo_user
 from memtrace.model.errors import MemtraceError
@@ -125,7 +126,7 @@ class Command:
             self._send(signal.SIGTERM if self._is_released else signal.SIGKILL)
             self._send(signal.SIGCONT)  # A stopped process does not act on SIGTERM.
 
-    def wait(self) -> int:
+    def wait(self, was_stopped: bool) -> int:
         """End it, and return its status as a shell gives it; 0 if it died of our own signal."""
         self.terminate()
         os.close(self._go)
@@ -145,4 +146,6 @@ class Command:
             return 0
         if status in ours or not self._is_released:
             return 0
+        if status < 0 and not (was_stopped and -status in STOP_SIGNALS):
+            self.notes.append(describe_death(self._name, self.pid, -status))
         return 128 - status if status < 0 else status

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable
 
-from memtrace.capture import family, folios, stacks, state
+from memtrace.capture import family, fatal_signals, stacks, state
 from memtrace.capture.layout import BUCKET, WAYS, Layout, index_buckets
 from memtrace.kernel import cgroups, features, tasks
 from memtrace.kernel.bcc import C_FOLDER
@@ -30,7 +30,7 @@ from memtrace.sources.plan import Plan
 _ALWAYS_READ = ("event", "cpu", "ip", "period")  # the program itself uses these
 _WORDS_ON_STACK = 12  # of a key; see bpf/key.c
 _COMMON_FILES = (
-    *("sample", "task", "family", "coverage", "event"),
+    *("sample", "task", "family", "fatal_signals", "coverage", "event"),
     *("pages", "folios", "stack", "probe"),
 )
 _OFFSET = re.compile(r"\bOFFSET\((\w+), (\w+)\)")
@@ -104,6 +104,8 @@ def _target_defines(plan: Plan, target: Target) -> dict[str, object]:
         "EVENTS_PER_CPU": not follows_threads(plan, target),
         "MAY_ECHO": follows_threads(plan, target) and bool(target.pids) and not target.command,
         "PICKS_BY_ID": plan.per_cpu and bool(target.pids or target.tids),
+        "TARGET_HAS_IDS": bool(target.pids or target.tids),
+        "KILLED_SLOTS": fatal_signals.SLOTS,
         "ROLE_PAGES": family.ROLE_PAGES,
         "ROLES_PER_PAGE": family.ROLES_PER_PAGE,
         "PICKS_BY_COMM": bool(target.comms),
@@ -152,7 +154,7 @@ def program_text(
         "MODE_USER": records.MODE_USER,
         "MAY_THROTTLE": not plan.samples_all,
         "WALK_PAGES": walks,
-        "PAGE_INDEX": folios.index_offset(),
+        "STRUCT_PAGE_SIZE": kernel_btf().size("page"),
         "TAKES_STACKS": takes_stacks(needed),
         "UNWINDS": unwinds(needed),
         "MAX_FRAMES": MAX_FRAMES,
@@ -177,6 +179,7 @@ def program_text(
             c_enum(state.Fate),
             c_enum(family.Role),
             family.ROLE_PAGE.c,
+            fatal_signals.KILLED_PROCESS.c,
             *(struct.c for struct in structs),
             *stack_declarations,
             *(_OFFSET.sub(_offset, c_file(name)) for name in files),

@@ -46,13 +46,10 @@ CONTROL = Struct(
     levels="u64",  # 4 or 5, or 0 until the walk is proved,
     address_mask="u64",  # the bits of an entry that are an address,
     memory_end="u64",  # and the physical address at which RAM ends
-    proof_address="u64",
-    proof_pgd="u64",
-    proof_result="u64",
-    proof_word="u64",
-    struct_pages="u64",  # for folios: where the kernel's array of `struct page` starts,
-    struct_page_size="u64",  # and the size of each, or 0 until that is proved
-    padding=("u64", 2),
+    vmemmap="u64",  # for folios: where the kernel's array of `struct page` starts, or 0
+    killed_count="u64",  # for fatal_signals.c: how many processes it has reported,
+    last_killed_pid="u64",  # and the latest of them
+    padding=("u64", 5),
     rows_used=("u64", 2),  # in a cache line of its own, as every CPU writes it
 )
 STRUCTS = (COUNTS, CPU_STATE, CONTROL)

@@ -111,6 +111,11 @@ class Btf:
             self._structs[name] = {} if index is None else self._members(index)
         return self._structs[name]
 
+    def size(self, name: str) -> int:
+        """The size of a struct in bytes, or 0 if the kernel has no such struct."""
+        index = self._find(name, _STRUCT)
+        return 0 if index is None else self._words[int(self._starts[index]) + 2]
+
     def has_function(self, name: str) -> bool:
         """Whether the kernel has a function of this name."""
         return self._find(name, _FUNC) is not None
@@ -137,6 +142,10 @@ class KernelBtf:
         """See Btf.members."""
         members: dict[str, int] = self._answer(f"struct {name}", lambda: self._btf.members(name))
         return members
+
+    def size(self, name: str) -> int:
+        """See Btf.size."""
+        return int(self._answer(f"size {name}", lambda: self._btf.size(name)))
 
     def has_function(self, name: str) -> bool:
         """See Btf.has_function."""

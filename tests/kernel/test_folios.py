@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from memtrace.capture import folios
+from memtrace.capture import pagewalk
+from memtrace.kernel.btf import KernelBtf
 from memtrace.kernel.pagemap import physical_address
 from memtrace.kernel.smaps import THP
 from memtrace.model.query import Query, Target
@@ -80,10 +81,10 @@ def test_a_recording_of_the_timer_agrees_with_kpageflags(run_size, tmp_path):
 
 
 def test_folios_that_cannot_be_proved_are_unknown_and_page_sizes_stay(monkeypatch):
-    monkeypatch.setattr(folios, "_STRUCT_PAGE_SIZES", (8,))
+    monkeypatch.setattr(KernelBtf, "size", lambda *_: 65)
     with Run(Target(command=("true",)), Sampling("faults")) as run:
         info = run.start(Query(("folio_size", "page_size")))
         batches = [batch.samples for batch in run]
-    assert info.why_not("folio_size") == folios.NOT_PROVED
+    assert info.why_not("folio_size") == pagewalk.VMEMMAP_NOT_FOUND
     assert {size for samples in batches for size in samples["folio_size"].tolist()} == {NA}
     assert any(4096 in samples["page_size"] for samples in batches)

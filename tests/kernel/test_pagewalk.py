@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from memtrace.capture import pagewalk
-from memtrace.kernel import features
+from memtrace.kernel import bpf, features
 from memtrace.model.filter_parser import parse_filter
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA, Samples
@@ -63,5 +63,42 @@ def test_a_walk_that_cannot_be_proved_is_not_used(monkeypatch):
     with Run(Target(command=(workload("moving"),)), Sampling("timer")) as run:
         info = run.start(QUERY)
         rows = rows_of(run)
-    assert info.why_not("phys_addr") == info.why_not("page_size") == pagewalk.NOT_PROVED
+    assert info.why_not("phys_addr") == info.why_not("page_size") == pagewalk.WALK_FAILED
     assert rows and {row[1:] for row in rows} == {(NA, NA, NA)}
+
+
+def constants_tried(monkeypatch):
+    """Start a run, and return the base and the levels of each self-test that it made."""
+    tried, controls = [], []
+    enable_walk, run_program = pagewalk.enable_walk, bpf.run
+
+    def spy(program, arguments):
+        if len(arguments) == 16:
+            tried.append((int(controls[0]["direct_map"]), int(controls[0]["levels"])))
+        return run_program(program, arguments)
+
+    monkeypatch.setattr(bpf, "run", spy)
+    monkeypatch.setattr(
+        pagewalk, "enable_walk", lambda m, c: controls.append(c) or enable_walk(m, c)
+    )
+    with Run(Target(command=("true",)), Sampling("timer")) as run:
+        return tried, run.start(QUERY).why_not("phys_addr")
+
+
+def test_the_first_base_that_is_read_through_is_the_right_one(monkeypatch):
+    tried, why_not = constants_tried(monkeypatch)
+    assert why_not is None
+    [(_, levels)] = set(tried)
+    assert levels == (5 if " la57" in Path("/proc/cpuinfo").read_text() else 4)
+
+
+@pytest.mark.parametrize("register", [0, 4096, 0x7F00_0000_0000, 0xFFFF_8880_0000_0008])
+def test_nothing_is_read_if_the_register_holds_no_direct_map_address(monkeypatch, register):
+    sample = pagewalk._sample_test_page
+
+    def with_register(stack):
+        user, _, physical = sample(stack)
+        return user, register + physical, physical
+
+    monkeypatch.setattr(pagewalk, "_sample_test_page", with_register)
+    assert constants_tried(monkeypatch) == ([], pagewalk.WALK_FAILED)
