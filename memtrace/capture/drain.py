@@ -73,6 +73,8 @@ class Drain:
             self._rows = module.shared("rows", layout.row, 2, self._entries)
             self._index = module.shared("buckets", BUCKET, 2, index_buckets(self._entries))
         self._stacks = StackChannel(rings("stacks", 16 << 20)) if takes_stacks(layout.key) else None
+        if self._stacks and "alloc_origin" in layout.key:
+            self._stacks.add_uprobe_ring(module.map_fd("uprobe_stacks"))
         self.tracker: Tracker | None = None
         if self._stacks and unwinder:
             self._stacks.finish_with(unwinder, rings("stack_copies", 32 << 20, urgent=True))
@@ -97,6 +99,8 @@ class Drain:
         """Let `poller` return when a ring is filling."""
         for rings in self._rings.values():
             rings.wake(poller)
+        if self._stacks:
+            self._stacks.wake(poller)
 
     def renew_rings(self, cpu: int) -> None:
         """Serve a CPU that has come online."""
