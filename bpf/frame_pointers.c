@@ -27,7 +27,7 @@ static u64 user_stack(void *ctx, u64 ip, u64 sp, u64 bp, u32 limit)
 	stack->depth = 0;
 	add_frames_by_pointers(ctx, stack, limit);
 
-	u64 id = send_frames(ctx, stack);
+	u64 id = send_frames(NULL, stack);
 
 	ONCE(*users) = 0;
 	return id;

@@ -249,7 +249,10 @@ static u64 send_copy(void *ctx, struct control *control, struct unwinding *u)
 
 	if (!sent || size > COPIED_PAGES * SMALL_PAGE)
 		return NA;
-	if (*sent != copy->id && stack_copies.perf_submit(ctx, copy, sizeof(*copy) + size))
+	size += sizeof(*copy);
+	if (*sent != copy->id &&
+	    (NEED_alloc_origin && !ctx ? submit_from_uprobe(copy, size) :
+					 stack_copies.perf_submit(ctx, copy, size)))
 		return NA;
 	*sent = copy->id;
 	return copy->id;
@@ -364,7 +367,7 @@ static u64 user_stack(void *ctx, u64 ip, u64 sp, u64 bp, u32 limit)
 		unwind(control, u, limit);
 	else
 		add_frames_by_pointers(ctx, &u->stack, limit);
-	return finish_stack(ctx, control, u);
+	return finish_stack(NULL, control, u);
 }
 
 /* capture/unwinder.py runs this on its own mappings, to learn the keys of files. */
