@@ -1,4 +1,7 @@
-"""How much of each mapping is resident and huge, and the settings that decide it."""
+"""The reader of /proc/PID/smaps: how much of each mapping is resident, and on huge pages.
+
+The kernel walks the process's page tables on every read, so callers should read it rarely.
+"""
 
 import contextlib
 import re
@@ -6,83 +9,68 @@ from dataclasses import replace
 from pathlib import Path
 
 from memtrace.kernel import glibc_blocks, tasks
-from memtrace.model import residence as model
+from memtrace.kernel.thp import THP as THP  # TEMPORARY
+from memtrace.kernel.thp import huge_page_settings as huge_page_settings  # TEMPORARY
 from memtrace.model.clock import kernel_time
-from memtrace.model.residence import Area, HugePageSettings, Reading, Residence
+from memtrace.model.residence import Area, Reading, Residence
 
-THP = Path(model.THP)
-_POOL = Path("/proc/sys/vm/nr_hugepages")
-_MAX_EXAMINED = 64  # the largest areas of a process, in which malloc's blocks are looked for
-_ENTRY = re.compile(rb"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) ?.*\n((?:[A-Z].*\n)+)", re.M)
-_AMOUNT = re.compile(rb"^(\w+): +(\d+) kB$", re.M)
-_HUGETLB = (b"Shared_Hugetlb", b"Private_Hugetlb")  # which Rss leaves out
+_MAX_EXAMINED = 64  # Only this many of a process's largest mappings are searched for malloc chunks.
+_ENTRY = re.compile(rb"^(\w+)-(\w+) (\S+) \S+ (\S+) (\d+) *(.*)\n((?:[A-Z].*\n)+)", re.M)
+_COUNTER = re.compile(rb"^(\w+): +(\d+) kB$", re.M)
+_HUGETLB = (b"Shared_Hugetlb", b"Private_Hugetlb")  # Rss and Pss do not include these.
+_RESIDENT, _PROPORTIONAL = (b"Rss", *_HUGETLB), (b"Pss", b"Private_Hugetlb")
 _HUGE = (b"AnonHugePages", b"ShmemPmdMapped", b"FilePmdMapped", *_HUGETLB)
 
 
-def _choice(file: Path) -> str | None:
-    return re.findall(r"\[(.*)\]", file.read_text())[0] if file.exists() else None
-
-
-def huge_page_settings(folder: Path = THP) -> HugePageSettings:
-    """As they are now."""
-    pool = int(_POOL.read_text()) if _POOL.exists() else 0
-    if not (overall := _choice(folder / "enabled")):
-        return HugePageSettings(pool=pool)
-    size = int((folder / "hpage_pmd_size").read_text())
-    modes = {
-        int(file.parent.name.strip("hugepas-kB")) << 10: str(_choice(file)).replace(
-            "inherit", overall
-        )
-        for file in folder.glob("hugepages-*kB/enabled")
-    }
-    smaller = tuple(sorted(n for n, mode in modes.items() if n < size and mode != "never"))
-    own_file = folder / f"hugepages-{size >> 10}kB" / "enabled"
-    mode_file = folder / "enabled" if _choice(own_file) in (None, "inherit") else own_file
-    shmem_mode = _choice(folder / "shmem_enabled")
-    return HugePageSettings(
-        size, modes.get(size, overall), shmem_mode, smaller, str(mode_file), pool
-    )
-
-
 def parse_smaps(text: bytes) -> list[Area]:
-    """The entries that have resident pages."""
-    areas = []
-    for start, end, inode, details in _ENTRY.findall(text):
-        amounts = {name: int(size) << 10 for name, size in _AMOUNT.findall(details)}
-        resident, huge = (sum(amounts.get(n, 0) for n in ns) for ns in ((b"Rss", *_HUGETLB), _HUGE))
-        flags = frozenset(details.rpartition(b"VmFlags:")[2].decode().split())
-        if resident:
-            areas.append(Area(int(start, 16), int(end, 16), resident, huge, flags, inode == b"0"))
-    return areas
+    """Parse every entry, in address order."""
+    entries = []
+    for start, end, permissions, device, inode, path, details in _ENTRY.findall(text):
+        counters = {name: int(size) << 10 for name, size in _COUNTER.findall(details)}
+        resident, huge, pss = (
+            sum(counters.get(name, 0) for name in names)
+            for names in (_RESIDENT, _HUGE, _PROPORTIONAL)
+        )
+        flags = frozenset(details.partition(b"VmFlags:")[2].decode().split())
+        is_anonymous = inode == b"0"
+        is_shared = permissions.endswith(b"s") or not (is_anonymous or b"w" in permissions)
+        file = (device, inode, path) if is_shared else None
+        bounds = int(start, 16), int(end, 16)
+        entries.append(Area(*bounds, resident, huge, flags, is_anonymous, 0, pss, file))
+    return entries
 
 
-def _with_malloc_ends(folder: Path, areas: list[Area]) -> list[Area]:
-    anonymous = [
-        area for area in areas if area.is_anonymous and area.resident - area.huge > 1 << 20
-    ]
+def read_smaps(pid: int) -> list[Area]:
+    """Read every entry of a process. Raises OSError if it is gone or may not be read."""
+    return parse_smaps(Path(tasks.folder(pid), "smaps").read_bytes())
+
+
+def _with_malloc_ends(proc: Path, entries: list[Area]) -> list[Area]:
+    """Fill in `malloc_end` for the anonymous mappings with over 1 MB on small pages."""
+    candidates = [e for e in entries if e.is_anonymous and e.resident - e.huge > 1 << 20]
     ends = {}
     with (
-        contextlib.suppress(OSError),  # It takes the right to trace, and the process may be gone.
-        open(folder / "mem", "rb", buffering=0) as memory,
-        open(folder / "pagemap", "rb", buffering=0) as pagemap,
+        contextlib.suppress(OSError),  # This needs ptrace access, and the process may have exited.
+        open(proc / "mem", "rb", buffering=0) as memory,
+        open(proc / "pagemap", "rb", buffering=0) as pagemap,
     ):
-        for area in sorted(anonymous, key=lambda area: -area.resident)[:_MAX_EXAMINED]:
-            ends[area] = glibc_blocks.malloc_end(memory.fileno(), pagemap.fileno(), area)
-    return [replace(area, malloc_end=ends[area]) if area in ends else area for area in areas]
+        for entry in sorted(candidates, key=lambda entry: -entry.resident)[:_MAX_EXAMINED]:
+            ends[entry] = glibc_blocks.malloc_end(memory.fileno(), pagemap.fileno(), entry)
+    return [replace(e, malloc_end=ends[e]) if e in ends else e for e in entries]
 
 
 def read(pid: int) -> Reading:
-    """The kernel walks the process's page tables for a reading, so take few. Raises OSError."""
-    folder = Path(tasks.folder(pid))
-    status = (folder / "status").read_bytes()
-    opted_out = bool(re.search(rb"^VmRSS:.*^THP_enabled:\s0", status, re.M | re.S))
+    """Take a snapshot of the mappings that have resident pages. Raises OSError."""
+    proc = Path(tasks.folder(pid))
+    status = (proc / "status").read_bytes()
+    thp_disabled = bool(re.search(rb"^VmRSS:.*^THP_enabled:\s0", status, re.M | re.S))
     now = kernel_time()
-    areas = parse_smaps((folder / "smaps").read_bytes())
-    return Reading(now, _with_malloc_ends(folder, areas), opted_out)
+    entries = [entry for entry in read_smaps(pid) if entry.resident]
+    return Reading(now, _with_malloc_ends(proc, entries), thp_disabled)
 
 
 def read_into(residence: Residence, pid: int) -> None:
-    """Add a reading, if the process is still there."""
+    """Add a snapshot to the history, unless the process has exited."""
     try:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             residence.add(pid, read(pid))

@@ -20,6 +20,8 @@ TERMS = {
 }
 _NAME_OPERATORS = ("==", "!=", "~", "!~")
 _TOKEN = re.compile(r"\s*(\|\||&&|[=!<>]=|!~|[^\s,|&=!<>()~]+|\S)")
+# A value is a token, except that a size may have a space before its unit, as in "2 MB".
+_VALUE = re.compile(r"\s*([0-9.]+ +(?:[kmgt]i?)?b?(?<! )\b|[^\s,|&=!<>()~]+|\S)", re.IGNORECASE)
 # A name is in quotes, or else it runs up to the next joiner.
 _NAME = re.compile(r"""\s*("[^"]*"|'[^']*'|(?:(?!\|\||&&)[^,])+)""")
 _SECOND_COMPARISON = re.compile(r"^[=~]|\s(==|!=|!?~|[<>]=?\s+\d)")
@@ -45,7 +47,7 @@ class _FilterParser:
         for _ in range(MAX_COMPARISONS):
             clauses[-1].append(self._condition())
             joiner = self._next()
-            if not joiner:
+            if not joiner or (joiner == "," and not self._text[self._end :].strip(", ")):
                 break
             if joiner == ",":
                 clauses.append([])
@@ -91,7 +93,7 @@ class _FilterParser:
         return NameMatch(entry.name, spelled, is_glob, is_negated="!" in sign)
 
     def _number(self, entry: Field, sign: str) -> Comparison:
-        word = self._next()
+        word = self._next(_VALUE)
         if not word:
             self._fail("expected a value")
         if word.lower() == "na":

@@ -1,59 +1,61 @@
-"""What a running kernel says of a process's mappings and of transparent huge pages (THP)."""
+"""Snapshots of /proc/PID/smaps and the huge page settings, as plain data for the analyses."""
 
 from dataclasses import dataclass, field
 
 THP = "/sys/kernel/mm/transparent_hugepage"
-MAX_READINGS = 32  # of one process; past it, every other one is forgotten
+MAX_READINGS = 32  # snapshots per process; at the cap, every second one is dropped
 
 
 @dataclass(frozen=True)
 class Area:
-    """One entry of smaps."""
+    """One mapping, as smaps describes it. Sizes are in bytes and include hugetlb pages."""
 
     start: int
     end: int
-    resident: int  # bytes
-    huge: int  # those of them that are mapped by huge pages
+    resident: int
+    huge: int  # the part of `resident` that is mapped by huge pages
     # VmFlags: hg for MADV_HUGEPAGE, nh for MADV_NOHUGEPAGE, sh for shared, nr for MAP_NORESERVE.
     flags: frozenset[str]
     is_anonymous: bool
-    malloc_end: int = 0  # glibc's malloc was seen to own it from its start up to here
+    malloc_end: int = 0  # glibc's malloc is known to own the range from `start` to this address
+    pss: int = 0  # proportional set size: each page is divided among the processes that map it
+    shared_file: tuple[bytes, ...] | None = None  # identifies a shared object across processes
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A process at one moment."""
+    """A process's resident mappings at one moment."""
 
-    time: int  # by the clock of the samples
-    areas: list[Area]  # those with resident pages, in order
-    opted_out: bool = False  # it is under PR_SET_THP_DISABLE
+    time: int  # on the same clock as the samples
+    areas: list[Area]  # in address order
+    opted_out: bool = False  # PR_SET_THP_DISABLE is in effect
 
 
 @dataclass(frozen=True)
 class HugePageSettings:
-    """/sys/kernel/mm/transparent_hugepage, and the pool of hugetlb pages."""
+    """The transparent huge page (THP) settings in sysfs, and the size of the hugetlb pool."""
 
     size: int = 2 << 20
     mode: str | None = None  # always, madvise or never, for that size; None without THP
     shmem_mode: str | None = None
-    smaller_sizes: tuple[int, ...] = ()  # of multi-size THP, those that are on
-    mode_file: str = f"{THP}/enabled"  # the one that decides `mode`
+    smaller_sizes: tuple[int, ...] = ()  # the multi-size THP sizes that are enabled
+    mode_file: str = f"{THP}/enabled"  # the sysfs file that determines `mode`
     pool: int = 0  # vm.nr_hugepages
 
 
 @dataclass
 class Residence:
-    """Readings taken while the processes were alive."""
+    """The snapshots that were taken during a run, while the processes were still alive."""
 
     settings: HugePageSettings
     readings: dict[int, list[Reading]] = field(default_factory=dict)  # by pid, oldest first
-    obstacle: str = "it was gone before its smaps could be read"
+    obstacle: str = "it was gone before its smaps could be read"  # why a process has no snapshot
 
     def add(self, pid: int, reading: Reading) -> None:
-        """Keep a newer reading. One of a process that has exited is empty, and displaces none."""
+        """Append a snapshot. That of an exited process is empty, and is ignored."""
         if not reading.areas:
             return
-        readings = self.readings.setdefault(pid, [])
-        if len(readings) >= MAX_READINGS:
-            del readings[1::2]
-        readings.append(reading)
+        snapshots = self.readings.setdefault(pid, [])
+        if len(snapshots) >= MAX_READINGS:
+            del snapshots[1::2]
+        snapshots.append(reading)

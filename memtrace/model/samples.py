@@ -1,15 +1,18 @@
 """Samples: a batch of numpy columns, with a count and a weight per row."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from memtrace.model.groupby import groups as groups  # TEMPORARY
+from memtrace.model.groupby import within as within  # TEMPORARY
+
 Column = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
 Index = NDArray[np.intp]
+Floats = NDArray[np.float64]
 Number = TypeVar("Number", bound=np.generic)
 
 NA = (1 << 64) - 1  # "not available", in every column and in BPF
@@ -47,23 +50,6 @@ def map_distinct(column: Column, function: Callable[[int], int]) -> Column:
     values, inverse = np.unique(column, return_inverse=True)
     results = [NA if value == NA else function(value) for value in values.tolist()]
     return np.array(results, dtype=np.uint64)[inverse]
-
-
-def groups(column: Column | Index) -> Iterator[tuple[int, Index | slice]]:
-    """Each distinct value, with the rows that hold it."""
-    if len(column) and (column == column[0]).all():
-        yield int(column[0]), slice(None)
-    elif len(column):
-        order = np.argsort(column, kind="stable")
-        ordered = column[order]
-        cuts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
-        for begin, end in pairwise([0, *cuts.tolist(), len(order)]):
-            yield int(ordered[begin]), order[begin:end]
-
-
-def within(rows: Index | slice, chosen: Index | slice) -> Index | slice:
-    """The rows that `chosen` picks from among `rows`, both as `groups` gives them."""
-    return chosen if isinstance(rows, slice) else rows[chosen]
 
 
 class Samples:

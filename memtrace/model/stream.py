@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from memtrace.model.allocations import Allocations
 from memtrace.model.attr import Attr
+from memtrace.model.caches import Caches
 from memtrace.model.errors import MemtraceError
 from memtrace.model.fields import sampled_inputs
 from memtrace.model.records import Record
@@ -36,6 +37,7 @@ class Info:
     why_empty: str | None = None  # why there was no sample, if the course of the run tells
     is_filtered: bool = False  # whether a filter has taken out some of the target's own samples
     allocations: Allocations | None = None  # for a run that tracks them, or a file that has them
+    caches: Caches = field(default_factory=Caches)  # of the sampled machine, for recordings
 
     def withdraw(self, names: frozenset[str], reason: str) -> None:
         """Note that some sampled fields cannot be had after all."""

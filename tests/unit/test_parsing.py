@@ -204,7 +204,8 @@ def test_smaps_whatever_the_file_is_called(name, resident, huge):
     text += entry % (8192, 12288, 0, b"", 4, 0) + entry % (12288, 16384, 0, b"", 0, 0)
     flags = frozenset({"rd", "hg"})
     expected = [Area(4096, 8192, resident << 10, huge << 10, flags, False)]
-    assert parse_smaps(text) == [*expected, Area(8192, 12288, 4096, 0, flags, True)]
+    expected += [Area(8192, 12288, 4096, 0, flags, True), Area(12288, 16384, 0, 0, flags, True)]
+    assert parse_smaps(text) == expected
 
 
 def test_huge_page_settings(tmp_path):

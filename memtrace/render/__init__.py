@@ -1,0 +1,1 @@
+"""Output formats for the results of `analysis`: terminal text, JSON, CSV and HTML."""
