@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from memtrace.model.attr import Attr, Sample
+from memtrace.model.attr import PRECISE_SHIFT, TYPE_BREAKPOINT, Attr, Sample
+from memtrace.model.caches import Caches
 from memtrace.model.fields import SAMPLED
-from memtrace.model.sources import OTHER_EVENT, SOURCES
+from memtrace.model.sources import OTHER_EVENT, SOURCES, Source
 from memtrace.model.stream import Event, Info
 from memtrace.model.topology import Topology
 from memtrace.perfdata import features, naming
@@ -19,6 +20,11 @@ from memtrace.perfdata.format import RECORD_HEADER, UPDATE_NAME, Damaged, Featur
 MAX_EVENTS, MAX_IDS = 4096, 1 << 20
 ARM_SPE = "Arm SPE"
 _TRACES = {1: "Intel PT", 2: "Intel BTS", 3: "Arm CoreSight", 4: ARM_SPE}
+_WHY_SPE_LACKS = {
+    "page_size": "Arm SPE does not record page sizes",
+    "code_page_size": "Arm SPE does not record page sizes",
+    "phys_addr": "it was not recorded; give the arm_spe event the term pa_enable=1",
+}
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
@@ -60,6 +66,8 @@ class Description:
         self.unreadable: dict[str, str] = {}  # features that were passed over, and why
         self._names: dict[int, str] = {}
         self._topology = Topology()
+        self._caches = Caches()
+        self._spe_ids: dict[int, int] = {}  # the id of each event made from Arm SPE, by its index
 
     def add_event(self, packed: bytes, ids: bytes) -> None:
         """Take in an attr of any size, and the ids that its samples carry."""
@@ -73,6 +81,9 @@ class Description:
         self.ids |= dict.fromkeys(numbers.tolist(), len(self.attrs))
         if len(numbers) - (len(self.ids) - known) > MAX_IDS // MAX_EVENTS:
             raise Damaged("its events share their ids")
+        if naming.is_from_arm_spe(attr, numbers.tolist()):
+            self._spe_ids[len(self.attrs)] = int(numbers[0])
+            attr = replace(attr, flags=attr.flags | 3 << PRECISE_SHIFT)  # SPE's ip is exact.
         self.attrs.append(attr)
 
     def add_feature(self, feature: int, data: bytes) -> None:
@@ -87,6 +98,8 @@ class Description:
                 self._topology = replace(self._topology, cpu_nodes=features.cpu_nodes(cursor))
             elif feature == Feature.MEM_TOPOLOGY:
                 self._topology = replace(self._topology, memory=features.memory_ranges(cursor))
+            elif feature == Feature.CACHE:
+                self._caches = Caches(features.cache_sizes(cursor))
             self.is_part_of_directory |= feature == Feature.DIR_FORMAT
         except ValueError as error:
             self.unreadable[Feature(feature).name] = str(error)
@@ -117,7 +130,8 @@ class Description:
         names: dict[str, None] = {}
         repeats: Counter[str] = Counter()
         for index, attr in enumerate(self.attrs):
-            name = self._names.get(index) or naming.default_name(attr)
+            default = "arm_spe" if index in self._spe_ids else naming.default_name(attr)
+            name = self._names.get(index) or default
             name = base = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
             while name in names:
                 repeats[base] += 1
@@ -125,19 +139,34 @@ class Description:
             names[name] = None
         return list(names)
 
+    def _source_of(self, index: int, attr: Attr, name: str) -> Source:
+        if index in self._spe_ids:  # Only the name tells SPE's branch samples from its accesses.
+            return OTHER_EVENT if name.startswith("branch") else SOURCES["hardware"]
+        return naming.source_of(attr, name) or OTHER_EVENT
+
     def info(self) -> Info:
         """The description in the model's terms. Its `build_ids` grow as records bring more."""
-        named = list(zip(self.attrs, self.names(), strict=True))
-        named = [pair for pair in named if not naming.is_dummy(pair[0])] or named
-        sources = set(filter(None, (naming.source_of(attr, name) for attr, name in named)))
+        everything = dict(enumerate(zip(self.attrs, self.names(), strict=True)))
+        # A converted file still lists the event that took the trace, which has no samples.
+        tracers = {self.ids.get(n - naming.SYNTHESIZED_ID_OFFSET) for n in self._spe_ids.values()}
+        events = {
+            index: (attr, name)
+            for index, (attr, name) in everything.items()
+            if not (naming.is_dummy(attr) or (index in tracers and attr.type > TYPE_BREAKPOINT))
+        } or everything
+        named = events.values()
+        sources = {self._source_of(index, *event) for index, event in events.items()}
+        sources.discard(OTHER_EVENT)
         present = frozenset().union(*(fields_of(attr) for attr, _ in named))
+        reasons = _WHY_SPE_LACKS if self._spe_ids else {}
         info = Info(
             sources.pop() if len(sources) == 1 else OTHER_EVENT,
             [Event(name, naming.weight_unit(attr), attr) for attr, name in named],
             present,
-            {name: _why_missing(name) for name in SAMPLED.keys() - present},
+            {name: reasons.get(name) or _why_missing(name) for name in SAMPLED.keys() - present},
             self._topology,
             self.build_ids,
+            caches=self._caches,
         )
         self.extras.refine(info)
         return info

@@ -12,6 +12,7 @@ from dataclasses import fields
 from typing import Any
 
 from memtrace.model.allocations import SITES, Allocations, Site
+from memtrace.model.caches import Caches
 from memtrace.model.errors import MemtraceError
 from memtrace.model.fields import SAMPLED
 from memtrace.model.samples import NA, Column, map_distinct
@@ -58,6 +59,8 @@ def pack_info(info: Info) -> bytes:
         filtered=info.is_filtered,
         cpu_nodes=sorted(info.topology.cpu_nodes.items()),
         memory=info.topology.memory,
+        caches=info.caches.sizes,
+        tlb_reach=sorted(info.caches.tlb_reach.items()),
     )
 
 
@@ -159,6 +162,10 @@ class Extras:
                 {name: str(reason) for name, reason in line["missing"].items()},
                 Topology(cpus, tuple(sorted((start, end, node) for start, end, node in memory))),
                 is_filtered=bool(line.get("filtered")),
+                caches=Caches(
+                    {level: abs(_count(size)) for level, size in line.get("caches", {}).items()},
+                    {abs(_count(k)): abs(_count(v)) for k, v in line.get("tlb_reach", ())},
+                ),
             )
 
     def refine(self, info: Info) -> None:
@@ -171,7 +178,7 @@ class Extras:
             info.withdraw(unsampled, f"the {info.source.name} source does not give it")
             info.fields |= frozenset(raw_fields(self._info))
             info.missing |= self._info.missing
-            info.is_filtered = self._info.is_filtered
+            info.is_filtered, info.caches = self._info.is_filtered, self._info.caches
             info.missing = {k: why for k, why in info.missing.items() if k not in info.fields}
             if "alloc_size" in info.fields:
                 info.allocations = self._allocations

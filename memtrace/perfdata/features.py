@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -120,6 +121,20 @@ def pack_cpu_nodes(nodes: dict[int, int], memory: Ranges) -> bytes:
         + pack_string(",".join(str(cpu) for cpu in sorted(nodes) if nodes[cpu] == number))
         for number in numbers
     )
+
+
+def cache_sizes(cursor: Cursor) -> dict[str, int]:
+    """Parse HEADER_CACHE: the bytes of each level of data cache that the first CPU has."""
+    version, count = cursor.numbers("II")
+    if version != 1:
+        raise ValueError(f"it has version {version}")
+    sizes: dict[str, int] = {}
+    for _ in range(count):  # perf lists each distinct cache, in the order of the CPUs.
+        level, _line_size, _sets, _ways = cursor.numbers("IIII")
+        kind, size, _cpus = cursor.string(), cursor.string(), cursor.string()
+        if kind in ("Data", "Unified") and (kilobytes := re.fullmatch(r"([1-9]\d{0,9})K", size)):
+            sizes.setdefault(f"L{level}", int(kilobytes[1]) << 10)
+    return dict(sorted(sizes.items()))
 
 
 def memory_ranges(cursor: Cursor) -> Ranges:

@@ -43,6 +43,7 @@ class Feature(IntEnum):
     NRCPUS = 7
     EVENT_DESC = 12
     NUMA_TOPOLOGY = 14
+    CACHE = 20
     MEM_TOPOLOGY = 22
     DIR_FORMAT = 24
 

@@ -1,6 +1,7 @@
 """What an attr says of its event, for recordings that say no more."""
 
 import re
+from collections.abc import Sequence
 
 from memtrace.model import attr as abi
 from memtrace.model.attr import Attr, Flag, Sample
@@ -22,6 +23,9 @@ _FAULTS = (abi.SW_PAGE_FAULTS, abi.SW_MINOR_FAULTS, abi.SW_MAJOR_FAULTS)
 _LEVELS = {"k": Flag.EXCLUDE_KERNEL, "u": Flag.EXCLUDE_USER, "h": Flag.EXCLUDE_HV}
 _MEMORY_EVENT = re.compile(r"mem|ibs_op|load|store", re.IGNORECASE)
 WEIGHTS = Sample.WEIGHT | Sample.WEIGHT_STRUCT
+SYNTHESIZED_ID_OFFSET = 1_000_000_000  # from the id of a trace event to the first one made from it
+_SPE_FIELDS = Sample.IP | Sample.TID | Sample.PERIOD | Sample.DATA_SRC
+_OPENED_EVENT_FLAGS = Flag.DISABLED | Flag.INHERIT | Flag.FREQ | Flag.MMAP | Flag.COMM
 
 
 def default_name(attr: Attr) -> str:
@@ -38,6 +42,22 @@ def default_name(attr: Attr) -> str:
     levels = "".join(letter for letter, flag in _LEVELS.items() if not attr.flags & flag)
     modifiers = (levels if len(levels) < 3 else "") + "p" * attr.precise_ip
     return f"{name}:{modifiers}" if modifiers else name
+
+
+def is_from_arm_spe(attr: Attr, ids: Sequence[int]) -> bool:
+    """Whether `perf inject` synthesized the event from an Arm SPE trace.
+
+    Nothing in the file says so, but arm_spe_synth_events() in perf's util/arm-spe.c leaves a
+    signature: a generic hardware event with the fields of a memory sample, a single made-up id,
+    and none of the flags that perf sets to open a real event.
+    """
+    return (
+        attr.type == abi.TYPE_HARDWARE
+        and attr.sample_type & _SPE_FIELDS == _SPE_FIELDS
+        and not attr.flags & _OPENED_EVENT_FLAGS
+        and len(ids) == 1
+        and ids[0] >= SYNTHESIZED_ID_OFFSET
+    )
 
 
 def is_dummy(attr: Attr) -> bool:
