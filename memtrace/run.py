@@ -14,7 +14,8 @@ from memtrace.model.sources import Source
 from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.model.waiting import PROBE_FIELDS, Waiting, waiting_of
 from memtrace.sources.plan import Sampling
-from memtrace.symbols.namer import Lookup, Namer
+from memtrace.symbolize.lookup import ImageOfRows, Lookup
+from memtrace.symbolize.symbolizer import Namer
 
 _PLACES = {"sym": "sym_or_place", "stack": "stack_with_places"}  # see Query.places
 _PLACES["alloc_site"] = "alloc_site_or_place"
@@ -89,6 +90,7 @@ class Run:
         self.source, self.stop, self.close = self.origin.source, self.origin.stop, self.origin.close
         self._query, self._context = Query(()), Context()
         self._available: frozenset[str] = frozenset()
+        self._info: Info | None = None
         self._is_filtered = False
         self._shown_as: dict[str, str] = {}
 
@@ -135,14 +137,19 @@ class Run:
         self._query, self._context = query, Context(info.topology, query.bucket)
         info.is_filtered |= bool(query.filter.clauses) or len(self._sampling.ops) == 1
         self._is_filtered = info.is_filtered
-        self._available, self.origin.namer.info = info.fields, info
+        self._available, self._info = info.fields, info
+        self.origin.namer.info = info  # OBSOLETE
+        if query.recording and not self.target.file:
+            from memtrace.kernel.caches import read_caches
+
+            info.caches = read_caches()
         return info
 
     def resolve(
-        self, samples: Samples, fields: Iterable[str], lookup: Lookup | None = None
+        self, samples: Samples, fields: Iterable[str], image: ImageOfRows | None = None
     ) -> None:
         """Add computed and named columns to samples of the batch at hand."""
-        lookup = lookup or Lookup(self.origin.namer, samples)
+        lookup = Lookup(self.origin.namer, samples, self._info, image)
         resolve(samples, fields, self._available, self._context, lookup)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -157,6 +164,7 @@ class Run:
 
             late = Late(origin.namer, (*origin.selects_by, *self._query.fields), self.resolve)
         for batch in batches:
+            Lookup(origin.namer, batch.samples).archive_sampled_files()
             if late:
                 late.exchange(batch)
             if origin.selects_by:
@@ -165,8 +173,8 @@ class Run:
             self.resolve(batch.samples, self._query.fields)
             for name, shown in self._shown_as.items():
                 batch.samples[name] = batch.samples.columns.pop(shown)
-            origin.namer.is_result_due |= batch.ends_interval
+            origin.namer.diagnostics.is_result_due |= batch.ends_interval
             yield batch
             if batch.time:
                 origin.namer.forget_before(batch.time)
-        origin.namer.is_result_due = True
+        origin.namer.diagnostics.is_result_due = True

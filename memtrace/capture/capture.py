@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from memtrace.capture import pagewalk, program
+from memtrace.capture import mremap, pagewalk, program
 from memtrace.capture.bystanders import Bystanders
 from memtrace.capture.collector import Collector
 from memtrace.capture.command import Command
@@ -149,7 +149,7 @@ class Capture:
         events = Events(plan, module)
         self._stack.callback(events.close)
         self._coverage = coverage = Coverage(module, state, events, self._stack)
-        self._listen(target, query, layout, unwinds)
+        self._listen(module, target, query, layout, unwinds)
         if unwinds:
             self._start_unwinder(module, is_proved)
         context = Context(info.topology, query.bucket)
@@ -186,8 +186,7 @@ class Capture:
         # Learn of the target now, so that its files are open even if it exits at once.
         self.namer = Namer(query.fields, gather=query.recording)
         self._watch_execs(target, query)
-        self._opening = self._sideband.read() if self._sideband else []
-        self.namer.learn(self._opening)
+        self._opening = self.namer.learn(self._sideband.read() if self._sideband else [])
         if self._unwinder and plan.samples_all:
             command = target.command[0] if target.command else None
             self._unwinder.preload(command, self._opening, lambda: self._stopped)
@@ -270,7 +269,9 @@ class Capture:
         self._unwinder = Unwinder(module, self._sideband, walks_pages)
         self._stack.callback(self._unwinder.close)
 
-    def _listen(self, target: Target, query: Query, layout: Layout, unwinds: bool) -> None:
+    def _listen(
+        self, module: Module, target: Target, query: Query, layout: Layout, unwinds: bool
+    ) -> None:
         """Ask for records, if anything needs a name that the kernel's key does not hold."""
         named = named_inputs(query.fields).keys() - layout.key
         if named or query.recording or unwinds:
@@ -285,6 +286,8 @@ class Capture:
             if target.comms or target.cgroup:
                 self._sideband.bystanders = Bystanders(target)
             self._stack.callback(self._sideband.rings.close)
+            if mappings and mremap.is_supported():
+                self._sideband.mremaps = mremap.MremapTracer(module, self._stack)
             names_cgroups = "cgroup_id" in sampled_inputs(query.fields)
             self._missing = MissingRecords(self._sideband.snapshot, names_cgroups)
             if query.recording:
@@ -328,10 +331,9 @@ class Capture:
         if self._command:
             self._begin()
         for batch in _in_time_order(self._collector) if self._ordered else self._collector:
-            self.namer.learn(batch.records)
+            batch.records = self.namer.learn(batch.records)
             batch.records, self._opening = self._opening + batch.records, []
             self._add_missing_records(batch)
-            self.namer.gather(batch.samples)
             if self._tracker and self._drain:
                 self._tracker.settle(batch.samples, self.namer, self._drain.stack_code)
             if self._deaths:
@@ -362,7 +364,7 @@ class Capture:
     def _add_missing_records(self, batch: Batch) -> None:
         """Add the records that the kernel did not send and that `batch` turns out to need."""
         if self._missing and len(batch.samples):
-            found = self._missing.find(batch.samples, self.namer.spaces)
+            found = self._missing.find(batch.samples, self.namer)
             self.namer.learn(found)
             batch.records = sorted(batch.records + found, key=lambda record: record.time)
 

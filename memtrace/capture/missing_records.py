@@ -9,6 +9,8 @@ import numpy as np
 from memtrace.kernel import cgroups
 from memtrace.model.records import Cgroup, Mmap, Record
 from memtrace.model.samples import NA, Samples, groups
+from memtrace.process.cgroups import CgroupPaths
+from memtrace.symbols.namer import Namer
 from memtrace.symbols.spaces import AddressSpaces
 
 _REREAD_SECONDS = 0.5
@@ -32,18 +34,19 @@ class MissingRecords:
 
     def __init__(self, snapshot: Callable[[int, int], list[Record]], names_cgroups: bool) -> None:
         self._snapshot = snapshot
-        self._cgroups: set[int] = {NA}
+        self._unknown_cgroups: set[int] = set()  # those that the last search did not find
         # A cgroup can be gone by the time that its first sample is read.
         self._cgroups_at_start = cgroups.paths_by_id() if names_cgroups else {}
         self._reread: dict[int, float] = {}
 
-    def _old_cgroups(self, samples: Samples) -> list[Record]:
+    def _old_cgroups(self, samples: Samples, known: CgroupPaths) -> list[Record]:
         """A cgroup that was made before the run has no record, so look for its id in /sys."""
-        ids = {number for number, _ in groups(samples.get("cgroup_id"))} - self._cgroups
+        ids = {number for number, _ in groups(samples.get("cgroup_id")) if number not in known}
+        ids -= {NA}
         paths = self._cgroups_at_start
-        if not ids <= paths.keys():
+        if not ids - self._unknown_cgroups <= paths.keys():
             paths = paths | cgroups.paths_by_id()
-        self._cgroups |= ids
+            self._unknown_cgroups = ids - paths.keys()
         return [Cgroup(0, number, paths[number]) for number in ids if number in paths]
 
     def _moved_mappings(self, samples: Samples, spaces: AddressSpaces) -> Iterator[Record]:
@@ -65,7 +68,8 @@ class MissingRecords:
                         if len(hits := times[slice(*np.searchsorted(addresses, bounds))]):
                             yield replace(record, time=int(hits.min()))
 
-    def find(self, samples: Samples, spaces: AddressSpaces) -> list[Record]:
-        """What `samples` need beyond what `spaces` has learnt."""
+    def find(self, samples: Samples, namer: Namer) -> list[Record]:
+        """What `samples` need beyond what `namer` has learnt."""
+        spaces = namer.spaces
         mappings = (*self._moved_mappings(samples, spaces), *_first_heaps(samples, spaces))
-        return [*self._old_cgroups(samples), *mappings]
+        return [*self._old_cgroups(samples, namer.cgroups), *mappings]

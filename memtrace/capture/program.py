@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable
 
-from memtrace.capture import family, fatal_signals, stacks, state
+from memtrace.capture import family, fatal_signals, mremap, stacks, state
 from memtrace.capture.layout import BUCKET, WAYS, Layout, index_buckets
 from memtrace.kernel import cgroups, features, tasks
 from memtrace.kernel.bcc import C_FOLDER
@@ -31,7 +31,7 @@ _ALWAYS_READ = ("event", "cpu", "ip", "period")  # the program itself uses these
 _WORDS_ON_STACK = 12  # of a key; see bpf/key.c
 _COMMON_FILES = (
     *("sample", "task", "family", "fatal_signals", "coverage", "event"),
-    *("pages", "folios", "stack", "probe"),
+    *("pages", "folios", "stack", "probe", "mremap"),
 )
 _OFFSET = re.compile(r"\bOFFSET\((\w+), (\w+)\)")
 
@@ -180,6 +180,7 @@ def program_text(
             c_enum(family.Role),
             family.ROLE_PAGE.c,
             fatal_signals.KILLED_PROCESS.c,
+            mremap.C_DECLARATIONS,
             *(struct.c for struct in structs),
             *stack_declarations,
             *(_OFFSET.sub(_offset, c_file(name)) for name in files),

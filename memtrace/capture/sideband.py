@@ -3,10 +3,13 @@
 import struct
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from memtrace.capture.bystanders import Bystanders
+from memtrace.capture.mremap import MremapTracer
 from memtrace.kernel import perf_event, tasks
 from memtrace.kernel.features import counts_lost_records
 from memtrace.kernel.record_index import RecordIndex
@@ -14,8 +17,9 @@ from memtrace.kernel.ring import Rings
 from memtrace.model import records
 from memtrace.model.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag, Sample
 from memtrace.model.clock import kernel_time
-from memtrace.model.records import Cgroup, Fork, Record, parse_record
+from memtrace.model.records import Cgroup, Fork, Record, Remap, parse_record
 from memtrace.model.samples import Mask, distinct_values
+from memtrace.process.sweep import StaleKeySweep
 from memtrace.symbols import procfs
 
 _TASKS = Flag.COMM | Flag.COMM_EXEC | Flag.TASK | Flag.CGROUP
@@ -28,6 +32,11 @@ def _are_births(index: RecordIndex) -> Mask:
     """The records of new processes, as opposed to threads."""
     births: Mask = (index.kinds == records.FORK) & (index.pids != index.parents)
     return births
+
+
+def _is_repeated_remap(previous: Record, record: Record) -> bool:
+    """The tracepoint fires several times for one call of mremap()."""
+    return isinstance(record, Remap) and replace(record, time=previous.time) == previous
 
 
 class Sideband:
@@ -48,10 +57,12 @@ class Sideband:
         self.rings = Rings(self.attr, cpus, size, command or -1)
         self.notes: list[str] = []
         self.bystanders: Bystanders | None = None
+        self.mremaps: MremapTracer | None = None
         self.listener: Callable[[list[Record]], None] | None = None
         self._ahead: list[Record] = []
         self._mappings = mappings
         self._only: set[int] | None = None
+        self._sweep = StaleKeySweep(tasks.all_pids)
         self._waiting: list[Record] = []
         self._follows_command = bool(command)
         self._lost = self._lost_in_old_rings = 0
@@ -90,6 +101,7 @@ class Sideband:
         if self._only is None:
             return record.pid != 0  # which is outside our pid namespace
         if isinstance(record, Fork) and record.pid != record.ppid:
+            self._sweep.unmark(record.pid)
             (self._only.add if record.ppid in self._only else self._only.discard)(record.pid)
         return record.pid in self._only
 
@@ -97,7 +109,7 @@ class Sideband:
         """Tell `listener` of the records up to now, and keep them for `read`."""
         found = self._read()
         if self.listener:
-            self.listener(found)
+            self.listener([record for record in found if not isinstance(record, Remap)])
         self._ahead += found
 
     def _parse(self, index: RecordIndex, rows: Mask) -> None:
@@ -136,6 +148,8 @@ class Sideband:
     def _read(self) -> list[Record]:
         # A newer one waits for the next call: its cause may be in a ring that was just read.
         now = kernel_time()
+        if self.mremaps:
+            self._waiting += self.mremaps.read()
         if data := b"".join(self.rings.read()):
             index = RecordIndex(data)
             always = np.isin(index.kinds, (records.LOST, records.CGROUP)) | _are_births(index)
@@ -144,11 +158,15 @@ class Sideband:
         self._waiting.sort(key=lambda record: record.time)
         ready = [record for record in self._waiting if record.time <= now]
         del self._waiting[: len(ready)]
-        return [record for record in ready if self._is_wanted(record)]
+        wanted = [record for record in ready if self._is_wanted(record)]
+        if self._only:
+            self._only -= self._sweep.stale(self._only, now)
+        return wanted[:1] + [b for a, b in pairwise(wanted) if not _is_repeated_remap(a, b)]
 
     def lost(self) -> int:
         """Records that found no room. A LOST record only tells once there is room again."""
+        remaps = self.mremaps.lost if self.mremaps else 0
         if self.attr.read_format:
             counts = (perf_event.read_lost(ring.fd) for ring in self.rings.by_cpu.values())
-            return self._lost_in_old_rings + sum(counts)
-        return self._lost
+            return self._lost_in_old_rings + sum(counts) + remaps
+        return self._lost + remaps

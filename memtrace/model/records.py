@@ -39,6 +39,18 @@ class Mmap:
 
 
 @dataclass(slots=True, unsafe_hash=True)
+class Remap(Mmap):
+    """The result of an mremap() call: a mapping of whatever was mapped at `old_address`.
+
+    It occurs only in a live run, and has no file or protection yet. Its `offset` is NA if `start`
+    is simply the new place of `old_address`. See `AddressSpaces.resolve_remap`.
+    """
+
+    old_address: int = 0
+    old_length: int = 0
+
+
+@dataclass(slots=True, unsafe_hash=True)
 class Comm:
     """A thread got a name. With `exec`, its process also got an empty address space."""
 

@@ -5,12 +5,12 @@ binary, and every other's addresses are moved to where that one had the binary.
 """
 
 import re
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from memtrace.model.samples import NA, Column, Index, Samples, constant
+from memtrace.symbolize.lookup import Resolve
 from memtrace.symbols.binary import Binary
 from memtrace.symbols.image import Image
 from memtrace.symbols.namer import Lookup, Namer
@@ -21,8 +21,6 @@ MAX_BINARIES = 64
 COLUMNS = ("example", "example_ip", "example_addr")
 # Its debug package is often installed, takes seconds to read, and has no line of the user's.
 _GLIBC = re.compile(r"/(libc\.so|libm\.so|ld-linux|ld64\.so)[^/]*$")
-
-Resolve = Callable[[Samples, Iterable[str], Lookup], None]
 
 
 class _Example(NamedTuple):
@@ -78,7 +76,7 @@ class Examples:
             part["ip"], part["addr"] = rows["example_ip"][own], rows["example_addr"][own]
             part["pid"] = constant(example.pid, len(own))
             part["time"] = constant(example.time, len(own))
-            self._resolve(part, fields, Lookup(self._namer, part, (example.pid, example.image)))
+            self._resolve(part, fields, (example.pid, example.image))
             for name in fields:
                 columns[name][own] = part[name]
         rows.columns.update(columns)

@@ -8,6 +8,8 @@ from memtrace.model.records import Cgroup, Fork, Record
 from memtrace.model.samples import NA, Column, Mask, Samples, groups
 from memtrace.model.stream import Batch
 
+_MAX_TURNS = 64  # kept for one id, which an endless pipe can reuse without limit
+
 
 class _Holders:
     """Ids that are wanted, each for as long as a wanted task holds it."""
@@ -38,6 +40,8 @@ class _Holders:
         elif (id_ in self) != is_wanted:
             turns = self._turns.setdefault(id_, [])
             turns.append(max([time, *turns[-1:]]))
+            if len(turns) > _MAX_TURNS:
+                del turns[:2]
 
     def mask(self, ids: Column, times: Column) -> Mask:
         """The rows whose id was wanted at their time."""

@@ -2,6 +2,7 @@
 
 import bisect
 import mmap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -142,6 +143,13 @@ class History:
         view = self.parent.view
         inherited = [view.mappings[at] for at in view.timeline.as_of(self.forked)]
         return sorted(inherited + self.own, key=_TIME)
+
+    def newest_first(self, time: int) -> Iterator[Mapping]:
+        """The mappings made by `time`, inherited ones included, without building a view."""
+        for at in reversed(range(bisect.bisect(self.own, time, key=_TIME))):
+            yield self.own[at]
+        if self.parent:
+            yield from self.parent.newest_first(self.forked)
 
     def add(self, mapping: Mapping) -> None:
         """Take in a mapping, which need not be the newest."""

@@ -17,7 +17,7 @@ class KernelNames:
         self._build_ids, self._is_live = build_ids, build_ids is None
         self._kallsyms = Kallsyms()
         self._slide: int | None = None
-        self.is_hidden = False
+        self.notes: list[str] = []
 
     def objects(self, view: View, addresses: Column, times: Column) -> Column:
         """The module at each address, or else the kernel for all of the upper half."""
@@ -27,7 +27,8 @@ class KernelNames:
 
     def _find_slide(self, view: View) -> int:
         """How far this boot has put the kernel from where the recording had it."""
-        self.is_hidden = not self._kallsyms.address_of("_stext")
+        if not self._kallsyms.address_of("_stext"):
+            self.notes = ["kernel symbols are N/A: reading them needs CAP_SYSLOG"]
         for mapping in () if self._is_live else view.mappings:
             if mapping.name == KERNEL and mapping.record.offset:
                 here = self._kallsyms.address_of(mapping.record.path.removeprefix(KERNEL))

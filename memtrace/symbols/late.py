@@ -5,7 +5,7 @@ rows wait, with the address space that they were in, until their report is due.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from memtrace.model.fields import named_inputs
 from memtrace.model.samples import NA, Mask, Samples
 from memtrace.model.stream import Batch
+from memtrace.symbolize.lookup import Resolve
 from memtrace.symbols.image import Image, View
 from memtrace.symbols.namer import Lookup, Namer
 from memtrace.symbols.resolve import Addresses
@@ -21,8 +22,6 @@ MAX_ROWS = 500_000
 _ROWS_FOR_A_PIECE = 16  # what holding anything at all costs
 _OF_STACKS = {"stack", "stack_with_places"}
 _FROM_JIT = {"sym", "symoff", "sym_or_place", *_OF_STACKS}
-
-Resolve = Callable[[Samples, Iterable[str], Lookup], None]
 
 
 class _Held(NamedTuple):
@@ -61,7 +60,7 @@ class Late:
         if self._wanted & _OF_STACKS and "frames" in lookup.samples:
             for rows, frames in lookup.by_image("frames"):
                 if frames.image.jit:
-                    code, depths, stack_of_row = self._namer.call_sites(frames)
+                    code, depths, stack_of_row = lookup.call_sites(frames)
                     stacks = np.repeat(np.arange(len(depths)), depths)[_is_unsettled(code)]
                     waits[rows] |= np.isin(stack_of_row, stacks)
         return waits
@@ -82,7 +81,7 @@ class Late:
         waiting, batch.samples = batch.samples.take(waits), batch.samples.take(~waits)
         batch.accounting.seen -= waiting.total()
         batch.accounting.counted -= waiting.total()
-        self._resolve(waiting, self._prompt, Lookup(self._namer, waiting))
+        self._resolve(waiting, self._prompt, None)
         for pid, image, rows in self._namer.spaces.by_image(waiting):
             frozen, cost = self._freeze(pid, image)
             samples = waiting.take(rows)
@@ -95,12 +94,12 @@ class Late:
             samples, pid, image, cost = self._held.popleft()
             self._cost -= cost
             self._frozen.pop(pid, None)
-            self._resolve(samples, self._fields, Lookup(self._namer, samples, (pid, image)))
+            self._resolve(samples, self._fields, (pid, image))
             batch.accounting.seen += samples.total()
             batch.accounting.counted += samples.total()
             pieces.append(samples)
         if pieces:
-            self._resolve(batch.samples, self._fields, Lookup(self._namer, batch.samples))
+            self._resolve(batch.samples, self._fields, None)
             batch.samples = Samples.concatenate([*pieces, batch.samples])
 
     def exchange(self, batch: Batch) -> None:

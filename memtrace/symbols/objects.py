@@ -5,7 +5,7 @@ belongs to one process, and so does a private mapping that can be written to: it
 """
 
 import mmap
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from memtrace.model.text import AMBIGUOUS, SHARED_ANONYMOUS, label, passing_labe
 from memtrace.symbols.image import Mapping
 from memtrace.symbols.resolve import Addresses
 from memtrace.symbols.timeline import NONE, SEVERAL
-
-if TYPE_CHECKING:
-    from memtrace.symbols.namer import Lookup
 
 MAX_OBJECTS = 100_000  # whose names are remembered; past it, the oldest is forgotten
 _ANONYMOUS_FILES = ("/dev/zero", "/anon_hugepage")
@@ -129,7 +126,7 @@ def _placings_at(objects: Objects, data: Addresses, positions: Index) -> Column:
     return table[positions]
 
 
-def _placings(objects: Objects, data: Addresses) -> Column:
+def placings_of(objects: Objects, data: Addresses) -> Column:
     """Two anonymous segments are alike to the timeline, so a row's first time is looked up too."""
     placings = _placings_at(objects, data, data.positions)
     if data.first is not data.last:
@@ -140,21 +137,12 @@ def _placings(objects: Objects, data: Addresses) -> Column:
     return placings
 
 
-def _column(lookup: "Lookup", member: str) -> Column:
-    at, objects = Placing._fields.index(member), lookup.namer.objects
-    return lookup.column(lookup.data, lambda data: _placings(objects, data)[:, at])
+def _moved(name: str):  # type: ignore[no-untyped-def]
+    import importlib  # OBSOLETE
+
+    return lambda lookup: getattr(importlib.import_module("memtrace.symbols.providers"), name)(
+        lookup
+    )
 
 
-def name(lookup: "Lookup") -> Column:
-    """The object that holds the data."""
-    return _column(lookup, "name")
-
-
-def start(lookup: "Lookup") -> Column:
-    """What to take from the data's address to get its offset in that object."""
-    return _column(lookup, "start")
-
-
-def is_shared(lookup: "Lookup") -> Column:
-    """Whether other processes can map the very same pages."""
-    return _column(lookup, "is_shared")
+name, start, is_shared = map(_moved, ("object_name", "object_start", "object_is_shared"))

@@ -8,6 +8,7 @@ import numpy as np
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.text import CALLS, CUT, CUT_FRAME, LABELS, UNKNOWN, label
 from memtrace.symbols.namer import Lookup
+from memtrace.symbols.objects import Placing, placings_of
 from memtrace.symbols.resolve import Addresses
 
 
@@ -23,7 +24,7 @@ def process_comm(lookup: Lookup) -> Column:
 
 def cgroup(lookup: Lookup) -> Column:
     """The cgroup's path."""
-    return map_distinct(lookup.samples["cgroup_id"], lambda id_: lookup.namer.cgroups.get(id_, NA))
+    return map_distinct(lookup.samples["cgroup_id"], lookup.namer.cgroups.label)
 
 
 def _functions(code: Addresses) -> Column:
@@ -79,6 +80,26 @@ def map_time(lookup: Lookup) -> Column:
     return lookup.column(lookup.data, lambda data: data.image.view.times[data.positions])
 
 
+def _placement_column(lookup: Lookup, member: str) -> Column:
+    index, objects = Placing._fields.index(member), lookup.namer.objects
+    return lookup.column(lookup.data, lambda data: placings_of(objects, data)[:, index])
+
+
+def object_name(lookup: Lookup) -> Column:
+    """The name of the memory object that holds the data."""
+    return _placement_column(lookup, "name")
+
+
+def object_start(lookup: Lookup) -> Column:
+    """What to subtract from the data's address to get its offset in the memory object."""
+    return _placement_column(lookup, "start")
+
+
+def object_is_shared(lookup: Lookup) -> Column:
+    """Whether other processes can map the same pages of the memory object."""
+    return _placement_column(lookup, "is_shared")
+
+
 def data_sym(lookup: Lookup) -> Column:
     """The variable."""
     for _, data in lookup.by_program("addr"):
@@ -104,7 +125,7 @@ def stack_with_places(lookup: Lookup) -> Column:
 
 
 def _named_stacks(lookup: Lookup, frames: Addresses, name: Callable[[Addresses], Column]) -> Column:
-    code, depths, stack_of_row = lookup.namer.call_sites(frames)
+    code, depths, stack_of_row = lookup.call_sites(frames)
     lookup.namer.gaps.note_code(code)
     labels = np.where(code.values == CUT_FRAME, np.uint64(label(CUT)), name(code))
     names = (UNKNOWN if each == NA else LABELS[each] for each in labels.tolist())

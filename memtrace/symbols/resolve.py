@@ -13,7 +13,7 @@ from memtrace.model.text import AMBIGUOUS, ANONYMOUS, label, passing_label
 from memtrace.symbols.binary import Binary
 from memtrace.symbols.copies import original_of, program_of
 from memtrace.symbols.image import Image, Mapping, View
-from memtrace.symbols.jit import map_path
+from memtrace.symbols.jit import Jit, map_path
 from memtrace.symbols.kernel import KernelNames
 from memtrace.symbols.timeline import NONE, SEVERAL
 
@@ -56,6 +56,11 @@ class Addresses:
     first: Column
     last: Column
     sampled: Column | None = None  # when they were really used, if `last` is the time of a fork
+
+    @property
+    def jit(self) -> Jit | None:
+        """The symbols of the image's JIT code, if it has any."""
+        return self.image.jit
 
     @cached_property
     def positions(self) -> Index:

@@ -8,9 +8,11 @@ from operator import attrgetter
 
 import numpy as np
 
-from memtrace.model.records import KERNEL_PID, Comm, Exit, Fork, Mmap
-from memtrace.model.samples import Column, Index, Mask, Samples, groups, within
+from memtrace.kernel import tasks
+from memtrace.model.records import KERNEL_PID, Comm, Exit, Fork, Mmap, Remap
+from memtrace.model.samples import NA, Column, Index, Mask, Samples, groups, within
 from memtrace.model.text import KERNEL
+from memtrace.process.sweep import StaleKeySweep
 from memtrace.symbols.binary import Binary
 from memtrace.symbols.image import History, Image, Mapping
 from memtrace.symbols.timeline import NONE
@@ -39,7 +41,9 @@ def times_of(samples: Samples) -> tuple[Column, Column]:
 class AddressSpaces:
     """The kernel's own mappings are those of KERNEL_PID."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_live: bool = False) -> None:
+        """A live run also evicts the processes whose exit record was lost."""
+        self._sweep = StaleKeySweep(lambda: [KERNEL_PID, *tasks.all_pids()]) if is_live else None
         self._processes: dict[int, _Process] = {}
         self._changed: set[int] = set()
         self._exits: deque[tuple[int, int]] = deque()
@@ -49,6 +53,8 @@ class AddressSpaces:
         if time > process.changed:
             process.changed = time
         self._changed.add(pid)
+        if self._sweep:
+            self._sweep.unmark(pid)
         return process
 
     def image(self, pid: int, time: int) -> Image:
@@ -66,6 +72,32 @@ class AddressSpaces:
         image = process.images[process.position(record.time)]
         image.history.add(Mapping(record, binary))
         return image
+
+    def resolve_remap(self, remap: Remap) -> list[Mmap]:
+        """The mmap records that describe the result of an mremap(), the oldest source first.
+
+        There are none if nothing is known of the old range. There can be several, because from
+        Linux 6.17 a move that keeps its size may span several mappings.
+        """
+        old, found = remap.old_address, []
+        is_plain_move = remap.offset == NA and remap.length == remap.old_length
+        old_end = old + (remap.old_length if is_plain_move else 1)
+        for mapping in self.image(remap.pid, remap.time).history.newest_first(remap.time):
+            source = mapping.record
+            low, high = max(source.start, old), min(mapping.end, old_end)
+            if low >= high:
+                continue
+            start = remap.start + low - old
+            length = high - low if is_plain_move else remap.length
+            offset = source.offset + low - source.start & NA if remap.offset == NA else remap.offset
+            # The kernel names these two by their addresses, so a piece that leaves loses the name.
+            has_left = not source.start <= start < mapping.end
+            path = "//anon" if has_left and source.path in ("[heap]", "[stack]") else source.path
+            moved = replace(source, start=start, length=length, offset=offset, path=path)
+            found.append(replace(moved, time=remap.time, pid=remap.pid, tid=remap.tid))
+            if (low, high) == (old, old_end):  # It hides all that is older.
+                break
+        return found[::-1]
 
     def _begin(self, process: _Process, time: int, history: History) -> None:
         at = process.position(time)
@@ -123,3 +155,6 @@ class AddressSpaces:
             gone = self._processes.get(pid)
             if gone and not gone.threads and gone.changed <= exited and pid != KERNEL_PID:
                 del self._processes[pid]
+        for pid in self._sweep.stale(self._processes, time) if self._sweep else ():
+            del self._processes[pid]
+            self._changed.discard(pid)

@@ -1,4 +1,7 @@
-"""Thread names over time, for files; live, the kernel reads them with each sample."""
+"""The name (comm) of each thread over time, from the records of a recording.
+
+A live run does not need this, because its BPF program reads the name with each sample.
+"""
 
 import bisect
 from collections import deque
@@ -8,49 +11,71 @@ import numpy as np
 
 from memtrace.model.records import Comm, Exit, Fork
 from memtrace.model.samples import NA, Column, groups
-from memtrace.model.text import label
+from memtrace.model.text import passing_label
 from memtrace.symbols.spaces import AFTERLIFE_NS
+
+_TIME = itemgetter(0)
 
 
 class ThreadNames:
-    """For each tid, its (time, label) pairs in time order."""
+    """A new thread has the name of the one that created it, until a comm record changes that."""
 
     def __init__(self) -> None:
-        self._names: dict[int, list[tuple[int, int]]] = {0: [(0, label("swapper"))]}
-        self._exits: deque[Exit] = deque()
+        # For each tid, its (time, name) pairs in time order. A name is None if it is unknown.
+        self._names: dict[int, list[tuple[int, str | None]]] = {0: [(0, "swapper")]}
+        self._renamed: set[int] = set()  # the tids that have more than one pair
+        self._running: dict[int, set[int]] = {}  # the tids of each pid
+        self._exits: deque[tuple[int, int]] = deque()  # (time, tid), pending eviction
 
-    def _at(self, tid: int, time: int) -> int:
-        names = self._names.get(tid, [(0, NA)])
-        return names[max(bisect.bisect(names, time, key=itemgetter(0)) - 1, 0)][1]
+    def _name_at(self, tid: int, time: int) -> str | None:
+        names = self._names.get(tid, [(0, None)])
+        return names[max(bisect.bisect(names, time, key=_TIME) - 1, 0)][1]
 
     def follow(self, record: Comm | Fork | Exit) -> None:
-        """Take in a change of a task."""
+        """Apply a task's fork, change of name or exit."""
+        running = self._running.setdefault(record.pid, set())
         if isinstance(record, Exit):
-            if record.tid != record.pid:  # a leader's name is its process's, which may live on
-                self._exits.append(record)
+            running.discard(record.tid)
+            if record.tid != record.pid:
+                self._exits.append((record.time, record.tid))
+            if not running:  # The leader's name is the process's, so it outlives the leader.
+                self._exits.append((record.time, record.pid))
+                del self._running[record.pid]
             return
-        name = (
-            label(record.name) if isinstance(record, Comm) else self._at(record.ptid, record.time)
-        )
-        if name != NA or record.time:
+        running.add(record.tid)
+        name = record.name if isinstance(record, Comm) else self._name_at(record.ptid, record.time)
+        if name is not None or record.time:
             names = self._names.setdefault(record.tid, [])
-            bisect.insort(names, (record.time, name), key=itemgetter(0))
+            bisect.insort(names, (record.time, name), key=_TIME)
+            if len(names) > 1:
+                self._renamed.add(record.tid)
 
     def column(self, tids: Column, times: Column) -> Column:
-        """The name of each thread at each time."""
+        """The label of each thread's name at each time."""
         labels = np.full(len(tids), NA, np.uint64)
         for tid, rows in groups(tids):
             if names := self._names.get(tid):
-                own = times[rows]
-                span = (int(own.min()), int(own.max()))
-                begin, end = (bisect.bisect(names, time, key=itemgetter(0)) for time in span)
-                since, codes = np.array(names[max(begin - 1, 0) : max(end, 1)], np.uint64).T
-                labels[rows] = codes[np.searchsorted(since[1:], own, side="right")]
+                sampled = times[rows]
+                span = (int(sampled.min()), int(sampled.max()))
+                begin, end = (bisect.bisect(names, time, key=_TIME) for time in span)
+                pairs = [
+                    (time, NA if name is None else passing_label(name))
+                    for time, name in names[max(begin - 1, 0) : max(end, 1)]
+                ]
+                since, codes = np.array(pairs, np.uint64).T
+                labels[rows] = codes[np.searchsorted(since[1:], sampled, side="right")]
         return labels
 
     def forget_before(self, time: int) -> None:
-        """Drop the threads that were long gone by then."""
-        while self._exits and self._exits[0].time < time - AFTERLIFE_NS:
-            gone = self._exits.popleft()
-            if self._names.get(gone.tid, [(NA, NA)])[-1][0] <= gone.time:
-                del self._names[gone.tid]
+        """Evict the threads that exited well before `time`, and the names replaced by then."""
+        cutoff = time - AFTERLIFE_NS
+        while self._exits and self._exits[0][0] < cutoff:
+            exited, tid = self._exits.popleft()
+            is_reused = tid not in self._names or self._names[tid][-1][0] > exited
+            if not is_reused and tid not in self._running:
+                del self._names[tid]
+        for tid in list(self._renamed):
+            names = self._names.get(tid, [])
+            del names[: max(bisect.bisect(names, cutoff, key=_TIME) - 1, 0)]
+            if len(names) <= 1:
+                self._renamed.remove(tid)

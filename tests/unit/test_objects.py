@@ -9,7 +9,7 @@ import pytest
 from memtrace.model.records import Mmap
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import AMBIGUOUS, LABELS
-from memtrace.symbols import objects
+from memtrace.symbols import objects, providers
 from memtrace.symbols.namer import Lookup, Namer
 
 FILE = Mmap(0, 5, 5, 0x10000, 0x8000, 0, "/no/such/file", 3, mmap.MAP_SHARED, (8, 1), 99, 7)
@@ -55,7 +55,7 @@ def test_a_row_that_spans_two_segments_at_one_address_is_ambiguous():
         "last_time": [9, 11, 12, 2],
     }
     samples = Samples.single({name: np.array(it, np.uint64) for name, it in columns.items()}, 4)
-    *names, unmapped = objects.name(Lookup(namer, samples)).tolist()
+    *names, unmapped = providers.object_name(Lookup(namer, samples)).tolist()
     assert [LABELS[name] for name in names] == ["shared_anon#99", AMBIGUOUS, "shared_anon#100"]
     assert unmapped == NA
-    assert objects.start(Lookup(namer, samples)).tolist() == [0x10000, NA, 0x10000, NA]
+    assert providers.object_start(Lookup(namer, samples)).tolist() == [0x10000, NA, 0x10000, NA]

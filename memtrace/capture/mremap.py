@@ -1,0 +1,61 @@
+"""The Python end of bpf/mremap.c, which reports the mappings that mremap() moves or resizes.
+
+Its events join the sideband as Remap records. `Symbolizer.learn` turns those into ordinary mmap
+records, which is also how they are stored in a recording.
+"""
+
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from memtrace.kernel import tracepoints
+from memtrace.kernel.bcc import Module
+from memtrace.kernel.btf import kernel_btf
+from memtrace.kernel.ringbuffer import RingBuffer
+from memtrace.model.records import Remap
+from memtrace.model.samples import NA
+from memtrace.model.structs import Struct
+
+_RING_PAGES = (1 << 20) // mmap.PAGESIZE
+_MEMBERS = ("time", "pid", "tid", "start", "length", "page_offset", "old_address", "old_length")
+_EVENT = Struct("mremap_event", **dict.fromkeys(_MEMBERS, "u64"))
+_LOSSES = Struct("mremap_losses", count="u64")
+C_DECLARATIONS = f"#define MREMAP_RING_PAGES {_RING_PAGES}\n{_EVENT.c}\n{_LOSSES.c}"
+
+
+def is_supported() -> bool:
+    """Whether the kernel keeps its mappings in a maple tree, as it does from Linux 6.1."""
+    return "mm_mt" in kernel_btf().members("mm_struct")
+
+
+def _page_align(length: int) -> int:
+    return length + mmap.PAGESIZE - 1 & -mmap.PAGESIZE
+
+
+class MremapTracer:
+    """Attaches the BPF program until `stack` is closed, and reads its events."""
+
+    def __init__(self, module: Module, stack: ExitStack) -> None:
+        self._ring = RingBuffer(module.map_fd("mremap_events"))
+        self._losses = module.shared("mremap_losses", _LOSSES, 1)
+        program = module.load("on_vma_store", "RAW_TRACEPOINT")
+        stack.callback(os.close, tracepoints.attach("ma_write", program))
+
+    @property
+    def lost(self) -> int:
+        """The number of events that found the ring full."""
+        return int(self._losses["count"][0])
+
+    def read(self) -> Iterator[Remap]:
+        """Take the pending events."""
+        for message in self._ring.messages():
+            time, pid, tid, start, length, page, old, old_length = struct.unpack("=8Q", message)
+            offset = NA if page == NA else page * mmap.PAGESIZE & NA
+            yield Remap(
+                *(time, pid, tid, start, _page_align(length), offset),
+                path="",
+                old_address=old,
+                old_length=_page_align(old_length),
+            )

@@ -1,0 +1,39 @@
+"""Finding the keys of a table that no longer exist in the system, so that they can be evicted."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from memtrace.model.clock import kernel_time
+
+MIN_ENTRIES = 256  # a smaller table is never swept
+GRACE_NS = 1_000_000_000  # a task runs on in the kernel for a while after it has gone from /proc
+
+
+class StaleKeySweep:
+    """A mark-and-sweep for a table that is keyed by pid or cgroup id.
+
+    Samples are processed some time after they were taken, so a key cannot be evicted at the moment
+    when it is found to be gone. It is marked then, and evicted once the samples have passed the
+    time of the mark. The system is listed only when the table has doubled since the last sweep, so
+    the cost for each entry is constant.
+    """
+
+    def __init__(self, list_existing: Callable[[], Iterable[int]]) -> None:
+        self._list_existing = list_existing
+        self._threshold = MIN_ENTRIES
+        self._marked: set[int] = set()
+        self._marked_at = 0
+
+    def unmark(self, key: int) -> None:
+        """Note that the key is in use again, as when the kernel reuses a pid."""
+        self._marked.discard(key)
+
+    def stale(self, keys: Collection[int], time: int) -> set[int]:
+        """Those of `keys` to evict now, given that all samples before `time` are done with."""
+        if self._marked and time > self._marked_at + GRACE_NS:
+            stale, self._marked = self._marked.intersection(keys), set()
+            return stale
+        if not self._marked and len(keys) > self._threshold:
+            self._marked = set(keys).difference(self._list_existing())
+            self._marked_at = kernel_time()
+            self._threshold = 2 * (len(keys) - len(self._marked)) + MIN_ENTRIES
+        return set()

@@ -1,0 +1,1 @@
+"""From an address to a name: the mapping, the file, the function or the variable."""

@@ -1,0 +1,156 @@
+"""Looking up the addresses of one batch of samples.
+
+The rows of a batch are split by process image, and each column of addresses is looked up once for
+each image. The providers of fields such as `sym`, `dso` and `srcline` all share those look-ups.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from memtrace.model.samples import NA, Column, Index, Samples
+from memtrace.model.stream import Info
+from memtrace.model.text import CUT_FRAME, FRAMES
+from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbols.broods import Brood, Member, broods_among
+from memtrace.symbols.image import Image
+from memtrace.symbols.resolve import Addresses
+from memtrace.symbols.spaces import times_of
+
+ImageOfRows = tuple[int, Image]  # the pid and the image that all rows of some samples belong to
+# The signature of Run.resolve, which adds the columns of some fields to samples.
+Resolve = Callable[[Samples, Iterable[str], ImageOfRows | None], None]
+RowLookups = list[tuple[Index | slice, Addresses]]  # rows of the batch, each with their look-up
+
+
+class CallSites(NamedTuple):
+    """The distinct call stacks of some rows, flattened so that one look-up covers all frames."""
+
+    code: Addresses  # the frames, one stack after another
+    depths: list[int]  # the number of frames in each stack
+    stack_of_row: Index
+
+
+def _call_addresses(frames: tuple[int, ...]) -> Iterator[int]:
+    """An address inside each frame's function.
+
+    A return address can lie just past the end of its function, so the byte before it is used.
+    The first frame in the kernel and the first in user code are not return addresses.
+    """
+    for callee, address in zip((None, *frames), frames, strict=False):
+        is_first = callee is None or callee >> 63 != address >> 63
+        yield address if is_first or address in (0, CUT_FRAME) else address - 1
+
+
+class Lookup:
+    """The argument of every provider of a named field: one batch, and its cached look-ups."""
+
+    def __init__(
+        self,
+        namer: Namer,
+        samples: Samples,
+        info: Info | None = None,
+        image: ImageOfRows | None = None,
+    ) -> None:
+        """Give `image` for rows that were held back, whose process may have been evicted since."""
+        self.namer, self.samples, self.info = namer, samples, info
+        self._image = image
+        self._cache: dict[tuple[str, Image], Addresses] = {}
+
+    @property
+    def data(self) -> str:
+        """The name of the column with the data's address: the exact one, or else its page."""
+        return "addr" if "addr" in self.samples else "small_page"
+
+    @cached_property
+    def _images(self) -> list[Member]:
+        if self._image:
+            return [(*self._image, slice(None))]
+        return list(self.namer.spaces.by_image(self.samples))
+
+    @cached_property
+    def _fork_groups(self) -> tuple[list[Brood], list[Member]]:
+        return broods_among(self._images)
+
+    def _look_up_image(self, column: str, member: Member) -> tuple[Index | slice, Addresses]:
+        pid, image, rows = member
+        if (column, image) not in self._cache:
+            first, last = times_of(self.samples)
+            began = first[rows]
+            ended = began if last is first else last[rows]  # One object for both is a fast path.
+            values = self.samples[column][rows]
+            self._cache[column, image] = self.namer.addresses(pid, image, values, began, ended)
+        return rows, self._cache[column, image]
+
+    def _look_up_group(self, column: str, group: Brood) -> tuple[Index, Addresses]:
+        if (column, group.image) not in self._cache:
+            first, last = (times[group.rows] for times in times_of(self.samples))
+            values = self.samples[column][group.rows]
+            found = self.namer.addresses(group.pid, group.image, values, group.forked, group.forked)
+            found.sampled = last
+            if column != "frames":
+                found.positions = group.find(values, first, last)
+            self._cache[column, group.image] = found
+        return group.rows, self._cache[column, group.image]
+
+    def by_image(self, column: str) -> RowLookups:
+        """For each process image, its rows and the look-up of their addresses in `column`."""
+        return [self._look_up_image(column, member) for member in self._images]
+
+    def by_program(self, column: str) -> RowLookups:
+        """Like `by_image`, but the forked children of one parent may share a look-up.
+
+        That is much faster. A shared look-up has the right mappings, functions and variables for
+        every row, but its pid is that of one child, and its times are those of the forks.
+        """
+        groups, others = self._fork_groups
+        shared = [self._look_up_group(column, group) for group in groups]
+        return [*shared, *(self._look_up_image(column, member) for member in others)]
+
+    def _gather(self, lookups: RowLookups, compute: Callable[[Addresses], Column]) -> Column:
+        result = np.full(len(self.samples), NA, np.uint64)
+        for rows, addresses in lookups:
+            result[rows] = compute(addresses)
+        return result
+
+    def column(self, addresses: str, compute: Callable[[Addresses], Column]) -> Column:
+        """Build a column by calling `compute` on each look-up of `by_image(addresses)`."""
+        return self._gather(self.by_image(addresses), compute)
+
+    def program_column(self, addresses: str, compute: Callable[[Addresses], Column]) -> Column:
+        """The same with `by_program`, for a `compute` that needs neither the pid nor the times."""
+        return self._gather(self.by_program(addresses), compute)
+
+    def call_sites(self, frames: Addresses) -> CallSites:
+        """Expand a look-up of the `frames` column, whose values are codes of stacks.
+
+        Rows share their frames if they have the same stack and saw the same mappings.
+        """
+        image, first, last = frames.image, frames.first, frames.last
+        epochs = [image.view.timeline.epoch(times).astype(np.uint64) for times in (first, last)]
+        epoch_count = np.uint64(len(image.view.mappings) + 1)
+        _, state = np.unique(epochs[0] * epoch_count + epochs[1], return_inverse=True)
+        keys = (frames.values + np.uint64(1)) * np.uint64(len(first)) + state.astype(np.uint64)
+        _, rows, stack_of_row = np.unique(keys, return_index=True, return_inverse=True)
+        stacks = [() if code == NA else FRAMES[code] for code in frames.values[rows].tolist()]
+        sites = np.array([site for stack in stacks for site in _call_addresses(stack)], np.uint64)
+        depths = list(map(len, stacks))
+        row_of_site = np.repeat(rows, depths)
+        code = self.namer.addresses(frames.pid, image, sites, first[row_of_site], last[row_of_site])
+        if frames.sampled is not None:
+            code.sampled = frames.sampled[row_of_site]
+        return CallSites(code, depths, stack_of_row)
+
+    def archive_sampled_files(self) -> None:
+        """If a recording is being made, archive the files that the batch's addresses lie in."""
+        archiver, samples = self.namer.keeper, self.samples
+        if not (archiver and len(samples)):
+            return
+        for _, code in self.by_program("ip") if "ip" in samples else ():
+            archiver.keep_code(code)
+        for _, frames in self.by_program("frames") if "frames" in samples else ():
+            archiver.keep_code(self.call_sites(frames).code)
+        for _, data in self.by_program("addr") if "addr" in samples else ():
+            archiver.keep_data(data)

@@ -1,0 +1,135 @@
+"""The Symbolizer follows a run's sideband records, so that addresses can be given names.
+
+It hands each record to the parts that keep that kind of state, and joins those parts to answer
+look-ups. `lookup.BatchLookup` asks it about a whole batch of samples, and the functions in
+`providers.py` turn the answers into columns.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from memtrace.model.fields import named_inputs
+from memtrace.model.records import KERNEL_PID, PROT_EXEC, Cgroup, Mmap, Record, Remap
+from memtrace.model.samples import NA, Column
+from memtrace.process.cgroups import CgroupPaths
+from memtrace.symbolize.warning_log import WarningLog
+from memtrace.symbols.gaps import Gaps
+from memtrace.symbols.image import Image
+from memtrace.symbols.jitfinder import JitFinder
+from memtrace.symbols.kallsyms import kernel_mappings
+from memtrace.symbols.kernel import KernelNames
+from memtrace.symbols.locate import LiveBinaries
+from memtrace.symbols.objects import Objects
+from memtrace.symbols.recorded import RecordedBinaries
+from memtrace.symbols.remains import LatestRemains
+from memtrace.symbols.resolve import Addresses
+from memtrace.symbols.spaces import AddressSpaces
+from memtrace.symbols.threads import ThreadNames
+
+if TYPE_CHECKING:
+    from memtrace.debuginfo.describer import Describer  # OBSOLETE
+
+
+class Namer:
+    """Symbolizes each address as of the time at which it was sampled."""
+
+    def __init__(
+        self, fields: Iterable[str], recorded: RecordedBinaries | None = None, gather: bool = False
+    ) -> None:
+        """Prepare to provide `fields`.
+
+        `recorded` finds the files of a recording, and is None in a live run. `archive` says that
+        a recording is being made, whose files must be copied to the build-id cache.
+        """
+        is_live = recorded is None
+        reads_files = gather or any(each.reads_files for each in named_inputs(fields).values())
+
+        # The processes over time.
+        self.spaces = AddressSpaces(is_live)
+        self.cgroups = CgroupPaths(is_live)
+        self.threads = ThreadNames()  # empty in a live run, where BPF reads each sample's comm
+        self.objects = Objects()
+
+        # Where symbols come from.
+        self.remains = LatestRemains() if is_live and reads_files else None
+        self._binaries = recorded or LiveBinaries(reads_files, self.remains)
+        self._kernel = KernelNames(recorded.build_ids if recorded else None)
+        self._jits = JitFinder(recorded, self.remains) if recorded or self.remains else None
+        self.keeper = None
+        if gather:
+            from memtrace.symbols.keeper import Keeper  # Only `record` needs it.
+
+            self.keeper = Keeper()
+
+        # Why symbols are missing.
+        self.gaps = Gaps()
+        self.diagnostics = WarningLog(self.gaps)
+        self.describer: Describer | None = None  # OBSOLETE
+        self.info: Any = None  # OBSOLETE
+
+        self._is_live = is_live
+        self._has_kernel_mappings = gather or not is_live  # A recording has records of them.
+
+    @property
+    def notes(self) -> list[str]:
+        """Warnings for the user, which say why some names are missing."""
+        if self.describer and self.describer not in self.diagnostics._sources:  # OBSOLETE
+            self.diagnostics.add_source(self.describer)
+        archiving = self.keeper.notes if self.keeper else []
+        return [*self._kernel.notes, *self.diagnostics.messages(), *archiving]
+
+    @property
+    def has_jit_code(self) -> bool:
+        """Whether any process so far may have JIT code."""
+        return bool(self._jits and self._jits.has_any)
+
+    def learn(self, records: Iterable[Record]) -> list[Record]:
+        """Apply records, which should be in time order.
+
+        Returns the same records, with each Remap replaced by the Mmap records that it amounts to.
+        """
+        applied: list[Record] = []
+        for record in records:
+            if isinstance(record, Remap):
+                applied += self.learn(self.spaces.resolve_remap(record))
+                continue
+            applied.append(record)
+            if isinstance(record, Mmap):
+                self._add_mapping(record)
+            elif isinstance(record, Cgroup):
+                self.cgroups.add(record)
+            else:
+                self.spaces.follow(record)
+                if self._jits:
+                    self._jits.follow(record, self.spaces)
+                if not self._is_live:
+                    self.threads.follow(record)
+        return applied
+
+    def _add_mapping(self, record: Mmap) -> None:
+        is_anonymous_data = record.path == "//anon" and not record.prot & PROT_EXEC
+        if is_anonymous_data or record.pid == KERNEL_PID:  # Most mappings take this fast path.
+            self.spaces.map(record, None)
+            return
+        binary = self._binaries.of(record)
+        image = self.spaces.map(record, binary)
+        if self._jits:
+            self._jits.map(record, binary, image)
+        if self.keeper and binary:
+            self.keeper.map(record, binary)
+
+    def forget_before(self, time: int) -> None:
+        """Evict the state that no sample from `time` on can need."""
+        self.spaces.forget_before(time)
+        self.threads.forget_before(time)
+        self.cgroups.forget_before(time)
+
+    def addresses(
+        self, pid: int, image: Image, values: Column, first: Column, last: Column
+    ) -> Addresses:
+        """Start a look-up of addresses in one image, each used from time `first` to `last`."""
+        if not self._has_kernel_mappings and ((values >> 63 == 1) & (values != NA)).any():
+            self._has_kernel_mappings = True
+            self.learn(kernel_mappings())
+        kernel_view = self.spaces.image(KERNEL_PID, NA).view
+        return Addresses(pid, image, self._kernel, kernel_view, values, first, last)
