@@ -1,4 +1,9 @@
-"""Values as sums of unknowns, so that a pointer and what was added to it can be told apart."""
+"""The value domain of type inference: linear combinations of symbolic terms.
+
+The address of `items[i].price` becomes `items + 24 * i + 8`. Keeping the terms apart separates the
+base pointer, whose type can be looked up, from the stride and the offset, which select a member.
+Each term records how the program produced it, since that is where a pointer's type comes from.
+"""
 
 from itertools import count
 from typing import NamedTuple
@@ -7,10 +12,10 @@ _serials = count()
 
 
 class Unknown:
-    """A quantity that is no sum of others. Subclasses say where it came from."""
+    """A quantity that is not a sum of others. Subclasses record where it came from."""
 
     __slots__ = ("serial",)
-    multiple = 1  # it is known to be a multiple of this
+    multiple = 1  # The quantity is known to be a multiple of this.
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -20,24 +25,24 @@ class Unknown:
 
 
 class Number(Unknown):
-    """One that is too narrow to be a pointer."""
+    """A term that cannot be a pointer, for example because it is narrower than 64 bits."""
 
     __slots__ = ()
 
 
 class Turns(Number):
-    """How often a loop has gone round, or which way was taken. It starts from 0."""
+    """The number of a loop's iteration, or of the branch that was taken, counted from 0."""
 
     __slots__ = ("skipped",)
 
     def __init__(self, skipped: float = 0) -> None:
-        """`skipped` is how many steps from 0 an index starts, which is in the value's constant."""
+        """`skipped` is the loop's first index, which is already part of the value's constant."""
         super().__init__()
         self.skipped = skipped
 
 
 class Rounded(Unknown):
-    """A value with its low bits cleared."""
+    """A value whose low bits were cleared by the `and` at `ip`."""
 
     __slots__ = ("ip", "multiple", "value")
 
@@ -47,7 +52,7 @@ class Rounded(Unknown):
 
     @property
     def stays_near(self) -> bool:
-        """Whether, as a pointer, it has lost no more than a tag, and is still in its object."""
+        """Whether at most the tag bits of a pointer were cleared, so it is in the same object."""
         return self.multiple <= 8
 
 
@@ -62,7 +67,7 @@ class Loaded(Unknown):
 
 
 class Returned(Unknown):
-    """Word 0 or 1 of what the call at `ip` returned."""
+    """Word 0 (RAX) or word 1 (RDX) of the result of the call at `ip`."""
 
     __slots__ = ("ip", "word")
 
@@ -72,7 +77,7 @@ class Returned(Unknown):
 
 
 class Passed(Unknown):
-    """What a register held when the function was called."""
+    """The content of a register on entry to the function."""
 
     __slots__ = ("register",)
 
@@ -92,7 +97,10 @@ class External(Unknown):
 
 
 class Merged(Unknown):
-    """One of several values, each with the address of the instruction that it arrives from."""
+    """A phi function, as in SSA form: one of several values, depending on the path taken.
+
+    Each input has the address of the last instruction on its path.
+    """
 
     __slots__ = ("inputs",)
 
@@ -101,25 +109,25 @@ class Merged(Unknown):
         self.inputs = inputs
 
 
-def _serial(term: tuple[Unknown, int]) -> int:
-    return term[0].serial
+def _serial(scaled: tuple[Unknown, int]) -> int:
+    return scaled[0].serial
 
 
 class Value(NamedTuple):
-    """A constant plus multiples of unknowns, oldest first."""
+    """A constant plus multiples of terms. The terms are in order of creation, so sums compare."""
 
     terms: tuple[tuple[Unknown, int], ...]
     constant: int = 0
 
     def shifted(self, distance: int) -> "Value":
-        """The same plus a constant."""
+        """self + distance."""
         return Value(self.terms, self.constant + distance) if distance else self
 
     def times(self, factor: int) -> "Value":
-        """The same, multiplied."""
+        """self * factor."""
         if factor == 1:
             return self
-        terms = tuple([(unknown, n * factor) for unknown, n in self.terms]) if factor else ()
+        terms = tuple([(term, n * factor) for term, n in self.terms]) if factor else ()
         return Value(terms, self.constant * factor)
 
     def plus(self, other: "Value", factor: int = 1) -> "Value":
@@ -127,22 +135,23 @@ class Value(NamedTuple):
         if not other.terms:
             return self.shifted(other.constant * factor)
         factors = dict(self.terms)
-        for unknown, n in other.terms:
-            factors[unknown] = factors.get(unknown, 0) + n * factor
-        terms = sorted([term for term in factors.items() if term[1]], key=_serial)
+        for term, n in other.terms:
+            factors[term] = factors.get(term, 0) + n * factor
+        terms = sorted([scaled for scaled in factors.items() if scaled[1]], key=_serial)
         return Value(tuple(terms), self.constant + other.constant * factor)
 
     @property
     def bases(self) -> list[Unknown]:
-        """The unknowns that may be the pointer to which the rest was added."""
+        """The terms that may be the base pointer, to which the rest was added."""
         return [each for each, n in self.terms if n == 1 and not isinstance(each, Number)]
 
 
-def just(unknown: Unknown, constant: int = 0) -> Value:
-    """An unknown as a value."""
-    return Value(((unknown, 1),), constant)
+def just(term: Unknown, constant: int = 0) -> Value:
+    """The value `term + constant`."""
+    return Value(((term, 1),), constant)
 
 
 ZERO = Value(())
-# Where the binary and its thread-local variables are, and the stack pointer before the call.
+# The load address of the binary, the start of its thread-local block, and the canonical frame
+# address (CFA), which is the stack pointer before the call.
 IMAGE, THREAD, FRAME = Unknown(), Unknown(), Unknown()

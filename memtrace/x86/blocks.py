@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from iced_x86 import Instruction, Mnemonic
 
+from memtrace.elf.file import Elf
 from memtrace.x86.branches import (
     falls_through,
     is_call,
@@ -15,7 +16,7 @@ from memtrace.x86.branches import (
 )
 from memtrace.x86.cfg import ControlFlowGraph
 from memtrace.x86.decode import decode_all
-from memtrace.x86.jump_tables import LOOK_BACK, JumpTables, LinkedCode
+from memtrace.x86.jump_tables import LOOK_BACK, JumpTables
 
 MAX_FUNCTION_BYTES = 256 << 10  # Callers do not analyse longer functions.
 
@@ -52,19 +53,19 @@ class FunctionGraph(ControlFlowGraph):
 
     def __init__(
         self,
-        image: LinkedCode,
+        elf: Elf,
         ranges: list[tuple[int, int]],
         can_return: Callable[[Instruction], bool],
     ) -> None:
         """`ranges` are the function's addresses, the entry's first. `can_return` takes a call."""
         self._code: list[Instruction] = []
         for start, end in sorted(ranges):
-            self._code += decode_all(image.read, start, end - start)
+            self._code += decode_all(elf.read, start, end - start)
         super().__init__(self._code)
         self._addresses = [instruction.ip for instruction in self._code]
         transfers = [each for each in self._code if not is_sequential(each)]
         has_tables = any(map(is_indirect_jump, transfers))
-        self.jump_tables = JumpTables(image, self._code if has_tables else [])
+        self.jump_tables = JumpTables(elf, self._code if has_tables else [])
         self._block_starting = self._split(ranges, transfers)
         self._starts = sorted(self._block_starting)
         self._link(can_return)

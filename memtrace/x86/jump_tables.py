@@ -7,34 +7,21 @@ at instructions of the same function.
 import struct
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any, Protocol
 
 from iced_x86 import Instruction, Mnemonic, OpKind
+
+from memtrace.elf.file import Elf
 
 LOOK_BACK = 8  # the most instructions from where a table's address is taken to the jump
 _MAX_CASES = 1024
 
 
-class LinkedCode(Protocol):
-    """A program or library, by the addresses that the linker gave it."""
-
-    @property
-    def is_fixed(self) -> bool:
-        """Whether it is not position-independent, so that its code holds absolute addresses."""
-
-    def read(self, address: int, size: int) -> bytes:
-        """Up to `size` bytes, as they are in the file."""
-
-    def relocation(self, address: int) -> Any:
-        """The dynamic relocation of a word, whose `value` is what it resolves to, or None."""
-
-
 class JumpTables:
     """The tables of one function."""
 
-    def __init__(self, image: LinkedCode, instructions: Sequence[Instruction]) -> None:
+    def __init__(self, elf: Elf, instructions: Sequence[Instruction]) -> None:
         """`instructions` are those of the whole function, in order of address."""
-        self._image = image
+        self._elf = elf
         self._targets = {each.ip for each in instructions[1:]}
         candidates = sorted({self._address_taken_by(each) for each in instructions} - {0})
         ends = [*candidates[1:], 1 << 64]
@@ -49,7 +36,7 @@ class JumpTables:
         """The address in `lea reg, [rip + table]` or `[table + index * 8]`, or else 0."""
         if instruction.mnemonic == Mnemonic.LEA and instruction.is_ip_rel_memory_operand:
             return instruction.memory_displacement
-        if self._image.is_fixed and instruction.memory_index and not instruction.memory_base:
+        if self._elf.is_fixed and instruction.memory_index and not instruction.memory_base:
             return instruction.memory_displacement
         return 0
 
@@ -58,7 +45,7 @@ class JumpTables:
 
         Its length is not recorded, so it ends at the first entry that is no valid target.
         """
-        data = self._image.read(table, min(end - table, 8 * _MAX_CASES))
+        data = self._elf.read(table, min(end - table, 8 * _MAX_CASES))
         if len(data) < 8:
             return []
         if table + struct.unpack_from("<i", data)[0] in self._targets:
@@ -69,7 +56,7 @@ class JumpTables:
         return list(takewhile(self._targets.__contains__, entries))
 
     def _relocated(self, address: int) -> int:
-        relocation = self._image.relocation(address)
+        relocation = self._elf.relocation(address)
         return (relocation.value or 0) if relocation else 0
 
     def used_by(self, code: Sequence[Instruction]) -> tuple[int, ...]:
