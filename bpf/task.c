@@ -62,6 +62,28 @@ static u64 current_heap_start(void)
 	return mm ? peek(mm + OFFSET(mm_struct, start_brk)) : NA;
 }
 
+/* An upper bound on the process's resident size in bytes, rounded up by at most 1/64 so that it
+ * takes few distinct values in a key. The kernel's counters are approximate, since each CPU (before
+ * Linux 6.2, each thread) batches its updates, so RSS_SLACK pages are added.
+ */
+static u64 current_rss_bound(void)
+{
+	u64 mm = peek(bpf_get_current_task() + OFFSET(task_struct, mm)), pages = RSS_SLACK;
+
+	if (!mm)
+		return NA;
+#pragma unroll
+	for (int i = 0; i < 4; i++)
+		if (i != 2) /* MM_SWAPENTS */
+			pages += peek(mm + OFFSET(mm_struct, rss_stat) + i * RSS_STRIDE + RSS_COUNT);
+	if (HUGETLB_USAGE)
+		pages += peek(mm + HUGETLB_USAGE);
+
+	u64 step = power_of_two(pages) >> 6 ?: 1;
+
+	return (pages / step + 1) * step * PAGE_BYTES;
+}
+
 static void read_comm(u64 task, u64 *comm)
 {
 	u64 name[2] = {};

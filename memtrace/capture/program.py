@@ -3,6 +3,7 @@
 Only numbers and the field table's own expressions reach it, never a user's text.
 """
 
+import mmap
 import os
 import re
 import sys
@@ -114,6 +115,19 @@ def _target_defines(plan: Plan, target: Target) -> dict[str, object]:
     }
 
 
+def _rss_defines() -> dict[str, int]:
+    """Where a process's RSS counters are. Linux 6.2 made them per-CPU counters, from atomics."""
+    btf, cpus = kernel_btf(), cpu_limit()
+    is_per_cpu = not btf.size("mm_rss_stat")
+    return {
+        "RSS_STRIDE": btf.size("percpu_counter") if is_per_cpu else 8,
+        "RSS_COUNT": btf.members("percpu_counter")["count"] if is_per_cpu else 0,
+        "RSS_SLACK": 3 * cpus * max(64, 2 * cpus),  # percpu_counter_batch, for three counters
+        "HUGETLB_USAGE": btf.members("mm_struct").get("hugetlb_usage", 0),
+        "PAGE_BYTES": mmap.PAGESIZE,
+    }
+
+
 def c_file(name: str) -> str:
     """One of the files in bpf/."""
     return (C_FOLDER / f"{name}.c").read_text()
@@ -167,6 +181,7 @@ def program_text(
         "IS_WIDE": plan.side_channel is not None or len(words) > _WORDS_ON_STACK,
         "IS_RAM(a)": _ram_test(system_ram() if "probe" in needed else []),
         **_target_defines(plan, target),
+        **_rss_defines(),
         **plan.defines,
     }
     structs = (SAMPLE, *state.STRUCTS, layout.key_struct, layout.row, BUCKET, *plan.structs)
