@@ -1,42 +1,43 @@
-"""The bpf system call: making maps and loading programs, with no library."""
+"""The bpf(2) system call: creating maps, and loading and running programs, without libbpf.
+
+Each request is the leading part of a `union bpf_attr`, packed with the struct module.
+"""
 
 import contextlib
 import ctypes
 import errno
-import os
 import resource
 import signal
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from memtrace.kernel.syscalls import syscall
 from memtrace.model.errors import MemtraceError, NotPrivileged
 
-_SYSCALLS = {"x86_64": 321, "aarch64": 280, "ppc64le": 361, "riscv64": 280}
 _MAP_CREATE, _MAP_UPDATE_ELEM, _PROG_LOAD, _OBJ_GET_INFO_BY_FD = 0, 2, 5, 15
 _PROG_TEST_RUN, _SLEEPABLE = 10, 1 << 4
-# By bcc's names. A uprobe's program is of the kind KPROBE.
+# Values of enum bpf_prog_type. A uprobe's program has the type KPROBE.
 PROGRAM_KINDS = {"KPROBE": 2, "TRACEPOINT": 5, "PERF_EVENT": 7, "RAW_TRACEPOINT": 17}
 INSTRUCTION_SIZE = 8
 _LOG_SIZE, _LOG_LINES = 16 << 20, 12
-_ATTEMPTS = 20  # the verifier gives up with EAGAIN when the process is stopped or frozen
-# In Linux 6.13 to 7.2, a uprobe's program keeps its stack in one place for each CPU, although
-# another run of it may preempt it. They then overwrite each other's pointers, which crashes the
-# kernel. A program with a tail call stays on the task's stack, even if the call is never reached.
-_STAY_ON_TASK_STACK = b"".join(
-    struct.pack("=BBhi", operation, 0, jump, number)
-    for operation, jump, number in (
+_LOAD_RETRIES = 20  # The verifier fails with EAGAIN if the process is stopped or frozen.
+# In Linux 6.13 to 7.2, a uprobe's program runs on a per-CPU private stack, although another run of
+# it can preempt it. The two then overwrite each other's pointers, which crashes the kernel. A
+# program that contains a tail call stays on the task's stack, even if the call is never reached, so
+# this prologue is put in front of every such program.
+_UNREACHABLE_TAIL_CALL = b"".join(
+    struct.pack("=BBhi", opcode, 0, offset, immediate)
+    for opcode, offset, immediate in (
         (0xB7, 0, 0),  # r0 = 0
         (0x15, 1, 0),  # if r0 == 0, skip the next instruction
         (0x85, 0, 12),  # call bpf_tail_call
     )
 )
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 class MapShape(NamedTuple):
-    """All that it takes to make a map, in the kernel's order."""
+    """The attributes of BPF_MAP_CREATE, in the order of `union bpf_attr`."""
 
     kind: int
     key_size: int
@@ -46,28 +47,27 @@ class MapShape(NamedTuple):
 
 
 class LoadOptions(NamedTuple):
-    """What the kernel must know of a program beside its kind."""
+    """The attributes of BPF_PROG_LOAD that only some programs need."""
 
     attach_type: int = 0
     may_sleep: bool = False
 
 
 def call(command: int, request: bytes) -> int:
-    """`request` is the start of a union bpf_attr. Raises OSError."""
+    """Run a bpf(2) command and return its result. Raises OSError."""
     return call_in_place(command, ctypes.create_string_buffer(request, len(request)))
 
 
 def call_in_place(command: int, request: "ctypes.Array[ctypes.c_char]") -> int:
-    """The same, for a command that answers in its request."""
-    number = ctypes.c_long(_SYSCALLS[os.uname().machine])
-    result: int = _libc.syscall(number, command, request, len(request))
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
+    """Like `call`, for a command that writes its results back into the request."""
+    return syscall("bpf", command, request, len(request))
 
 
-def _create(command: int, request: bytes) -> int:
-    """Before Linux 5.11, maps and programs count as locked memory, and too much gives EPERM."""
+def _call_raising_memlock(command: int, request: bytes) -> int:
+    """Create a map or a program. On EPERM, raise RLIMIT_MEMLOCK and try again.
+
+    Before Linux 5.11, maps and programs are charged to that limit.
+    """
     try:
         return call(command, request)
     except PermissionError as error:
@@ -81,7 +81,7 @@ def _create(command: int, request: bytes) -> int:
 
 
 def shape_of(fd: int) -> MapShape:
-    """Ask the kernel about a map."""
+    """Ask the kernel for the attributes of an existing map."""
     info = (ctypes.c_uint32 * 6)()
     call(_OBJ_GET_INFO_BY_FD, struct.pack("=IIQ", fd, ctypes.sizeof(info), ctypes.addressof(info)))
     kind, _id, *rest = info
@@ -89,9 +89,9 @@ def shape_of(fd: int) -> MapShape:
 
 
 def create_map(name: str, shape: MapShape) -> int:
-    """Returns a descriptor."""
+    """Create a map and return its file descriptor."""
     try:
-        return _create(_MAP_CREATE, struct.pack("=5I8x15sx", *shape, name.encode()))
+        return _call_raising_memlock(_MAP_CREATE, struct.pack("=5I8x15sx", *shape, name.encode()))
     except OSError as error:
         raise MemtraceError(
             f"cannot create BPF map {name}: {error.strerror}; try a smaller --map-entries or "
@@ -106,7 +106,10 @@ def update(fd: int, key: bytes, value: bytes) -> None:
 
 
 def run(program: int, arguments: bytes) -> int:
-    """Run a RAW_TRACEPOINT program once, here and now, and return its result. Raises OSError."""
+    """Run a RAW_TRACEPOINT program once in the calling thread, and return its return value.
+
+    `arguments` are the tracepoint's 64-bit arguments. This is BPF_PROG_TEST_RUN. Raises OSError.
+    """
     context = ctypes.create_string_buffer(arguments)
     packed = struct.pack("=I36xI4xQ", program, len(arguments), ctypes.addressof(context))
     request = ctypes.create_string_buffer(packed, len(packed))
@@ -115,8 +118,8 @@ def run(program: int, arguments: bytes) -> int:
 
 
 @contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """Any signal would make the verifier give up."""
+def _signals_blocked() -> Iterator[None]:
+    """Block all signals, because a pending one makes the verifier abort with EAGAIN."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         yield
@@ -127,6 +130,7 @@ def _signals_held() -> Iterator[None]:
 def _load(
     name: str, kind: str, code: bytes, license_: str, options: LoadOptions, log: bytearray
 ) -> int:
+    """Call BPF_PROG_LOAD. The verifier writes to `log` unless that is empty."""
     buffers = [ctypes.create_string_buffer(data) for data in (code, license_.encode())]
     request = struct.pack("=II", PROGRAM_KINDS[kind], len(code) // INSTRUCTION_SIZE)
     request += struct.pack("=QQ", *map(ctypes.addressof, buffers))
@@ -134,17 +138,21 @@ def _load(
     request += struct.pack("=IIQ4x", 1 if log else 0, len(log), log_address)
     flags = _SLEEPABLE if options.may_sleep else 0
     request += struct.pack("=I15sx4xI", flags, name.encode(), options.attach_type)
-    with _signals_held():
-        for _ in range(_ATTEMPTS):
+    with _signals_blocked():
+        for _ in range(_LOAD_RETRIES):
             with contextlib.suppress(BlockingIOError):
-                return _create(_PROG_LOAD, request)
-        return _create(_PROG_LOAD, request)
+                return _call_raising_memlock(_PROG_LOAD, request)
+        return _call_raising_memlock(_PROG_LOAD, request)
 
 
 def load_program(name: str, kind: str, code: bytes, license_: str, options: LoadOptions) -> int:
-    """Returns a descriptor. A refusal comes with the last words of the verifier."""
+    """Load a program and return its file descriptor.
+
+    A verifier log is slow to produce, so it is requested only after a first attempt has failed. The
+    error then quotes its last lines.
+    """
     if kind == "KPROBE":
-        code = _STAY_ON_TASK_STACK + code
+        code = _UNREACHABLE_TAIL_CALL + code
     with contextlib.suppress(OSError):
         return _load(name, kind, code, license_, options, bytearray())
     log = bytearray(_LOG_SIZE)

@@ -1,4 +1,8 @@
-"""The state that memtrace was started in: made fit for us, and given back to a launched command."""
+"""The process state that memtrace inherits: environment, signal handling and resource limits.
+
+memtrace has to change some of this state to work. It saves the original first, so that a launched
+command starts exactly as it would have without memtrace.
+"""
 
 import contextlib
 import os
@@ -7,14 +11,14 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-# Python ignores these two before any of our code runs, so the caller's choice cannot be known.
+# Python ignores these two at start-up, so their inherited disposition cannot be known.
 _IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-_NEEDED_SIGNALS = {
+_HANDLED_SIGNALS = {
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM),
     *(signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT),
 }
-# Each thread of a target takes a few descriptors, and rings are locked memory.
+# Each thread of a target needs a few descriptors, and perf ring buffers are locked memory.
 _NEEDED_LIMITS = {
     resource.RLIMIT_NOFILE: 1 << 20,
     resource.RLIMIT_MEMLOCK: 1 << 30,
@@ -22,7 +26,7 @@ _NEEDED_LIMITS = {
 }
 
 
-def _limits() -> dict[int, tuple[int, int]]:
+def _get_limits() -> dict[int, tuple[int, int]]:
     return {kind: resource.getrlimit(kind) for kind in _NEEDED_LIMITS}
 
 
@@ -36,8 +40,8 @@ def _at_least(limit: int, needed: int) -> int:
 
 
 def raise_limits(stack: contextlib.ExitStack) -> None:
-    """Raise our limits as far as we need and may, until `stack` is closed."""
-    before = _limits()
+    """Raise the resource limits that sampling needs, as far as allowed, until `stack` closes."""
+    before = _get_limits()
     stack.callback(_set_limits, before)
     for kind, (soft, hard) in before.items():
         needed = _NEEDED_LIMITS[kind]
@@ -49,7 +53,7 @@ def raise_limits(stack: contextlib.ExitStack) -> None:
 
 @dataclass
 class Caller:
-    """What a command inherits, of the things that Python or memtrace changes."""
+    """The inheritable process state that Python or memtrace may change."""
 
     environment: list[bytes]  # NAME=value
     ignored: set[signal.Signals]
@@ -58,43 +62,48 @@ class Caller:
 
     @classmethod
     def now(cls) -> "Caller":
-        """Our present state."""
+        """Capture the current state of this process."""
         ignored = {number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN}
         return cls(
             [b"=".join(variable) for variable in os.environb.items()],
             ignored - _IGNORED_BY_PYTHON,
             set(signal.pthread_sigmask(signal.SIG_BLOCK, ())),
-            _limits(),
+            _get_limits(),
         )
 
     def restore(self) -> None:
-        """Go back to its limits and signals. This is for a child that is about to exec."""
+        """Restore the limits and signal dispositions, in a child that is about to exec."""
         _set_limits(self.limits)
         for number in _CATCHABLE:
             signal.signal(number, signal.SIG_IGN if number in self.ignored else signal.SIG_DFL)
 
 
-_at_start: Caller | None = None
+_saved_state: Caller | None = None
 
 
 def caller() -> Caller:
-    """The state before `take_over`; or, in a program that imported memtrace, that program's."""
-    return _at_start or Caller.now()
+    """The state that a launched command should inherit.
+
+    On the command line that is the state that was saved at start-up. Under the Python API it is the
+    current state of the importing program.
+    """
+    return _saved_state or Caller.now()
 
 
 def take_over() -> None:
-    """Remember the state of the process, and change whatever memtrace cannot work in."""
-    global _at_start
-    _at_start = Caller.now()
+    """Save the inherited state, then change what memtrace needs. The CLI calls this first."""
+    global _saved_state
+    _saved_state = Caller.now()
     raise_limits(contextlib.ExitStack())
-    # A file of ours must not take the place of a closed stream. These close again at an exec.
+    # Fill any closed standard stream with /dev/null, so that a file that we open later cannot
+    # become fd 0, 1 or 2. The placeholders are close-on-exec, so a command finds them closed again.
     while (placeholder := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(placeholder)
     with contextlib.suppress(OSError):  # os.environ has Python's own additions, such as LC_CTYPE.
-        _at_start.environment = Path("/proc/self/environ").read_bytes().split(b"\0")[:-1]
-    # A shell ignores SIGINT for a script's background jobs, and one sent early would be lost.
+        _saved_state.environment = Path("/proc/self/environ").read_bytes().split(b"\0")[:-1]
+    # A shell makes a script's background jobs ignore SIGINT, so an early one would be lost.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, exit statuses are dropped.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _NEEDED_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED_SIGNALS)

@@ -1,4 +1,8 @@
-"""The clock that perf stamps samples with by default, which no system call reads."""
+"""Measures the offset between perf's default clock and CLOCK_MONOTONIC.
+
+perf stamps samples with the scheduler's clock unless told otherwise, and no system call reads that
+clock. The offset is needed to compare such a recording with timestamps from other sources.
+"""
 
 import contextlib
 import mmap
@@ -13,7 +17,11 @@ _TRIES = 4
 
 
 def perf_clock_lead() -> int | None:
-    """How far it is ahead of CLOCK_MONOTONIC; None if we may not open an event on ourselves."""
+    """How many ns perf's clock is ahead of CLOCK_MONOTONIC, or None if perf is not permitted.
+
+    Each try makes the kernel emit one record between two readings of CLOCK_MONOTONIC. The try whose
+    readings are closest together is the most accurate.
+    """
     flags = Flag.MMAP_DATA | Flag.SAMPLE_ID_ALL | Flag.EXCLUDE_KERNEL
     attr = Attr(TYPE_SOFTWARE, config=SW_DUMMY, sample_type=Sample.TIME, flags=flags)
     try:
@@ -24,7 +32,7 @@ def perf_clock_lead() -> int | None:
     with contextlib.closing(ring):
         for _ in range(_TRIES):
             before = kernel_time()
-            with mmap.mmap(-1, mmap.PAGESIZE):  # whose record ends with its time
+            with mmap.mmap(-1, mmap.PAGESIZE):  # Its MMAP record ends with a perf timestamp.
                 after = kernel_time()
             if records := ring.read():
                 readings.append(

@@ -1,4 +1,7 @@
-"""/proc/PID/pagemap: the kernel's own word on where a page is."""
+"""Translates virtual to physical addresses through /proc/PID/pagemap.
+
+It is the independent reference against which the BPF page walk is checked.
+"""
 
 import mmap
 import os
@@ -8,7 +11,7 @@ _PRESENT, _FRAME = 1 << 63, (1 << 55) - 1
 
 
 def physical_address(pid: int, address: int) -> int | None:
-    """None if the page is absent, or hidden from us for want of CAP_SYS_ADMIN."""
+    """None if the page is not present, or if we lack CAP_SYS_ADMIN and so cannot see frames."""
     page, offset = divmod(address, mmap.PAGESIZE)
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         entry = int.from_bytes(os.pread(pagemap.fileno(), 8, 8 * page), sys.byteorder)

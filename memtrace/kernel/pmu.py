@@ -1,4 +1,8 @@
-"""Performance monitoring units, as sysfs describes them."""
+"""Performance monitoring units (PMUs), as /sys/bus/event_source/devices describes them.
+
+A PMU's `events/` folder defines aliases, such as mem-loads = "event=0xcd,umask=0x1,ldlat=3". Its
+`format/` folder says which bits of perf_event_attr's config words each of those terms occupies.
+"""
 
 import os
 import re
@@ -15,7 +19,7 @@ _NUMBER = re.compile(r"0x[0-9a-f]{1,16}|[0-9]{1,19}", re.IGNORECASE)
 
 
 def parse_number(term: str, text: str) -> int:
-    """The value of a term: decimal or hex."""
+    """Parse the decimal or hexadecimal value of a term."""
     if not _NUMBER.fullmatch(text):
         raise UsageError(f"term {term!r} needs a decimal or hex number, not {text!r}")
     return int(text, 16 if "x" in text.lower() else 10)
@@ -23,60 +27,61 @@ def parse_number(term: str, text: str) -> int:
 
 @dataclass(frozen=True)
 class Pmu:
-    """One folder of /sys/bus/event_source/devices."""
+    """One PMU, read from its sysfs folder on demand."""
 
     folder: Path
 
     @property
     def name(self) -> str:
-        """Such as cpu, cpu_atom or ibs_op."""
+        """The PMU's name, such as cpu, cpu_atom or ibs_op."""
         return self.folder.name
 
     def _read(self, name: str) -> str | None:
         path = self.folder / name
         return path.read_text().strip() if path.is_file() else None
 
-    def _listed(self, folder: str) -> list[str]:
+    def _list_folder(self, folder: str) -> list[str]:
         return sorted(path.name for path in self.folder.glob(f"{folder}/*") if not path.suffix)
 
     @property
     def type(self) -> int:
-        """The `type` of its attrs."""
+        """The value of perf_event_attr.type that selects this PMU."""
         return int(self._read("type") or 0)
 
     @property
     def cpus(self) -> frozenset[int] | None:
-        """The CPUs that have it; None if all do."""
+        """The CPUs that have this PMU on a hybrid machine, or None if all do."""
         text = self._read("cpus")
         return None if text is None else parse_cpus(text)
 
     @property
     def max_precise(self) -> int | None:
-        """The highest precise_ip; 0 without PEBS, and None where the PMU has no such notion."""
+        """The highest precise_ip: 0 without PEBS, and None if the PMU does not report one."""
         text = self._read("caps/max_precise")
         return None if text is None else int(text)
 
     @property
     def generation(self) -> str:
-        """The driver's name for the design, such as skylake or power10; may be empty."""
+        """The driver's name for the microarchitecture, such as skylake or power10, if any."""
         return (self._read("caps/pmu_name") or "").lower()
 
     @property
     def events(self) -> list[str]:
-        """The events that it has names for."""
-        return self._listed("events")
+        """The names of its event aliases."""
+        return self._list_folder("events")
 
     @property
     def terms(self) -> list[str]:
-        """The bit fields of its configs."""
-        return self._listed("format")
+        """The names of its format terms."""
+        return self._list_folder("format")
 
     def event(self, name: str) -> dict[str, int]:
-        """The terms of one of `events`, but for those that it leaves to the user (`?`)."""
+        """The terms of an event alias, except those whose value the user must supply (`?`)."""
         words = (word.partition("=") for word in (self._read(f"events/{name}") or "").split(","))
         return {term: parse_number(term, text or "1") for term, _, text in words if text != "?"}
 
     def _bits(self, term: str) -> tuple[str, list[int]]:
+        """The config word that holds a term, and its bit positions, least significant first."""
         if term in CONFIGS:
             return term, list(range(64))
         if term not in self.terms:
@@ -89,18 +94,18 @@ class Pmu:
         return match[1], [bit for span in spans for bit in range(span[0], span[-1] + 1)]
 
     def encode(self, terms: Mapping[str, int]) -> tuple[int, int, int]:
-        """config, config1 and config2. Where terms overlap, the later one holds."""
+        """Pack terms into config, config1 and config2. Where two overlap, the later one wins."""
         words = dict.fromkeys(CONFIGS, 0)
         for term, value in terms.items():
             word, bits = self._bits(term)
             if value >> len(bits):
                 raise UsageError(f"{term} is at most {(1 << len(bits)) - 1} on {self.name}")
-            for place, bit in enumerate(bits):
-                words[word] = words[word] & ~(1 << bit) | (value >> place & 1) << bit
+            for value_bit, bit in enumerate(bits):
+                words[word] = words[word] & ~(1 << bit) | (value >> value_bit & 1) << bit
         return words["config"], words["config1"], words["config2"]
 
 
 def all_pmus() -> dict[str, Pmu]:
-    """This machine's PMUs by name; as for perf, SYSFS_PATH can stand in for /sys."""
+    """This machine's PMUs by name. As in perf, the variable SYSFS_PATH overrides /sys."""
     devices = Path(os.environ.get("SYSFS_PATH") or "/sys", "bus/event_source/devices")
     return {path.parent.name: Pmu(path.parent) for path in sorted(devices.glob("*/type"))}

@@ -1,4 +1,4 @@
-"""Capabilities, and the user behind sudo."""
+"""Checks for the capabilities that sampling needs, and identifies the user behind sudo."""
 
 import errno
 import os
@@ -27,13 +27,13 @@ class Capability(IntEnum):
 
 
 def has(capability: Capability) -> bool:
-    """Whether the capability is in effect."""
+    """Whether the capability is in this process's effective set."""
     (effective,) = re.findall(rb"^CapEff:\s*(\w+)", Path("/proc/self/status").read_bytes(), re.M)
     return bool(int(effective, 16) >> capability & 1)
 
 
 def _refuses_every_event() -> bool:
-    """Whether we may not even open an event that counts nothing, on ourselves."""
+    """Whether the kernel denies even a dummy user-mode event on this thread."""
     harmless = Attr(TYPE_SOFTWARE, config=SW_DUMMY, flags=Flag.DISABLED | Flag.EXCLUDE_KERNEL)
     try:
         os.close(open_event(harmless, tid=0))
@@ -43,10 +43,10 @@ def _refuses_every_event() -> bool:
 
 
 def require_sampling() -> None:
-    """Raise unless we may load BPF programs and open perf events."""
+    """Raise NotPrivileged unless this process may load BPF programs and open perf events."""
     if has(Capability.SYS_ADMIN):
         return
-    # Debian's level 3 and Ubuntu's 4 ignore CAP_PERFMON. Other kernels take them to mean 2.
+    # Debian's paranoid level 3 and Ubuntu's 4 ignore CAP_PERFMON. Other kernels treat them as 2.
     if _refuses_every_event() and (level := int(_PARANOID.read_text())) > _STRICTEST_UPSTREAM:
         raise NotPrivileged(
             f"sampling needs root or CAP_SYS_ADMIN while kernel.perf_event_paranoid is {level} "
@@ -58,6 +58,6 @@ def require_sampling() -> None:
 
 
 def sudo_user() -> tuple[int, int] | None:
-    """The uid and gid of whoever ran us through sudo."""
+    """The uid and gid of the user who ran memtrace through sudo, or None."""
     uid, gid = os.environ.get("SUDO_UID", ""), os.environ.get("SUDO_GID", "")
     return (int(uid), int(gid)) if os.geteuid() == 0 and uid.isdigit() and gid.isdigit() else None

@@ -1,4 +1,8 @@
-"""Perf buffers: one mapped ring for each CPU, read in bulk."""
+"""perf ring buffers, through which the kernel and BPF programs send records to user space.
+
+A buffer is a control page followed by a power-of-two data area. The kernel advances data_head as it
+writes, and we advance data_tail to release what we have copied.
+"""
 
 import contextlib
 import mmap
@@ -19,7 +23,7 @@ from memtrace.model.structs import Struct, Structs
 
 BPF_OUTPUT = Attr(TYPE_SOFTWARE, config=SW_BPF_OUTPUT, sample_period=1, sample_type=Sample.RAW)
 _HEADER = struct.Struct("=IHH")
-_HEAD, _TAIL = 128, 129  # words of the control page
+_DATA_HEAD, _DATA_TAIL = 128, 129  # indices of 64-bit words in perf_event_mmap_page
 _RAW_START = 12  # a BPF_OUTPUT sample's payload follows the header and a 32-bit length
 
 
@@ -33,7 +37,11 @@ def _split_records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
 
 
 class Ring:
-    """The buffer of one event."""
+    """A perf event with its mapped ring buffer.
+
+    Here `attr.wakeup_events` is the number of bytes at which poll() wakes. The default is a quarter
+    of the buffer.
+    """
 
     def __init__(self, attr: Attr, tid: int, cpu: int, size: int, leader: int = -1) -> None:
         watermark = attr.wakeup_events or size // 4
@@ -45,19 +53,19 @@ class Ring:
             os.close(self.fd)
             raise
         self._size = size
-        self._control = memoryview(self._map).cast("Q")  # whole-word loads and stores
+        self._control = memoryview(self._map).cast("Q")  # for atomic 64-bit loads and stores
 
     def read(self) -> bytes:
-        """Take every whole record that is waiting."""
-        head, tail = self._control[_HEAD], self._control[_TAIL]
+        """Consume and return all pending records."""
+        head, tail = self._control[_DATA_HEAD], self._control[_DATA_TAIL]
         if head == tail:
             return b""
-        memory_barrier()  # The records are read after the head that announces them.
+        memory_barrier()  # Read the records only after data_head, which publishes them.
         start = mmap.PAGESIZE + tail % self._size
         data = self._map[start : start + head - tail]
         data += self._map[mmap.PAGESIZE : mmap.PAGESIZE + head - tail - len(data)]
-        memory_barrier()  # They are copied before the kernel may write over them.
-        self._control[_TAIL] = head
+        memory_barrier()  # Finish copying before the kernel may overwrite them.
+        self._control[_DATA_TAIL] = head
         return data
 
     def samples(self) -> list[bytes]:
@@ -65,27 +73,28 @@ class Ring:
         return [body for kind, _, body in _split_records(self.read()) if kind == records.SAMPLE]
 
     def close(self) -> None:
-        """Unmap it and close its event."""
+        """Unmap the buffer and close the event."""
         self._control.release()
         self._map.close()
         os.close(self.fd)
 
 
 class Rings:
-    """A ring on each of some CPUs, as near to `size` bytes each as we may lock."""
+    """One ring buffer on each of `cpus`, of `size` bytes, or less if RLIMIT_MEMLOCK requires."""
 
     def __init__(self, attr: Attr, cpus: Iterable[int], size: int, tid: int = -1) -> None:
         self.by_cpu: dict[int, Ring] = {}
-        self._left_over: list[bytes] = []  # from rings that were replaced
+        self._unread: list[bytes] = []  # data from rings that were replaced
         size = max(1 << size.bit_length() - 1, mmap.PAGESIZE)
         while not self._open(attr, cpus, size, tid):
-            # Take a quarter, so that the rings that are opened next find room too.
+            # Shrink to a quarter, so that rings that are opened later also fit under the limit.
             size //= 4
             if size < mmap.PAGESIZE:
                 raise MemtraceError("cannot lock a perf buffer; raise `ulimit -l` or CAP_IPC_LOCK")
         self._attr, self.size, self._tid = attr, size, tid
 
     def _open(self, attr: Attr, cpus: Iterable[int], size: int, tid: int) -> bool:
+        """Open all the rings. Returns False, with none open, if that much cannot be locked."""
         try:
             for cpu in cpus:
                 self.by_cpu[cpu] = Ring(attr, tid, cpu, size)
@@ -97,50 +106,55 @@ class Rings:
         return True
 
     def renew(self, cpu: int) -> bool:
-        """Give a CPU that has come online a new ring. Returns whether that could be done."""
+        """Replace the ring of a CPU that has come online. Returns whether that succeeded."""
         if old := self.by_cpu.pop(cpu, None):
-            self._left_over.append(old.read())
+            self._unread.append(old.read())
             old.close()
-        with contextlib.suppress(OSError):  # It is offline again, or we may lock no more.
+        with contextlib.suppress(OSError):  # The CPU is offline again, or no more can be locked.
             self.by_cpu[cpu] = Ring(self._attr, self._tid, cpu, self.size)
         return cpu in self.by_cpu
 
     def read(self) -> list[bytes]:
-        """Take the whole records that wait in each ring."""
-        left_over, self._left_over = self._left_over, []
-        return left_over + [ring.read() for ring in self.by_cpu.values()]
+        """Consume and return the pending records of each ring."""
+        unread, self._unread = self._unread, []
+        return unread + [ring.read() for ring in self.by_cpu.values()]
 
     def wake(self, poller: select.poll) -> None:
-        """Let `poller` return when a ring is a quarter full."""
+        """Register the rings with `poller`, which then wakes when one reaches its watermark."""
         for ring in self.by_cpu.values():
             poller.register(ring.fd, select.POLLIN)
 
     def records(self) -> Iterator[tuple[int, int, bytes]]:
-        """The type, misc and body of each waiting record."""
+        """Consume the pending records, and yield the type, misc field and body of each."""
         for data in self.read():
             yield from _split_records(data)
 
     def payloads(self) -> Iterator[bytes]:
-        """What BPF programs sent, one message at a time, with up to 7 bytes of padding."""
+        """Yield each message that a BPF program submitted, with up to 7 bytes of padding."""
         start = _RAW_START - _HEADER.size
         return (body[start:] for kind, _, body in self.records() if kind == records.SAMPLE)
 
     def structs(self, message: Struct) -> Structs:
-        """What BPF programs sent, where each message is the same struct of 64-bit words."""
+        """Consume messages that are all the same struct of 64-bit words, as one array.
+
+        Such records have a fixed size, so each run of them is read as one strided numpy view.
+        """
         words = message.dtype.itemsize // 8
         size = 8 * words + 16
         runs = [np.empty((0, words), np.uint64)]
         for data in self.read():
-            at = 0
-            while at < len(data):
-                kind, _, length = _HEADER.unpack_from(data, at)
-                if kind == records.SAMPLE:  # then so are those after it, up to a LOST record
-                    kinds = np.ndarray((len(data) - at) // size, np.uint32, data, at, (size,))
+            offset = 0
+            while offset < len(data):
+                kind, _, length = _HEADER.unpack_from(data, offset)
+                if kind == records.SAMPLE:  # Samples follow up to the next PERF_RECORD_LOST.
+                    kinds = np.ndarray(
+                        (len(data) - offset) // size, np.uint32, data, offset, (size,)
+                    )
                     count = int(np.argmax(kinds != kind)) or len(kinds)
                     shape, strides = (count, words), (size, 8)
-                    runs.append(np.ndarray(shape, np.uint64, data, at + _RAW_START, strides))
+                    runs.append(np.ndarray(shape, np.uint64, data, offset + _RAW_START, strides))
                     length = count * size
-                at += length
+                offset += length
         return np.concatenate(runs).view(message.dtype)[:, 0]
 
     def close(self) -> None:

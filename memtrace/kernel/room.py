@@ -1,4 +1,7 @@
-"""How much more memory a process can be given before the machine or a cgroup runs short."""
+"""How much more memory a process can take before the machine or one of its cgroups runs short.
+
+`advise --try` checks this first, because collapsing memory into huge pages can enlarge it.
+"""
 
 import os
 import re
@@ -6,29 +9,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_RESERVE = 0.05  # of a limit, which is left free
-# For each version of cgroups: the files of the limits, that of the use, and the line of
-# memory.stat for the file cache that can be dropped at once.
-_FILES = {
+_RESERVE = 0.05  # the share of each limit that is kept free
+# By cgroup filesystem type: the files that hold limits, the file that holds the usage, and the
+# memory.stat entry for page cache that can be reclaimed at once.
+_CGROUP_FILES = {
     "cgroup2": (("memory.max", "memory.high"), "memory.current", "inactive_file"),
     "cgroup": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"),
 }
 
 
 class Room(NamedTuple):
-    """The bytes that are left, and in what."""
+    """The bytes left under a limit, and a description of that limit for the user."""
 
     size: int
     where: str
 
 
-def _number(text: str, name: str) -> int:
+def _field(text: str, name: str) -> int:
+    """A number from a file of "name value" lines, such as meminfo, or 0 if it is absent."""
     found = re.search(rf"^{name}:? +(\d+)", text, re.M)
     return int(found[1]) if found else 0
 
 
 def _memory_cgroups(pid: int, proc: Path) -> Iterator[tuple[str, Path]]:
-    """The kind and the folder of the process's cgroups, and of those above them."""
+    """Yield the filesystem type and folder of the process's memory cgroups and their ancestors."""
     paths = {}
     for line in os.fsdecode((proc / str(pid) / "cgroup").read_bytes()).splitlines():
         _, controllers, path = line.split(":", 2)
@@ -36,26 +40,26 @@ def _memory_cgroups(pid: int, proc: Path) -> Iterator[tuple[str, Path]]:
             paths["cgroup" if controllers else "cgroup2"] = Path(path)
     for line in os.fsdecode((proc / "self" / "mountinfo").read_bytes()).splitlines():
         mount, _, source = line.partition(" - ")
-        (root, point), kind = mount.split()[3:5], source.split()[0]
+        (root, mount_point), kind = mount.split()[3:5], source.split()[0]
         if kind in paths and paths[kind].is_relative_to(root):
-            inside = paths[kind].relative_to(root)
-            yield from ((kind, point / each) for each in (inside, *inside.parents))
+            relative = paths[kind].relative_to(root)
+            yield from ((kind, mount_point / each) for each in (relative, *relative.parents))
 
 
-def _rooms(pid: int, proc: Path) -> Iterator[Room]:
+def _headrooms(pid: int, proc: Path) -> Iterator[Room]:
     meminfo = (proc / "meminfo").read_text()
-    available, total = (_number(meminfo, name) << 10 for name in ("MemAvailable", "MemTotal"))
+    available, total = (_field(meminfo, name) << 10 for name in ("MemAvailable", "MemTotal"))
     yield Room(available - int(_RESERVE * total), "the machine")
     for kind, folder in _memory_cgroups(pid, proc):
-        limits, usage, cache = _FILES[kind]
+        limits, usage, cache = _CGROUP_FILES[kind]
         for file in (folder / name for name in limits if (folder / name).exists()):
             if (limit := file.read_text().strip()) != "max":
                 used = int((folder / usage).read_text())
-                used -= _number((folder / "memory.stat").read_text(), cache)
+                used -= _field((folder / "memory.stat").read_text(), cache)
                 yield Room(int((1 - _RESERVE) * int(limit)) - used, f"the cgroup {folder}")
 
 
 def room_for(pid: int, proc: Path = Path("/proc")) -> Room:
-    """The tightest of its limits."""
-    size, where = min(_rooms(pid, proc))
+    """The headroom under the tightest limit that applies to the process."""
+    size, where = min(_headrooms(pid, proc))
     return Room(max(size, 0), where)

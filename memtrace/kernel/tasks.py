@@ -1,4 +1,7 @@
-"""Processes and threads, as /proc lists them."""
+"""Lists processes and threads, and reads their state, from /proc.
+
+A task can exit at any moment, so these functions return an empty result for one that is gone.
+"""
 
 import contextlib
 import ctypes
@@ -11,17 +14,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from memtrace.kernel.syscalls import syscall
 from memtrace.kernel.topology import online_cpus
 from memtrace.model.errors import MemtraceError
 
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
-_PIDFD_OPEN = 434  # on every architecture that memtrace samples on
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def pid_namespace() -> int:
-    """The inode number of our pid namespace; 0 if it is the initial one."""
+    """The inode number of our pid namespace, or 0 if it is the initial one."""
     if not os.path.exists("/proc/self") or os.readlink("/proc/self") != str(os.getpid()):
         raise MemtraceError(
             "/proc does not belong to this pid namespace; mount its own (unshare --mount-proc)"
@@ -31,12 +32,12 @@ def pid_namespace() -> int:
 
 
 def all_pids() -> list[int]:
-    """Every process that we can see."""
+    """The pid of every visible process."""
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
 def threads(pid: int) -> list[int]:
-    """The threads of a process; none if it is gone."""
+    """The thread ids of a process, or an empty list if it is gone."""
     try:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except (FileNotFoundError, ProcessLookupError):
@@ -44,7 +45,10 @@ def threads(pid: int) -> list[int]:
 
 
 def folder(pid: int) -> str:
-    """Where /proc shows a process's memory: under another thread, if its main one has exited."""
+    """The /proc folder that describes a process's memory.
+
+    Once the main thread has exited its files are empty, so another thread's folder is used.
+    """
     if _has_exited(pid):
         pid = next((tid for tid in threads(pid) if not _has_exited(tid)), pid)
     return f"/proc/{pid}"
@@ -58,28 +62,25 @@ def _has_exited(tid: int) -> bool:
 
 
 def permitted_cpus() -> set[int]:
-    """The CPUs of our cpuset, which is the most that a child can widen its affinity to."""
+    """The CPUs of our cpuset, which is the widest affinity that a child can give itself."""
     cpus: set[int] = set()
 
-    def ask_for_all() -> None:
-        with contextlib.suppress(PermissionError):  # A seccomp filter binds the child too.
+    def widen_affinity() -> None:
+        with contextlib.suppress(PermissionError):  # A seccomp filter would bind the child too.
             os.sched_setaffinity(0, online_cpus())
         cpus.update(os.sched_getaffinity(0))
 
-    asker = threading.Thread(target=ask_for_all)  # so that our own affinity stays as it is
-    asker.start()
-    asker.join()
+    thread = threading.Thread(target=widen_affinity)  # so that the caller's affinity is unchanged
+    thread.start()
+    thread.join()
     return cpus
 
 
 def open_pidfd(pid: int) -> int:
-    """As os.pidfd_open, which conda's Python lacks. It becomes readable when the process ends."""
-    if pid != ctypes.c_int(pid).value:  # ctypes would cut it down to another process's pid
+    """Open a pidfd, which is readable once the process exits. conda's Python has no wrapper."""
+    if pid != ctypes.c_int(pid).value:  # The kernel would truncate it to another pid.
         raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
-    fd: int = _libc.syscall(ctypes.c_long(_PIDFD_OPEN), pid, 0)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
+    return syscall("pidfd_open", pid, 0)
 
 
 def _status_number(tid: int, name: bytes) -> int | None:
@@ -91,41 +92,41 @@ def _status_number(tid: int, name: bytes) -> int | None:
 
 
 def process_of(tid: int) -> int | None:
-    """The process that a thread belongs to; None if there is no such thread."""
+    """The pid of the process that a thread belongs to, or None if there is no such thread."""
     return _status_number(tid, b"Tgid")
 
 
 def parent_of(pid: int) -> int:
-    """0 if it has none, or is gone or hidden."""
+    """The parent's pid, or 0 if there is none or the process is gone or hidden."""
     with contextlib.suppress(PermissionError):
         return _status_number(pid, b"PPid") or 0
     return 0
 
 
 def with_descendants(pids: Iterable[int]) -> list[int]:
-    """`pids` and their descendants, parents first; but not us, if we are one of those."""
+    """`pids` and all their descendants, parents first. memtrace itself is never a descendant."""
     children: dict[int | None, list[int]] = {}
     for pid in all_pids():
         if pid != os.getpid():
             children.setdefault(_status_number(pid, b"PPid"), []).append(pid)
-    family = list(pids)
-    for pid in family:
-        family += children.pop(pid, [])
-    return list(dict.fromkeys(family))
+    tree = list(pids)
+    for pid in tree:
+        tree += children.pop(pid, [])
+    return list(dict.fromkeys(tree))
 
 
 @dataclass(frozen=True)
 class Usage:
-    """What a whole process has used, its exited threads included."""
+    """The resource usage of a whole process, including its exited threads."""
 
-    started: int  # in clock ticks since boot; tells apart the holders of one pid
+    started: int  # in clock ticks since boot; it distinguishes processes that reuse a pid
     faults: int  # minor and major
     major_faults: int
     resident: int  # bytes
 
 
 def exists(pid: int) -> bool:
-    """Unlike /proc, this knows of a process that hidepid hides."""
+    """Whether a process exists, even if the hidepid mount option hides it in /proc."""
     try:
         os.getpgid(pid)
     except ProcessLookupError:
@@ -134,16 +135,16 @@ def exists(pid: int) -> bool:
 
 
 def usage(pid: int) -> Usage | None:
-    """None if the process is gone, hidden, or only waits to be reaped."""
+    """Read a process's usage. Returns None if it is gone, hidden or a zombie."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            words = file.read(4096).rpartition(b") ")[2].split()
+            stat = file.read(4096).rpartition(b") ")[2].split()
     except OSError:
         return None
-    minor, major, threads, started, pages = (int(words[at]) for at in (7, 9, 17, 19, 21))
-    if words[0] in b"ZX" and threads <= 1:
+    minor, major, threads, started, pages = (int(stat[i]) for i in (7, 9, 17, 19, 21))
+    if stat[0] in b"ZX" and threads <= 1:
         return None
-    if words[0] == b"Z":
+    if stat[0] == b"Z":
         with contextlib.suppress(OSError):
             pages = int(Path(folder(pid), "statm").read_bytes().split()[1])
     return Usage(started, minor + major, major, pages * mmap.PAGESIZE)

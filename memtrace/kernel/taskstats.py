@@ -1,4 +1,4 @@
-"""A process's peak memory and its waits for swap and disk, from the taskstats netlink family."""
+"""Reads a process's peak RSS and its swap and block I/O delays through taskstats, for memtop."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,11 +9,11 @@ from pyroute2.netlink.taskstats import TASKSTATS_CMD_GET, TaskStats, tcmd
 
 from memtrace.kernel import privilege
 
-_DELAY_SWITCH = Path("/proc/sys/kernel/task_delayacct")
+_DELAYACCT_SYSCTL = Path("/proc/sys/kernel/task_delayacct")
 
 
 class Accounts:
-    """Answers None wherever the kernel does not, and keeps the reason in `obstacle`."""
+    """A taskstats netlink socket. If it fails, queries return None and `obstacle` says why."""
 
     def __init__(self) -> None:
         self.obstacle: str | None = None
@@ -27,20 +27,20 @@ class Accounts:
 
     @property
     def delay_obstacle(self) -> str | None:
-        """Why `delays` answers None."""
-        if not _DELAY_SWITCH.exists():
+        """Why delays are unavailable, or None if they are available."""
+        if not _DELAYACCT_SYSCTL.exists():
             return self.obstacle or "this kernel lacks CONFIG_TASK_DELAY_ACCT"
-        if _DELAY_SWITCH.read_text().strip() == "0":
+        if _DELAYACCT_SYSCTL.read_text().strip() == "0":
             return self.obstacle or "delay accounting is off (sysctl kernel.task_delayacct=1)"
         return self.obstacle
 
-    def _ask(self, scope: str, pid: int) -> Mapping[str, int] | None:
+    def _query(self, scope: str, pid: int) -> Mapping[str, int] | None:
         request = tcmd()
         request["cmd"], request["version"] = TASKSTATS_CMD_GET, 1
         request["attrs"].append([f"TASKSTATS_CMD_ATTR_{scope}", pid])
         try:
             (reply,) = self._socket.nlm_request(request, self._socket.prid, NLM_F_REQUEST)
-        except NetlinkError:  # it has exited
+        except NetlinkError:  # The task has exited.
             return None
         stats: Mapping[str, int] = reply.get_nested(
             f"TASKSTATS_TYPE_AGGR_{scope}", "TASKSTATS_TYPE_STATS"
@@ -48,13 +48,13 @@ class Accounts:
         return stats
 
     def peak_rss(self, pid: int) -> int | None:
-        """In bytes. Only a thread's answer holds it, though it is the whole process's."""
-        stats = None if self.obstacle else self._ask("PID", pid)
+        """The process's peak RSS in bytes. The kernel reports it only in a per-thread reply."""
+        stats = None if self.obstacle else self._query("PID", pid)
         return stats["hiwater_rss"] << 10 or None if stats else None
 
     def delays(self, pid: int) -> tuple[int, int] | None:
         """Nanoseconds that all its threads have waited for swap-in, and for block I/O."""
-        stats = None if self.delay_obstacle else self._ask("TGID", pid)
+        stats = None if self.delay_obstacle else self._query("TGID", pid)
         return (stats["swapin_delay_total"], stats["blkio_delay_total"]) if stats else None
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""This machine's CPUs and NUMA nodes."""
+"""This machine's CPUs, NUMA nodes, caches and physical memory ranges, from /sys and /proc."""
 
 import mmap
 import re
@@ -12,20 +12,20 @@ SYSTEM = Path("/sys/devices/system")
 
 
 def online_cpus() -> list[int]:
-    """The CPUs that run now."""
+    """The CPUs that are online, in ascending order."""
     return sorted(parse_cpus((SYSTEM / "cpu/online").read_text()))
 
 
 def is_online(cpu: int) -> bool:
-    """If the CPU is on its way online or offline, the kernel answers once it has arrived."""
+    """Whether a CPU is online. During a hotplug operation the read blocks until that completes."""
     try:
         return (SYSTEM / f"cpu/cpu{cpu}/online").read_text().strip() == "1"
-    except OSError:  # It has been removed, or cannot be switched.
+    except OSError:  # The CPU has been removed, or does not support hotplug.
         return cpu in online_cpus()
 
 
 def cpu_limit() -> int:
-    """One more than the highest number that a CPU can ever have."""
+    """The highest possible CPU number plus one (the kernel's nr_cpu_ids)."""
     return max(parse_cpus((SYSTEM / "cpu/possible").read_text())) + 1
 
 
@@ -42,7 +42,8 @@ def zones() -> list[tuple[int, int, int]]:
 def system_ram() -> list[tuple[int, int]]:
     """The (start, end) of each range of physical addresses that is RAM.
 
-    Without CAP_SYS_ADMIN these are hidden, and the zones stand in for them, holes and all.
+    Without CAP_SYS_ADMIN, /proc/iomem shows zeros. The spans of the zones are used then, although
+    they include holes.
     """
     listed = re.findall(r"^(\w+)-(\w+) : System RAM", Path("/proc/iomem").read_text(), re.M)
     ranges = [(int(first, 16), int(last, 16) + 1) for first, last in listed if int(last, 16)]
@@ -50,7 +51,7 @@ def system_ram() -> list[tuple[int, int]]:
 
 
 def cache_bytes(level: int) -> int | None:
-    """The size of a core's cache for data; None if there is none, or a hypervisor hides it."""
+    """The size of a core's data cache at a level, or None if it is absent or not reported."""
     for cache in SYSTEM.glob(f"cpu/cpu{online_cpus()[0]}/cache/index*/size"):
         number, kind = (cache.with_name(name).read_text().strip() for name in ("level", "type"))
         if int(number) == level and kind != "Instruction":
@@ -59,6 +60,7 @@ def cache_bytes(level: int) -> int | None:
 
 
 def _memory_blocks(nodes: dict[int, Path]) -> list[tuple[int, int, int]]:
+    """The (start, end, node) of each hotplug memory block. These are more exact than zones."""
     size_file = SYSTEM / "memory/block_size_bytes"
     if not size_file.exists():  # no CONFIG_MEMORY_HOTPLUG
         return []
@@ -72,22 +74,27 @@ def _memory_blocks(nodes: dict[int, Path]) -> list[tuple[int, int, int]]:
 
 
 def disjoint(ranges: list[tuple[int, int, int]]) -> tuple[tuple[int, int, int], ...]:
-    """Join neighbouring ranges of a node, and leave out what two nodes claim."""
+    """Merge adjacent (start, end, node) ranges of a node, and drop what two nodes both claim.
+
+    It sweeps over the sorted range boundaries, counting the open ranges of each node.
+    """
     edges = sorted(
-        (at, step, node) for start, end, node in ranges for at, step in ((start, 1), (end, -1))
+        (address, step, node)
+        for start, end, node in ranges
+        for address, step in ((start, 1), (end, -1))
     )
-    claims: Counter[int] = Counter()
-    joined: list[tuple[int, int, int]] = []
+    open_ranges: Counter[int] = Counter()
+    merged: list[tuple[int, int, int]] = []
     start = 0
-    for at, step, node in edges:
-        if at > start and len(+claims) == 1:
-            (owner,) = +claims
-            if joined and joined[-1][1:] == (start, owner):
-                start = joined.pop()[0]
-            joined.append((start, at, owner))
-        claims[node] += step
-        start = at
-    return tuple(joined)
+    for address, step, node in edges:
+        if address > start and len(+open_ranges) == 1:
+            (owner,) = +open_ranges
+            if merged and merged[-1][1:] == (start, owner):
+                start = merged.pop()[0]
+            merged.append((start, address, owner))
+        open_ranges[node] += step
+        start = address
+    return tuple(merged)
 
 
 def read_topology() -> Topology:

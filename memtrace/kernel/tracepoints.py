@@ -1,4 +1,4 @@
-"""Running a BPF program at a raw tracepoint, which needs no tracefs."""
+"""Attaches BPF programs to raw tracepoints, which unlike ordinary ones need no tracefs."""
 
 import ctypes
 import struct
@@ -10,7 +10,7 @@ _RAW_TRACEPOINT_OPEN = 17
 
 
 def attach(tracepoint: str, program: int) -> int:
-    """Returns a descriptor. The program runs until that is closed."""
+    """Attach a RAW_TRACEPOINT program. It stays attached until the returned fd is closed."""
     name = ctypes.create_string_buffer(tracepoint.encode())
     try:
         return bpf.call(_RAW_TRACEPOINT_OPEN, struct.pack("=QI4x", ctypes.addressof(name), program))

@@ -1,1 +1,5 @@
-"""Sources of samples: which events to open, and which fields each can give."""
+"""The planners, which turn the sampling options into the perf events to open.
+
+model/sources.py lists the sources. Each names a planner that returns a SourcePlan, which capture/
+then carries out. selection.py picks the source. The timer's planner is in timer/.
+"""

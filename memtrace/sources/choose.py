@@ -1,4 +1,4 @@
-"""From what -e says to a plan that this machine can carry out."""
+"""Selects the source that -e asks for, or the best one that works, and returns its plan."""
 
 import errno
 from dataclasses import replace
@@ -12,8 +12,8 @@ from memtrace.sources import trial
 from memtrace.sources.plan import Plan, Sampling, Unavailable
 
 
-class _Refused(Unavailable):
-    """The machine lists a source, but the kernel will not open its events."""
+class _PmuUnusable(Unavailable):
+    """sysfs lists the PMU, but its events do not work. `auto` warns when it skips such a source."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"{reason}; use -e timer or faults")
@@ -21,7 +21,7 @@ class _Refused(Unavailable):
 
 
 def _candidates(sampling: Sampling) -> list[Source]:
-    """The sources that -e and --ldlat allow, the best first."""
+    """The sources that -e and --ldlat allow, in order of preference."""
     event = sampling.event
     if event == "auto":
         sources = [source for source in SOURCES.values() if source.is_automatic]
@@ -43,16 +43,18 @@ def _checked_by_trial(plan: Plan, is_automatic: bool) -> Plan:
         # IBS events can follow a thread only from Linux 6.2.
         if error.errno == errno.EINVAL and not trial.open_error(plan.triggers, per_cpu=True):
             return replace(plan, per_cpu=True)
-        raise _Refused(f"the kernel refuses {names} ({error.strerror})")
+        raise _PmuUnusable(f"the kernel refuses {names} ({error.strerror})")
     if is_automatic and trial.samples_lack_addresses(plan.triggers):
-        raise _Refused(f"the samples of {names} carry no data address, as in some virtual machines")
+        raise _PmuUnusable(
+            f"the samples of {names} carry no data address, as in some virtual machines"
+        )
     return plan
 
 
 def _within_rate_limit(plan: Plan) -> Plan:
-    """Lower a frequency that the kernel would refuse. It lowers its limit by itself under load."""
+    """Lower a default frequency that exceeds kernel.perf_event_max_sample_rate, with a warning."""
     limit = max_sample_rate()
-    # Events at the limit itself are throttled. An odd rate does not keep step with the tick.
+    # An event at the limit itself would be throttled. An odd rate avoids lockstep with the tick.
     rate = (limit * 3 // 4) | 1
 
     def lowered(attr: Attr) -> Attr:
@@ -72,23 +74,26 @@ def _within_rate_limit(plan: Plan) -> Plan:
 
 
 def make_plan(sampling: Sampling, wanted: frozenset[str]) -> Plan:
-    """The plan of the source that `sampling` names; for auto, of the first that works."""
+    """Plan the source that `sampling` names or, for auto, the first one that works.
+
+    `wanted` holds the sampled fields that the run needs.
+    """
     if sampling.freq and sampling.freq > max_sample_rate():
         raise MemtraceError(
             f"--freq {sampling.freq} is over this kernel's limit of {max_sample_rate()}; lower "
             "it, or raise the sysctl kernel.perf_event_max_sample_rate"
         )
-    refusals: list[Unavailable] = []
+    failures: list[Unavailable] = []
     for source in _candidates(sampling):
         try:
             plan = _within_rate_limit(function_at(source.planner)(source, sampling, wanted))
             notes = [
-                f"{refusal.reason}, so the source is {source.name}; `memtrace doctor` says more"
-                for refusal in refusals
-                if isinstance(refusal, _Refused)
+                f"{failure.reason}, so the source is {source.name}; `memtrace doctor` says more"
+                for failure in failures
+                if isinstance(failure, _PmuUnusable)
             ]
             plan = replace(plan, notes=(*notes, *plan.notes))
             return _checked_by_trial(plan, sampling.event == "auto") if source.uses_pmu else plan
         except Unavailable as error:
-            refusals.append(error)
-    raise refusals[0]
+            failures.append(error)
+    raise failures[0]

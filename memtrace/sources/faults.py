@@ -1,4 +1,4 @@
-"""Page faults, and how long each took."""
+"""The planner of the faults source, which samples page faults and can time them."""
 
 from dataclasses import replace
 
@@ -9,10 +9,10 @@ from memtrace.sources.plan import Plan, Sampling, Trigger
 
 
 def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
-    """The end of each fault is the sample. For a duration, another event marks its start."""
-    ends = software.plan(source, sampling, wanted)
+    """Sample each completed fault. If durations are wanted, a second event records each start."""
+    completions = software.plan(source, sampling, wanted)
     if "local_weight" not in wanted:
-        return ends
+        return completions
     attr = Attr(TYPE_SOFTWARE, config=SW_PAGE_FAULTS, sample_period=1, flags=sampling.exclusions)
     start = Trigger(attr, event=None, helper="on_fault_start")
-    return replace(ends, triggers=[start, *ends.triggers], needs=("time",))
+    return replace(completions, triggers=[start, *completions.triggers], needs=("time",))

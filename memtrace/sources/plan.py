@@ -1,4 +1,4 @@
-"""What the user asked to sample, and what a source answers: the events to open."""
+"""The input and the output of every planner: SamplingOptions and SourcePlan."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 
 class Unavailable(MemtraceError):
-    """This machine lacks a source. The message says why, and the cure."""
+    """A source cannot be used on this machine. The message says why, and what to do instead."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The sampling options."""
+    """The options that say what to sample and how often."""
 
     event: str = "auto"
     ops: frozenset[str] = frozenset({"load", "store"})
@@ -31,12 +31,12 @@ class Sampling:
     freq: int | None = None
     user: bool = True
     kernel: bool = True
-    timer_hz: int = 997  # without `period` or `freq`; no multiple of the tick, to avoid lockstep
+    timer_hz: int = 997  # the timer's default; not a multiple of the tick, to avoid lockstep
     allocations: int | None = None  # the smallest block to track; None without --allocations
 
     @property
     def takes_every_one(self) -> bool:
-        """Whether an event that samples every occurrence by default still does."""
+        """Whether the options leave a software event sampling every occurrence."""
         return not self.freq and self.period in (None, 1)
 
     @property
@@ -47,50 +47,56 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Trigger:
-    """One perf event to open on each thread or CPU. Capture adds `disabled` and `inherit`."""
+    """A perf event to open on each thread or CPU, and the BPF function to attach to it.
+
+    The capture adds the `disabled` and `inherit` flags.
+    """
 
     attr: Attr
-    event: int | None  # its index in Plan.events; None for one that runs a `helper` instead
-    cpus: frozenset[int] | None = None  # the only CPUs that have its PMU
+    event: int | None  # its index in SourcePlan.events, or None if it runs `helper` instead
+    cpus: frozenset[int] | None = None  # the CPUs that have its PMU, or None for all
     leader: Attr | None = None  # a counting event that must lead its group
     helper: str = ""  # a function in the source's C file
 
     @property
     def function(self) -> str:
-        """The function of the BPF program that it runs."""
+        """The name of the BPF function to attach."""
         return self.helper or f"on_event_{self.event}"
 
 
 class SideChannel(Protocol):
-    """Finishes the samples that a source's C file sends up through the perf buffer `deferred`."""
+    """Completes in Python the samples that a source's BPF code could not complete.
+
+    The BPF code submits them to the perf buffer named `deferred`.
+    """
 
     def read(self) -> None:
-        """Take in what is waiting. It is called often."""
+        """Consume the pending messages. The collector calls this often."""
 
     def take(self) -> tuple[Structs, int]:
-        """Each `struct sample` since the last call, and how many others were at no access."""
+        """Return the `struct sample`s completed since the last call, and how many had no access."""
 
     def complete(self, samples: Samples) -> None:
-        """Fill in the source's fields that the program cannot, in all the samples of a batch."""
+        """Fill in the fields that only Python can provide, for all samples of a batch."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How a source samples."""
+    """Everything that a capture needs to know to sample from one source."""
 
     source: Source
     events: list[Event]
     triggers: list[Trigger]
-    fields: frozenset[str]  # the sampled fields that it can give
-    missing: dict[str, str] = field(default_factory=dict)  # why it cannot give others
+    fields: frozenset[str]  # the sampled fields that the source provides
+    missing: dict[str, str] = field(default_factory=dict)  # why other fields are unavailable
     defines: dict[str, int | str] = field(default_factory=dict)  # for the source's C file
-    per_cpu: bool = False  # the events must not follow threads, so BPF picks out the target
-    samples_all: bool = False  # every occurrence is a sample, so the events' counts check `seen`
+    per_cpu: bool = False  # Events are opened on CPUs, and BPF selects the target's samples.
+    samples_all: bool = False  # Every occurrence is sampled, so the counters can verify `seen`.
     per_second: int | None = None  # the most samples that one CPU can take, if that is known
     period: int | None = None  # the occurrences that each sample stands for, if that is exact
     filters_ops: bool = False  # -t is applied as a filter on data_src, not by the choice of event
-    structs: tuple[Struct, ...] = ()  # those that its C file shares with Python
-    files: tuple[str, ...] = ()  # in bpf/, beside the source's own
+    structs: tuple[Struct, ...] = ()  # the structs that its C file shares with Python
+    files: tuple[str, ...] = ()  # further files of bpf/ to compile
     needs: tuple[str, ...] = ()  # fields that its C file uses, whatever the report asks for
     side_channel: "Callable[[Module, Rings], SideChannel] | None" = None
     notes: tuple[str, ...] = ()  # warnings for the user

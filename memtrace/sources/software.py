@@ -1,4 +1,4 @@
-"""Planning for the events that the kernel counts in software, such as faults and watchpoints."""
+"""The default planner, for events that the kernel counts in software, such as page faults."""
 
 from dataclasses import replace
 
@@ -11,8 +11,8 @@ from memtrace.sources.plan import Plan, Sampling, Trigger
 
 
 def counting_attr(attr: Attr, sampling: Sampling, wanted: frozenset[str]) -> Attr:
-    """Make `attr` sample every occurrence, or as -c or --freq say."""
-    # PERIOD stays out of sample_type: with it, the kernel ignores sample_period.
+    """Configure `attr` to sample every occurrence, or at the rate that -c or --freq gives."""
+    # PERF_SAMPLE_PERIOD is left out: with it, a software event ignores sample_period.
     return replace(
         attr,
         sample_period=sampling.freq or sampling.period or 1,
@@ -22,9 +22,9 @@ def counting_attr(attr: Attr, sampling: Sampling, wanted: frozenset[str]) -> Att
 
 
 def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
-    """The source's attrs, as one event."""
-    tells_ops = "data_src" in source.fields
-    if len(sampling.ops) == 1 and not tells_ops:
+    """Open all the attrs in the source's table entry, and report them as one event."""
+    distinguishes_ops = "data_src" in source.fields
+    if len(sampling.ops) == 1 and not distinguishes_ops:
         raise UsageError(
             f"the {source.name} source does not tell a load from a store; drop -t, or use -e timer"
         )
@@ -37,5 +37,5 @@ def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
         source.gives,
         samples_all=sampling.takes_every_one,
         period=sampling.period,
-        filters_ops=tells_ops,
+        filters_ops=distinguishes_ops,
     )
