@@ -1,17 +1,20 @@
-/* Counting by key, in rows that Python drains through shared memory.
+/* Aggregates samples by key in a hash table that Python reads through shared memory.
  *
- * A row belongs to one CPU, so adding to it takes no lock or atomic, in an NMI either. The index
- * is only a cache: if it forgets a row, the key gets a second one, and Python merges them as it
- * merges those of different CPUs. Both arrays have two halves, one being filled and one drained.
+ * The table is an array of rows plus a set-associative index. A key begins with its CPU's number,
+ * so each row is written by one CPU only and needs no lock or atomic, even in an NMI. The index is
+ * just a cache: if it evicts a row's entry, that key gets a second row, and Python merges the two
+ * just as it merges the rows of different CPUs.
  *
- * The index needs no barrier. A key starts with its CPU's number, so another CPU's row never
- * matches, however little of it this CPU can see yet.
+ * The index needs no barrier either. Another CPU's row can never match, however little of it is
+ * visible to this CPU yet.
+ *
+ * Both arrays are double-buffered: the program fills one half while Python drains the other.
  */
 
 SHARED_ARRAY(rows, struct row, 2 * MAP_ENTRIES);
 SHARED_ARRAY(buckets, struct bucket, 2 * INDEX_BUCKETS);
 
-/* Here a key is the words that a row starts with: its owner, then its `struct key`. */
+/* `key` is a struct cpu_key, which has the same layout as the start of a row. */
 static bool has_key(struct row *row, u64 *key)
 {
 	u64 difference = 0;
@@ -22,15 +25,16 @@ static bool has_key(struct row *row, u64 *key)
 	return !difference;
 }
 
-static struct row *row_for(struct hit *hit, u64 *key)
+/* Returns NULL if the key is new and the table is full. */
+static struct row *find_or_add_row(struct invocation *inv, u64 *key)
 {
 	u64 hash = 0;
 
 #pragma unroll
 	for (int i = 0; i <= KEY_WORDS; i++)
-		hash = mix(hash, key[i]);
+		hash = hash_combine(hash, key[i]);
 
-	u32 at = hit->half * INDEX_BUCKETS + (hash >> 32) % INDEX_BUCKETS, way;
+	u32 at = inv->buffer * INDEX_BUCKETS + (hash >> 32) % INDEX_BUCKETS, way;
 	struct bucket *bucket = buckets.lookup(&at);
 	struct row *row;
 
@@ -48,23 +52,24 @@ static struct row *row_for(struct hit *hit, u64 *key)
 			return row;
 	}
 
-	u64 used = fetch_and_increment(&hit->control->rows_used[hit->half]);
+	u64 used = fetch_and_increment(&inv->control->rows_used[inv->buffer]);
 
-	at = hit->half * MAP_ENTRIES + used;
+	at = inv->buffer * MAP_ENTRIES + used;
 	row = rows.lookup(&at);
 	if (used >= MAP_ENTRIES || !row)
 		return NULL;
 #pragma unroll
 	for (int i = 0; i <= KEY_WORDS; i++)
 		((u64 *)row)[i] = key[i];
+	/* Take the bucket's first free way or, if it is full, evict an arbitrary one. */
 	bucket->rows[(way < WAYS ? way : used) % WAYS] = at + 1;
 	return row;
 }
 
-static enum fate keep(struct hit *hit, struct sample *s)
+static enum disposition store_sample(struct invocation *inv, struct sample *s)
 {
-	struct owned_key on_stack, *key = key_of(s, &on_stack);
-	struct row *row = key ? row_for(hit, (u64 *)key) : NULL;
+	struct cpu_key on_stack, *key = build_key(s, &on_stack);
+	struct row *row = key ? find_or_add_row(inv, (u64 *)key) : NULL;
 
 	if (!row)
 		return MAP_FULL;

@@ -1,12 +1,12 @@
-/* Sending each sample up, through the perf buffer of its CPU. */
+/* Sends every sample to Python through its CPU's perf buffer. A run uses this or count.c. */
 
 BPF_PERF_OUTPUT(emitted);
 
-static enum fate keep(struct hit *hit, struct sample *s)
+static enum disposition store_sample(struct invocation *inv, struct sample *s)
 {
-	struct owned_key on_stack, *key = key_of(s, &on_stack);
+	struct cpu_key on_stack, *key = build_key(s, &on_stack);
 
-	if (!key || emitted.perf_submit(hit->ctx, key->words, sizeof(key->words)))
+	if (!key || emitted.perf_submit(inv->ctx, key->words, sizeof(key->words)))
 		return RING_FULL;
 	return COUNTED;
 }

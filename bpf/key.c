@@ -1,25 +1,26 @@
-/* Room for a key, which STORE_KEY fills.
+/* Builds a sample's key: the fields that the run groups by, as the generated STORE_KEY lists them.
  *
- * The stack is the quicker place, but a wide key does not fit there beside its sample. The kernel
- * never runs one sampling program on top of another, so each CPU needs only one spare.
+ * The stack is the fastest place for the key, but a wide key does not fit there beside its sample
+ * and goes in a per-CPU scratch map. One entry is enough, because the kernel never runs one perf
+ * event program on top of another.
  */
 
 #define KEY_WORDS (sizeof(struct key) / 8)
 
-struct owned_key {
+struct cpu_key {
 	u64 owner, words[KEY_WORDS];
 };
 
-BPF_PERCPU_ARRAY(wide_keys, struct owned_key, 1);
+BPF_PERCPU_ARRAY(wide_keys, struct cpu_key, 1);
 
-/* Returns `on_stack` or the CPU's spare, filled. */
-static struct owned_key *key_of(struct sample *s, struct owned_key *on_stack)
+/* Fill in either `on_stack` or the CPU's scratch key, and return it. */
+static struct cpu_key *build_key(struct sample *s, struct cpu_key *on_stack)
 {
 	u32 zero = 0;
-	struct owned_key *key = IS_WIDE ? wide_keys.lookup(&zero) : on_stack;
+	struct cpu_key *key = IS_WIDE ? wide_keys.lookup(&zero) : on_stack;
 
 	if (key) {
-		key->owner = s->cpu + 1;
+		key->cpu_tag = s->cpu + 1;
 		STORE_KEY;
 	}
 	return key;

@@ -1,77 +1,83 @@
-/* The way of one sample: read its fields, filter it, keep it, and account for it.
+/* The entry point: read a sample's fields, filter it, store it, and account for it.
  *
- * The source's file gives read_access(), which returns COUNTED to go on. keep() comes from
- * count.c or emit.c.
+ * read_access() comes from the source's file, such as faults.c, and returns COUNTED to continue.
+ * store_sample() comes from count.c, which aggregates in the kernel, or from emit.c, which sends
+ * every sample to Python.
  */
 
-/* READ_FIELDS has one of these for each row of the field table that has a `read` expression. */
+/* READ_FIELDS has one READ for each field of the field table that has a `read` expression. */
 #define READ(field, expression) \
 	if (NEED_##field && s->field == NA) \
 	s->field = (expression)
 
-/* It is in blocks.c, which only a run that tracks allocations compiles. */
+/* Defined in blocks.c, which is compiled only when the run tracks allocations. */
 static void read_block(struct sample *s);
 
-static enum fate settle(struct hit *hit, struct sample *s)
+/* Fill in the sample, and return what became of it. */
+static enum disposition process_sample(struct invocation *inv, struct sample *s)
 {
-	if (!is_target(hit, s))
+	if (!is_target(inv, s))
 		return FILTERED;
 
 	READ_FIELDS;
 	count_thread_sample();
-	s->cpu_node = hit->cpu->node;
+	s->cpu_node = inv->cpu->node;
 	if (READS_SAMPLE_DATA)
-		hit->data = SAMPLE_DATA(hit->ctx);
+		inv->data = SAMPLE_DATA(inv->ctx);
 
-	enum fate outcome = read_access(hit, s);
+	enum disposition outcome = read_access(inv, s);
 
 	if (outcome != COUNTED)
 		return outcome;
-	read_pages(hit, s);
-	read_folio(hit, s);
+	read_pages(inv, s);
+	read_folio(inv, s);
 	if (NEED_alloc_size)
 		read_block(s);
 	if (!(FILTER))
 		return FILTERED;
-	probe(hit, s);
+	probe(inv, s);
 	report_thread_samples(s);
-	read_stack(hit, s);
-	return keep(hit, s);
+	read_stack(inv, s);
+	return store_sample(inv, s);
 }
 
-/* The compiler drops the members of a sample that a run leaves unused. A source with a side channel
- * sends up all of them, and a wide key takes many, and those do not fit on the stack. */
+/* A sample normally lives on the 512-byte BPF stack, where the compiler drops its unused members. A
+ * source with a side channel sends all of them, and a wide key uses many. The sample is then kept
+ * here instead. */
 BPF_PERCPU_ARRAY(whole_samples, struct sample, 1);
 
-/* Each event gets a program of its own that calls this. */
+/* program.py generates a function on_event_N for each event, which calls this. */
 static int on_sample(void *ctx, u64 event)
 {
-	bool stranger = is_stranger(), throttled = MAY_THROTTLE && is_throttled(ctx);
+	bool non_target = is_non_target_task(), throttled = MAY_THROTTLE && is_throttled(ctx);
 
-	/* A stranger's sample is not accounted for, but the pause that it causes hits the target. */
-	if (stranger && !throttled)
+	/* A sample of another task is not accounted for. But if it throttles the event, the target
+	 * loses samples too, so that is counted. */
+	if (non_target && !throttled)
 		return 0;
 
 	u32 zero = 0, cpu = bpf_get_smp_processor_id();
-	struct hit hit = {ctx, event, 0, controls.lookup(&zero), cpu_states.lookup(&cpu)};
+	struct invocation inv = {ctx, event, 0, controls.lookup(&zero), cpu_states.lookup(&cpu)};
 	struct sample on_stack, *s = IS_WIDE ? whole_samples.lookup(&zero) : &on_stack;
 
-	if (!hit.control || !hit.cpu || !s)
+	if (!inv.control || !inv.cpu || !s)
 		return 0;
 	__builtin_memset(s, 0xff, sizeof(*s));
 	s->cpu = cpu;
 
-	/* Python switches halves, then waits until every run that had entered has left. Both
-	 * increments are barriers: we enter before we read the half, and write before we leave. */
-	fetch_and_increment(&hit.cpu->entered);
-	hit.half = ONCE(hit.control->half) & 1;
-	hit.counts = &hit.cpu->counts[hit.half];
+	/* Counts and rows are double-buffered. Python switches buffers, then waits until every
+	 * invocation that had started has finished. Both increments are barriers: we are marked as
+	 * started before we read which buffer is active, and our writes complete before we are
+	 * marked as finished. */
+	fetch_and_increment(&inv.cpu->runs_started);
+	inv.buffer = ONCE(inv.control->buffer) & 1;
+	inv.counts = &inv.cpu->counts[inv.buffer];
 	if (throttled)
-		hit.counts->throttled++;
-	if (!stranger && !is_echo(&hit)) {
-		hit.counts->seen++;
-		hit.counts->fates[settle(&hit, s)]++;
+		inv.counts->throttled++;
+	if (!non_target && !is_duplicate(&inv)) {
+		inv.counts->seen++;
+		inv.counts->dispositions[process_sample(&inv, s)]++;
 	}
-	fetch_and_increment(&hit.cpu->left);
+	fetch_and_increment(&inv.cpu->runs_finished);
 	return 0;
 }

@@ -1,7 +1,7 @@
 /* The watchpoint source. The kernel reports the watched address, not the byte accessed. */
 
-static enum fate read_access(struct hit *hit, struct sample *s)
+static enum disposition read_access(struct invocation *inv, struct sample *s)
 {
-	s->addr = PUBLIC(hit->ctx, SAMPLE_ADDRESS);
+	s->addr = CTX_FIELD(inv->ctx, SAMPLE_ADDRESS);
 	return COUNTED;
 }

@@ -1,7 +1,8 @@
-"""Processes that map memory quickly, and that --comm or --cgroup leaves out.
+"""Finds the processes that create many mappings but that --comm or --cgroup excludes.
 
-Any process may become such a target, so the records of all are followed. But following these would
-take much of a CPU. Their mappings are read from /proc instead, should they join the target.
+Any process can join such a target by changing its name or its cgroup, so the mmap records of all
+processes are tracked. But tracking a process that calls mmap constantly would take much of a CPU.
+Its records are therefore ignored, and its mappings are read from /proc if it does join.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ _RECHECK_SECONDS = 0.5
 
 
 class Bystanders:
-    """`pids` are the processes whose mappings are not followed."""
+    """Maintains `pids`, the processes whose mmap records are ignored."""
 
     def __init__(self, target: Target) -> None:
         self._comms = {os.fsencode(name)[:COMM_LENGTH] for name in target.comms}
@@ -30,7 +31,7 @@ class Bystanders:
         self._checked: dict[int, float] = {}
         self.pids: set[int] = set()
 
-    def _lacks_name(self, folders: list[Path]) -> bool:
+    def _has_no_target_comm(self, folders: list[Path]) -> bool:
         names = ((folder / "comm").read_bytes()[:-1] for folder in folders)
         return bool(self._comms) and self._comms.isdisjoint(names)
 
@@ -40,26 +41,29 @@ class Bystanders:
         path = os.fsdecode((folder / "cgroup").read_bytes()).rpartition("0::")[2][:-1]
         return not PurePath(path).is_relative_to(self._cgroup)
 
-    def _is_left_out(self, pid: int) -> bool:
-        """False if it cannot be told, as for a process that is gone."""
+    def _is_excluded(self, pid: int) -> bool:
+        """Whether no thread of the process is in the target. False if that cannot be told."""
         folders = [Path(f"/proc/{pid}/task/{tid}") for tid in tasks.threads(pid)]
         with contextlib.suppress(OSError):
             if folders:
-                return self._lacks_name(folders) or all(map(self._is_outside_cgroup, folders))
+                return self._has_no_target_comm(folders) or all(
+                    map(self._is_outside_cgroup, folders)
+                )
         return False
 
-    def update(self, mappers: NDArray[np.uint32], changed: Iterable[int]) -> set[int]:
-        """Take the pid of each new mapping, and those with a new name or holder.
+    def update(self, mapping_pids: NDArray[np.uint32], changed: Iterable[int]) -> set[int]:
+        """Re-examine processes, and return those that are no longer ignored.
 
-        Returns the processes that are bystanders no longer.
+        `mapping_pids` has the pid of each new mmap record. `changed` has the pids that were renamed
+        or that now belong to a new process.
         """
         now = time.monotonic()
         self._checked = {p: at for p, at in self._checked.items() if at > now - _RECHECK_SECONDS}
-        pids, counts = np.unique(mappers, return_counts=True)
+        pids, counts = np.unique(mapping_pids, return_counts=True)
         busy = set(pids[counts >= _MANY_MAPPINGS].tolist())
         due = (busy | self.pids) - self._checked.keys() | self.pids.intersection(changed)
         self._checked |= dict.fromkeys(due, now)
-        left_out = set(filter(self._is_left_out, due))
-        returned = self.pids & due - left_out
-        self.pids = self.pids - returned | left_out
-        return returned
+        excluded = set(filter(self._is_excluded, due))
+        no_longer_ignored = self.pids & due - excluded
+        self.pids = self.pids - no_longer_ignored | excluded
+        return no_longer_ignored

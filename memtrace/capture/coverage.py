@@ -1,6 +1,8 @@
-"""Keeping events and rings on the CPUs that need them, as the target moves and CPUs come online.
+"""Keeps perf events and ring buffers on every CPU that needs them.
 
-The kernel drops a CPU's events when it goes offline, and does not bring them back.
+Two things can leave a CPU without them. The target can widen its affinity to a CPU that was left
+out, and a CPU can go offline, which makes the kernel drop its events for good. bpf/cpu_coverage.c
+notices both.
 """
 
 import os
@@ -9,68 +11,70 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from memtrace.capture.events import Events
-from memtrace.capture.state import State
+from memtrace.capture.events import PerfEventSet
+from memtrace.capture.state import SharedState
 from memtrace.kernel import tracepoints
 from memtrace.kernel.bcc import Module
 from memtrace.kernel.topology import is_online, online_cpus
 from memtrace.model.clock import kernel_time
 
 
-class Coverage:
-    """The Python end of coverage.c."""
+class CpuCoverage:
+    """Opens per-CPU events, and repairs the gaps that the BPF program reports."""
 
-    def __init__(self, module: Module, state: State, events: Events, stack: ExitStack) -> None:
+    def __init__(
+        self, module: Module, state: SharedState, events: PerfEventSet, stack: ExitStack
+    ) -> None:
         self._module, self._cpus, self._events, self._stack = module, state.cpus, events, stack
         self._wants_events: Callable[[int], bool] = lambda cpu: False
-        self._gaps: dict[str, int] = {}  # ns without events, by what happened
-        self.ring_renewers: list[Callable[[int], None]] = []
-        self._hook("cpuhp_exit", "on_hotplug")
+        self._gaps: dict[str, int] = {}  # ns without events, by cause
+        self.on_cpu_online: list[Callable[[int], None]] = []
+        self._attach("cpuhp_exit", "on_hotplug")
 
-    def _hook(self, tracepoint: str, function: str) -> None:
+    def _attach(self, tracepoint: str, function: str) -> None:
         program = self._module.load(function, "RAW_TRACEPOINT")
         self._stack.callback(os.close, tracepoints.attach(tracepoint, program))
 
     def _cover(self, cpus: Iterable[int]) -> None:
         for cpu in cpus:
-            self._events.on_cpu(cpu)
+            self._events.open_on_cpu(cpu)
             self._cpus["has_events"][cpu] = True
 
     def cover(self, chosen: frozenset[int]) -> None:
-        """Sample these CPUs; or, if there are none, every CPU."""
+        """Sample these CPUs, or every CPU if the set is empty."""
         self._wants_events = lambda cpu: cpu in chosen or not chosen
         self._cover(chosen or online_cpus())
 
-    def follow(self, likely: set[int]) -> None:
-        """Sample the CPUs that the target may use now, and any other once it turns up there."""
-        self._cover(likely)
-        if likely.issuperset(online_cpus()):
+    def follow(self, allowed: set[int]) -> None:
+        """Sample the CPUs that the target may use now, and any other once it runs there."""
+        self._cover(allowed)
+        if allowed.issuperset(online_cpus()):
             self._wants_events = lambda cpu: True
         else:
             self._wants_events = lambda cpu: bool(self._cpus["has_events"][cpu])
-            self._hook("sched_switch", "on_switch")
+            self._attach("sched_switch", "on_switch")
 
     def _note_gap(self, what: str, since: int) -> None:
         self._gaps[what] = self._gaps.get(what, 0) + kernel_time() - since
 
     def update(self) -> bool:
-        """Catch up with what the program has noticed. Returns whether there are new rings."""
-        plugged = np.flatnonzero(self._cpus["plugged"]).tolist()
-        for cpu in plugged:
+        """Act on hotplugs and migrations. Returns whether ring buffers may have been replaced."""
+        hotplugged = np.flatnonzero(self._cpus["hotplug_time"]).tolist()
+        for cpu in hotplugged:
             came_online = is_online(cpu)
-            since, self._cpus["plugged"][cpu] = int(self._cpus["plugged"][cpu]), 0
+            since, self._cpus["hotplug_time"][cpu] = int(self._cpus["hotplug_time"][cpu]), 0
             if came_online:
-                for renew_rings in self.ring_renewers:
-                    renew_rings(cpu)
+                for callback in self.on_cpu_online:
+                    callback(cpu)
                 if self._wants_events(cpu):
                     self._cover([cpu])
                 self._note_gap(f"CPU {cpu} came online", since)
-        for cpu in np.flatnonzero(self._cpus["target_arrived"]).tolist():
+        for cpu in np.flatnonzero(self._cpus["target_arrival_time"]).tolist():
             if not self._cpus["has_events"][cpu]:
                 self._cover([cpu])
-                since = int(self._cpus["target_arrived"][cpu])
+                since = int(self._cpus["target_arrival_time"][cpu])
                 self._note_gap(f"the target moved out of its affinity to CPU {cpu}", since)
-        return bool(plugged)
+        return bool(hotplugged)
 
     @property
     def notes(self) -> list[str]:

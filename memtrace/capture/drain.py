@@ -1,4 +1,9 @@
-"""Taking what the program has counted or emitted, with the accounting that goes with it."""
+"""Reads the BPF program's output, and converts it to batches of Samples with their accounting.
+
+Samples arrive in up to three ways: as rows that bpf/count.c aggregated, one by one from bpf/emit.c,
+and through the source's side channel if Python must complete them. Call stacks arrive separately,
+and samples refer to them by id.
+"""
 
 import os
 import select
@@ -6,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from memtrace.capture.layout import BUCKET, Layout, index_buckets
+from memtrace.capture.layout import BUCKET, KeyLayout, index_buckets
 from memtrace.capture.limits import Limits
 from memtrace.capture.program import takes_stacks
 from memtrace.capture.stacks import StackChannel
-from memtrace.capture.state import Fate, State
+from memtrace.capture.state import Disposition, SharedState
 from memtrace.kernel.bcc import Module
 from memtrace.kernel.ring import Rings
 from memtrace.kernel.topology import cpu_limit, online_cpus
@@ -29,28 +34,29 @@ if TYPE_CHECKING:
     from memtrace.allocations.tracker import Tracker
     from memtrace.capture.unwinder import Unwinder
 
-_UNDECODED = {
+_UNDECODABLE = {
     "in_32_bit_code": "32-bit code",
     "in_unreadable_code": "code that cannot be read, such as execute-only code",
 }
-_WORTH_A_WARNING = 0.01  # of the samples; any page of code can be away for a moment
+_WARNING_SHARE = 0.01  # of all samples; any page of code can be paged out for a moment
 
 
 def _comm_labels(words: Column) -> Column:
+    """Intern a column of 16-byte comms, and return their codes."""
     names, inverse = np.unique(np.ascontiguousarray(words).view("S16")[:, 0], return_inverse=True)
     labels = [passing_label(os.fsdecode(name)) for name in names.tolist()]
     return np.array(labels, np.uint64)[inverse]
 
 
-class Drain:
-    """The Python end of count.c or emit.c, of stack.c, and of the source's side channel."""
+class SampleDrain:
+    """Owns the maps and ring buffers through which samples leave the kernel."""
 
     def __init__(
         self,
         module: Module,
-        state: State,
+        state: SharedState,
         plan: Plan,
-        layout: Layout,
+        layout: KeyLayout,
         limits: Limits,
         selection: Filter,
         context: Context,
@@ -81,29 +87,29 @@ class Drain:
         self._channel: SideChannel | None = None
         if plan.side_channel:
             self._channel = plan.side_channel(module, rings("deferred", 4 << 20, urgent=True))
-        self._totals = dict.fromkeys(("seen", *_UNDECODED), 0)
-        self.is_prompt = True  # whether emitted samples are wanted as soon as they come
-        self.occurrences = 0  # how much of the events' own counts the program has accounted for
-        self.ahead = 0  # samples taken from rings before they were counted; 0 once events are off
+        self._totals = dict.fromkeys(("seen", *_UNDECODABLE), 0)
+        self.is_prompt = True  # whether to take emitted samples at once, not in large batches
+        self.occurrences = 0  # how much of the events' counters the program has accounted for
+        self.ahead = 0  # samples read before their counts were; 0 once the events are off
 
     @property
     def notes(self) -> list[str]:
         """Warnings for the user."""
         return [
             f"the timer cannot decode {what}: time there counts as not memory; -e faults works"
-            for name, what in _UNDECODED.items()
-            if self._totals[name] > _WORTH_A_WARNING * self._totals["seen"]
+            for name, what in _UNDECODABLE.items()
+            if self._totals[name] > _WARNING_SHARE * self._totals["seen"]
         ]
 
     def wake(self, poller: select.poll) -> None:
-        """Let `poller` return when a ring is filling."""
+        """Register the ring buffers with `poller`, so that it wakes when one is filling up."""
         for rings in self._rings.values():
             rings.wake(poller)
         if self._stacks:
             self._stacks.wake(poller)
 
     def renew_rings(self, cpu: int) -> None:
-        """Serve a CPU that has come online."""
+        """Give new ring buffers to a CPU that has come online."""
         for name, rings in self._rings.items():
             if rings.renew(cpu):
                 self._module.store_descriptor(name, cpu, rings.by_cpu[cpu].fd)
@@ -120,22 +126,25 @@ class Drain:
         return self._stacks.code(stack_id) if self._stacks else NA
 
     def is_due(self) -> bool:
-        """Keep the channels flowing, and say whether samples should be taken now."""
+        """Read the pending stacks and deferred samples, and say whether to call `take` now."""
         self._read_stacks()
         if self._channel:
             self._channel.read()
-        # A deferred sample must be looked up while its block is still live.
-        if self.tracker and self._state.cpus["counts"]["fates"][..., Fate.DEFERRED].any():
+        # A deferred sample must be matched to its allocation before that is freed.
+        if (
+            self.tracker
+            and self._state.cpus["counts"]["dispositions"][..., Disposition.DEFERRED].any()
+        ):
             return True
         if not self._emitted:
             return self._state.rows_used > self._entries // 4
         # Each batch costs some milliseconds, however few samples it has.
-        waiting = int(self._state.cpus["counts"]["fates"][..., Fate.COUNTED].sum())
-        room = self._emitted.size // self._layout.key_struct.dtype.itemsize
-        return self.is_prompt or waiting > room // 8
+        pending = int(self._state.cpus["counts"]["dispositions"][..., Disposition.COUNTED].sum())
+        capacity = self._emitted.size // self._layout.key_struct.dtype.itemsize
+        return self.is_prompt or pending > capacity // 8
 
     def _columns(self, structs: Structs) -> dict[str, Column]:
-        """A column for each member, with labels and codes in place of the program's numbers."""
+        """Convert structs to columns, with interned codes for comms, events and stacks."""
         columns = {}
         for name in structs.dtype.names or ():
             words = structs[name]
@@ -145,19 +154,20 @@ class Drain:
             columns["frames"] = self._stacks.codes(columns["frames"])
         return columns
 
-    def _counted(self, half: int) -> Samples:
-        used = min(int(self._state.control["rows_used"][half]), self._entries)
-        rows = self._rows[half, :used]
+    def _aggregated_rows(self, buffer: int) -> Samples:
+        """Copy out the rows of the inactive buffer, and clear it for reuse."""
+        used = min(int(self._state.control["rows_used"][buffer]), self._entries)
+        rows = self._rows[buffer, :used]
         columns = dict.fromkeys(("weight", "weighted_samples"), constant(0, used))
         columns |= self._columns(rows["key"])
         columns |= {name: rows[name][:, 0].copy() for name in self._layout.values}
         if used:
-            rows.view(np.uint8)[:] = self._index[half].view(np.uint8)[:] = 0
-            self._state.control["rows_used"][half] = 0
+            rows.view(np.uint8)[:] = self._index[buffer].view(np.uint8)[:] = 0
+            self._state.control["rows_used"][buffer] = 0
         return Samples(columns)
 
-    def _settled(self, channel: SideChannel) -> Batch:
-        """The deferred samples, filtered and laid out as the program would have done."""
+    def _deferred_samples(self, channel: SideChannel) -> Batch:
+        """The side channel's samples, filtered and reduced to the columns that BPF would keep."""
         accesses, others = channel.take()
         layout, seen = self._layout, len(accesses) + others
         accounting = Accounting(seen, len(accesses), not_memory=others, deferred=seen)
@@ -176,36 +186,40 @@ class Drain:
         return batch
 
     def take(self) -> Batch:
-        """Everything since the last call."""
-        half = self._state.switch()
-        counts = self._state.take_counts(half)
-        fates = counts["fates"]
+        """Switch buffers, and return everything that was sampled since the last call."""
+        buffer = self._state.switch_buffers()
+        counts = self._state.take_counts(buffer)
+        dispositions = counts["dispositions"]
         self._totals = {name: total + counts[name] for name, total in self._totals.items()}
         if self._emitted:
             keys = self._emitted.structs(self._layout.key_struct)
             samples = Samples.single(self._columns(keys), len(keys))
         else:
-            samples = self._counted(half)
-        self.occurrences += counts["seen"] + counts["echoes"]
+            samples = self._aggregated_rows(buffer)
+        self.occurrences += counts["seen"] + counts["duplicates"]
         accounting = Accounting(
             seen=counts["seen"],
             counted=samples.total(),
-            filtered=fates[Fate.FILTERED],
-            not_memory=fates[Fate.NOT_MEMORY],
-            lost={"map_full": fates[Fate.MAP_FULL], "ring_full": fates[Fate.RING_FULL]},
+            filtered=dispositions[Disposition.FILTERED],
+            not_memory=dispositions[Disposition.NOT_MEMORY],
+            lost={
+                "map_full": dispositions[Disposition.MAP_FULL],
+                "ring_full": dispositions[Disposition.RING_FULL],
+            },
             throttled=counts["throttled"],
         )
         if self._emitted:
-            # Rings run ahead of the counts, so a sample is `seen` in the batch that holds it.
-            accounting.seen += len(samples) - fates[Fate.COUNTED]
-            self.ahead += len(samples) - fates[Fate.COUNTED]
+            # The ring buffers are read after the counters, so they can be ahead of them. Count each
+            # sample as seen in the batch that holds it.
+            accounting.seen += len(samples) - dispositions[Disposition.COUNTED]
+            self.ahead += len(samples) - dispositions[Disposition.COUNTED]
         if self._channel:
-            settled = self._settled(self._channel)
-            samples = Samples.concatenate([samples, settled.samples])
+            deferred = self._deferred_samples(self._channel)
+            samples = Samples.concatenate([samples, deferred.samples])
             self._channel.complete(samples)
-            accounting.add(settled.accounting)
-            accounting.seen -= fates[Fate.DEFERRED]
-            self.ahead += settled.accounting.seen - fates[Fate.DEFERRED]
+            accounting.add(deferred.accounting)
+            accounting.seen -= dispositions[Disposition.DEFERRED]
+            self.ahead += deferred.accounting.seen - dispositions[Disposition.DEFERRED]
         if self.tracker:
             self._read_stacks()
         if "frames" in self._layout.key:

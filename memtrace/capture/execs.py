@@ -1,4 +1,8 @@
-"""A thread that wakes at each exec, long before the sideband tells of it, and does little else."""
+"""A thread that opens a process's files as soon as it calls exec.
+
+The side-band records are read only every few tens of milliseconds. By then a very short program,
+and its mount namespace, may be gone. This thread has its own events, which wake it at each exec.
+"""
 
 import mmap
 import os
@@ -15,7 +19,7 @@ _IDLE_MS = 1000
 
 
 class ExecWatcher:
-    """Follows one command and its descendants; or, with no `command`, listens to every CPU."""
+    """Watches one command and its descendants or, without a `command`, every CPU."""
 
     def __init__(self, cpus: list[int], command: int | None, remains: LatestRemains) -> None:
         flags = Flag.COMM | Flag.COMM_EXEC
@@ -39,10 +43,10 @@ class ExecWatcher:
             self._remains.let_go()
             for fd, happened in ready.items():
                 if happened & (select.POLLHUP | select.POLLERR):
-                    poller.unregister(fd)  # it would be ready for ever
+                    poller.unregister(fd)  # Otherwise poll() would never block again.
 
     def close(self) -> None:
-        """End the thread, and let go of all that it holds."""
+        """Stop the thread, and release every snapshot that it holds."""
         os.eventfd_write(self._stop, 1)
         self._thread.join()
         os.close(self._stop)

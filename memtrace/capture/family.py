@@ -1,64 +1,59 @@
-"""The Python end of family.c: which tasks are the target, where events sample whole CPUs."""
+"""Tells bpf/membership.c which of the existing tasks belong to the target."""
 
 import contextlib
 import os
-from collections.abc import Iterable
 from contextlib import ExitStack
 from enum import IntEnum
 
 from memtrace.kernel import tasks, tracepoints
 from memtrace.kernel.bcc import Module
+from memtrace.model.query import Target
 from memtrace.model.structs import Struct
 
-# A launched command is a whole process too, but only from its exec on.
-Role = IntEnum("Role", "STRANGER WHOLE_PROCESS ONE_THREAD LAUNCHED", start=0)
+# A launched command is AWAITING_EXEC, which counts as WHOLE_PROCESS once it has called exec.
+TaskRole = IntEnum("TaskRole", "NOT_TARGET WHOLE_PROCESS ONE_THREAD AWAITING_EXEC", start=0)
 ROLES_PER_PAGE = 4096
 ROLE_PAGES = (4 << 20) // ROLES_PER_PAGE  # No setting of kernel.pid_max allows more ids.
 ROLE_PAGE = Struct("role_page", roles=("u8", ROLES_PER_PAGE))
 _MAX_SCANS = 8
-_OUTRUN = (
+_STILL_FORKING = (
     "the target kept making processes during the attach: if each was made by the one before, "
     "some may not be sampled (--comm and --cgroup miss none)"
 )
 
 
-class Family:
-    """Takes in the tasks that exist. The program follows their births from then on."""
+class TargetMembership:
+    """Gives a role to each task of the target. The BPF program does so for later ones."""
 
-    def __init__(self, module: Module, stack: ExitStack) -> None:
+    def __init__(self, module: Module, target: Target, stack: ExitStack) -> None:
         self._roles = module.shared("roles", ROLE_PAGE, ROLE_PAGES)["roles"].reshape(-1)
-        program = module.load("on_birth", "RAW_TRACEPOINT")
-        stack.callback(os.close, tracepoints.attach("task_newtask", program))
-        self.cpus: set[int] = set()  # those that the members may run on now
+        self._target, self._pids = target, list(target.pids)
         self.notes: list[str] = []
+        program = module.load("on_new_task", "RAW_TRACEPOINT")
+        stack.callback(os.close, tracepoints.attach("task_newtask", program))
+        self._roles[list(target.tids)] = TaskRole.ONE_THREAD
+        if target.command:
+            self._roles[self._pids] = TaskRole.AWAITING_EXEC
+        elif target.pids:
+            self._add_process_trees()
 
-    def add_command(self, pid: int) -> None:
-        """Take in a command that has yet to exec. It may well choose its own CPUs."""
-        self._roles[pid] = Role.LAUNCHED
-        self.cpus |= tasks.permitted_cpus()
-
-    def add_threads(self, tids: Iterable[int]) -> None:
-        """Take in these threads, but none that they make."""
-        for tid in tids:
-            self._roles[tid] = Role.ONE_THREAD
-            self._add_cpus_of(tid)
-
-    def add_processes(self, pids: Iterable[int]) -> None:
-        """Take in these processes and their descendants."""
-        family = new = list(pids)
+    def _add_process_trees(self) -> None:
+        """A process can fork just before it gets its role, so scan until nothing new is found."""
+        new = self._pids
         for _ in range(_MAX_SCANS):
-            self._roles[new] = Role.WHOLE_PROCESS
-            # A process may have forked just before it got its role, so look again.
-            family = tasks.with_descendants(family)
-            new = [pid for pid in family if self._roles[pid] != Role.WHOLE_PROCESS]
+            self._roles[new] = TaskRole.WHOLE_PROCESS
+            self._pids = tasks.with_descendants(self._pids)
+            new = [pid for pid in self._pids if self._roles[pid] != TaskRole.WHOLE_PROCESS]
             if not new:
-                break
-        else:
-            self.notes.append(_OUTRUN)
-        for pid in family:
-            for tid in tasks.threads(pid):
-                self._add_cpus_of(tid)
+                return
+        self.notes.append(_STILL_FORKING)
 
-    def _add_cpus_of(self, tid: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            self.cpus |= os.sched_getaffinity(tid)
+    def allowed_cpus(self) -> set[int]:
+        """The CPUs that the target may run on now. A command may yet widen its affinity."""
+        if self._target.command:
+            return tasks.permitted_cpus()
+        cpus: set[int] = set()
+        for tid in (*self._target.tids, *(tid for pid in self._pids for tid in tasks.threads(pid))):
+            with contextlib.suppress(ProcessLookupError):
+                cpus |= os.sched_getaffinity(tid)
+        return cpus

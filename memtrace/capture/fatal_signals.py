@@ -34,11 +34,11 @@ class FatalSignalMonitor:
     """Turns the deaths that the BPF program reports into warnings."""
 
     def __init__(
-        self, module: Module, named_pids: Collection[int], command_pid: int | None, picks_ids: bool
+        self, module: Module, named_pids: Collection[int], command_pid: int | None, has_ids: bool
     ) -> None:
-        """`picks_ids` says that any process outside `named_pids` is only a descendant."""
+        """With `has_ids`, a process outside `named_pids` is a descendant of the named ones."""
         self._slots = module.shared("killed_processes", KILLED_PROCESS, SLOTS)
-        self._named_pids, self._command_pid, self._picks_ids = named_pids, command_pid, picks_ids
+        self._named_pids, self._command_pid, self._has_ids = named_pids, command_pid, has_ids
         self._attachment = ExitStack()
         program = module.load("on_task_exit", "RAW_TRACEPOINT")
         self._attachment.callback(os.close, tracepoints.attach("sched_process_exit", program))
@@ -53,7 +53,7 @@ class FatalSignalMonitor:
             is_named = pid in self._named_pids
             if pid == self._command_pid or (was_stopped and number in STOP_SIGNALS):
                 continue
-            if self._picks_ids and not is_named and number in _ROUTINE_SIGNALS:
+            if self._has_ids and not is_named and number in _ROUTINE_SIGNALS:
                 continue
             name = os.fsdecode(killed["comm"].tobytes().rstrip(b"\0"))
             is_listed = is_named or len(self.notes) < _MAX_WARNINGS

@@ -1,4 +1,7 @@
-"""What the BPF program keeps of each sample: its key, and the row that counts by that key."""
+"""Decides what the BPF program keeps of each sample: the key, and the row that counts by it.
+
+The resulting structs are declared in the C program and are also the numpy types that read them.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,17 +12,20 @@ from memtrace.model.query import Query
 from memtrace.model.structs import Struct
 
 WAYS = 4
-BUCKET = Struct("bucket", rows=("u32", WAYS))  # each is a row's position plus one, or 0
+BUCKET = Struct("bucket", rows=("u32", WAYS))  # Each way is a row's index plus one, or 0.
 _VALUES = ("samples", "period", "weight", "weighted_samples", "time", "last_time")
 
 
 def index_buckets(map_entries: int) -> int:
-    """Buckets in count.c's index: a power of two, with about two ways for each row."""
+    """The number of buckets in count.c's index: a power of two, with about two ways per row."""
     return 1 << max(map_entries - 1, 2047).bit_length() - 1
 
 
 def kernel_key(names: Iterable[str], available: frozenset[str]) -> list[str]:
-    """The fields that the kernel must tell samples apart by, for Python to get `names`."""
+    """The fields that BPF must group by so that Python can derive the fields in `names`.
+
+    A field with a C expression is used as it is. Any other is replaced by its inputs.
+    """
     key: list[str] = []
     for name in names:
         entry = FIELDS[name]
@@ -29,17 +35,17 @@ def kernel_key(names: Iterable[str], available: frozenset[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The layout of one run."""
+class KeyLayout:
+    """The key and the row of one run."""
 
     key: tuple[str, ...]
-    emits: bool  # send every sample up, instead of counting
+    emits: bool  # Send every sample to Python, instead of aggregating.
     weights: bool
-    times: bool  # keep the first and last time of each row, against which it gets its names
+    times: bool  # Keep each row's first and last time, which decide how it is symbolized.
 
     @classmethod
-    def of(cls, query: Query, available: frozenset[str]) -> "Layout":
-        """The layout that answers `query`."""
+    def for_query(cls, query: Query, available: frozenset[str]) -> "KeyLayout":
+        """The layout that answers `query`, given the fields that the source provides."""
         weights = query.weight and "local_weight" in available
         if query.each:
             names = ("event", "time", "period", *query.all_fields)
@@ -50,19 +56,19 @@ class Layout:
 
     @property
     def values(self) -> tuple[str, ...]:
-        """What a row has beside its key."""
+        """The members of a row other than its key."""
         weights = ("weight", "weighted_samples") if self.weights else ()
         times = ("time", "last_time") if self.times else ()
         return () if self.emits else ("samples", "period", *weights, *times)
 
     @cached_property
     def key_struct(self) -> Struct:
-        """Each field is a word; but a thread's name takes two."""
+        """`struct key`. Each field takes one 64-bit word, except a comm, which takes two."""
         sizes = {name: len(FIELDS[name].c) for name in self.key}
         return Struct("key", **{name: ("u64", n) if n > 1 else "u64" for name, n in sizes.items()})
 
     @cached_property
     def row(self) -> Struct:
-        """Each value is an array of one word, or of none if this run does not keep it."""
+        """`struct row`. A value is an array of one word, or of none if the run does not need it."""
         values = {name: ("u64", 1 if name in self.values else 0) for name in _VALUES}
-        return Struct("row", owner="u64", key=self.key_struct, **values)
+        return Struct("row", cpu_tag="u64", key=self.key_struct, **values)

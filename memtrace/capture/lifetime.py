@@ -25,7 +25,7 @@ def _thread_is_running(stat_fd: int) -> bool:
         return False
 
 
-class Lifetime:
+class TaskHandles:
     """A set of processes and threads.
 
     An id that does not exist is left out with a warning. If none exists, that is an error.
@@ -61,7 +61,7 @@ class Lifetime:
             raise MemtraceError(missing[0])
         self.notes = missing + zombies
 
-    def is_over(self) -> bool:
+    def have_exited(self) -> bool:
         """Whether all of them have exited. An empty set never has."""
         return bool(self.pidfds or self.thread_fds) and not (
             any(map(_process_is_running, self.pidfds.values()))

@@ -1,6 +1,9 @@
-"""The text of the BPF program for one run: exactly the key and the filter asked for.
+"""Generates the C source of a run's BPF program, specialized for its key and its filter.
 
-Only numbers and the field table's own expressions reach it, never a user's text.
+The source is a list of #defines, the structs that Python shares, and the files of bpf/. Only
+numbers and the field table's own expressions are inserted, never text from a user or a target.
+Values that change from run to run, such as pids, go in maps, so that the compiled code can be
+cached.
 """
 
 import mmap
@@ -10,14 +13,13 @@ import sys
 from collections.abc import Iterable
 
 from memtrace.capture import family, fatal_signals, mremap, stacks, state
-from memtrace.capture.layout import BUCKET, WAYS, Layout, index_buckets
-from memtrace.kernel import cgroups, features, tasks
+from memtrace.capture.layout import BUCKET, WAYS, KeyLayout, index_buckets
+from memtrace.kernel import features, tasks
 from memtrace.kernel.bcc import C_FOLDER
 from memtrace.kernel.btf import kernel_btf
 from memtrace.kernel.topology import cpu_limit, system_ram
 from memtrace.model import records
 from memtrace.model.fields import COMM_LENGTH, FIELDS, SAMPLED, closure
-from memtrace.model.filter import Comparison, Condition, Filter, NameMatch
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA
 from memtrace.model.sources import PAGE_FIELDS
@@ -28,25 +30,13 @@ from memtrace.model.topology import Topology
 from memtrace.model.waiting import ProbeFlag
 from memtrace.sources.plan import Plan
 
-_ALWAYS_READ = ("event", "cpu", "ip", "period")  # the program itself uses these
-_WORDS_ON_STACK = 12  # of a key; see bpf/key.c
+_ALWAYS_READ = ("event", "cpu", "ip", "period")  # The program itself uses these.
+_WORDS_ON_STACK = 12  # the widest key that fits on the BPF stack; see bpf/key.c
 _COMMON_FILES = (
-    *("sample", "task", "family", "fatal_signals", "coverage", "event"),
+    *("common", "task", "membership", "fatal_signals", "cpu_coverage", "event"),
     *("pages", "folios", "stack", "probe", "mremap"),
 )
 _OFFSET = re.compile(r"\bOFFSET\((\w+), (\w+)\)")
-
-
-def with_cgroup_ids(selection: Filter) -> Filter:
-    """Replace the cgroup paths in a filter by their ids, which is what the kernel knows."""
-
-    def by_id(each: Condition) -> Condition:
-        if not isinstance(each, NameMatch) or each.field != "cgroup" or each.is_glob:
-            return each
-        sign = "!=" if each.is_negated else "=="
-        return Comparison("cgroup_id", sign, cgroups.folder(each.text).stat().st_ino)
-
-    return Filter(tuple(tuple(map(by_id, clause)) for clause in selection.clauses))
 
 
 def _any_of(tests: Iterable[str]) -> str:
@@ -54,17 +44,20 @@ def _any_of(tests: Iterable[str]) -> str:
 
 
 def _comm_test(name: str) -> str:
+    """A C condition that compares a comm with `name`, as two 64-bit numbers."""
     padded = os.fsencode(name)[:COMM_LENGTH].ljust(16, b"\0")
-    low, high = (int.from_bytes(padded[at : at + 8], sys.byteorder) for at in (0, 8))
+    low, high = (int.from_bytes(padded[i : i + 8], sys.byteorder) for i in (0, 8))
     return f"comm[0] == {low:#x}ULL && comm[1] == {high:#x}ULL"
 
 
 def _node_lookup(topology: Topology) -> str:
+    """A C expression for the NUMA node of the physical address `a`."""
     ranges = (f"a >= {s:#x}ULL && a < {e:#x}ULL ? {node:d} : " for s, e, node in topology.memory)
     return f"({''.join(ranges)}{NA:#x}ULL)"
 
 
 def _ram_test(ranges: list[tuple[int, int]]) -> str:
+    """A C condition for whether the physical address `a` lies in one of `ranges`."""
     return _any_of(f"(a) >= {start:#x}ULL && (a) < {end:#x}ULL" for start, end in ranges)
 
 
@@ -74,24 +67,24 @@ def follows_threads(plan: Plan, target: Target) -> bool:
 
 
 def walks_pages(plan: Plan, needed: Iterable[str]) -> bool:
-    """Whether the program reads the page tables itself."""
-    if plan.source.finds_own_address:  # such a source looks at each page before it reads from it
+    """Whether the program walks the page tables itself."""
+    if plan.source.finds_own_address:  # Such a source checks each page before it reads from it.
         return True
     return not PAGE_FIELDS.isdisjoint(needed) and not features.prepares_samples()
 
 
 def takes_stacks(needed: Iterable[str]) -> bool:
-    """Whether the program sends call stacks up."""
+    """Whether the program records call stacks."""
     return "frames" in needed or "alloc_origin" in needed
 
 
 def unwinds(needed: Iterable[str]) -> bool:
-    """Whether it finds their user frames itself."""
+    """Whether the program unwinds user stacks itself, and does not use frame pointers."""
     return takes_stacks(needed) and stacks.can_unwind()
 
 
 def _stack_code(needed: Iterable[str]) -> tuple[list[str], tuple[str, ...]]:
-    """The declarations and the files for user stacks. Only a run that unwinds compiles that."""
+    """The C declarations and files for user stacks. The unwinder is compiled only if it is used."""
     if not unwinds(needed):
         return [stacks.STACK.c], ("frame_pointers",)
     from memtrace.capture.unwind_layout import declarations
@@ -103,15 +96,15 @@ def _target_defines(plan: Plan, target: Target) -> dict[str, object]:
     return {
         "IN_PID_NAMESPACE": bool(tasks.pid_namespace()),
         "EVENTS_PER_CPU": not follows_threads(plan, target),
-        "MAY_ECHO": follows_threads(plan, target) and bool(target.pids) and not target.command,
-        "PICKS_BY_ID": plan.per_cpu and bool(target.pids or target.tids),
+        "MAY_DUPLICATE": follows_threads(plan, target) and bool(target.pids) and not target.command,
+        "FILTER_BY_ID": plan.per_cpu and bool(target.pids or target.tids),
         "TARGET_HAS_IDS": bool(target.pids or target.tids),
         "KILLED_SLOTS": fatal_signals.SLOTS,
         "ROLE_PAGES": family.ROLE_PAGES,
         "ROLES_PER_PAGE": family.ROLES_PER_PAGE,
-        "PICKS_BY_COMM": bool(target.comms),
+        "FILTER_BY_COMM": bool(target.comms),
         "IS_TARGET_COMM(comm)": _any_of(map(_comm_test, target.comms)),
-        "PICKS_BY_CGROUP": bool(target.cgroup),
+        "FILTER_BY_CGROUP": bool(target.cgroup),
     }
 
 
@@ -129,11 +122,11 @@ def _rss_defines() -> dict[str, int]:
 
 
 def c_file(name: str) -> str:
-    """One of the files in bpf/."""
+    """The text of a file in bpf/."""
     return (C_FOLDER / f"{name}.c").read_text()
 
 
-def needed_fields(plan: Plan, query: Query, layout: Layout) -> set[str]:
+def needed_fields(plan: Plan, query: Query, layout: KeyLayout) -> set[str]:
     """The fields that the program must read or compute."""
     needed = set(closure((*layout.key, *query.filter.fields)))
     if layout.weights:
@@ -144,9 +137,14 @@ def needed_fields(plan: Plan, query: Query, layout: Layout) -> set[str]:
 
 
 def program_text(
-    plan: Plan, target: Target, query: Query, layout: Layout, topology: Topology, map_entries: int
+    plan: Plan,
+    target: Target,
+    query: Query,
+    layout: KeyLayout,
+    topology: Topology,
+    map_entries: int,
 ) -> str:
-    """The whole program, with a function on_event_N for each event."""
+    """The C source of the whole program. It has a function on_event_N for each event."""
     needed = needed_fields(plan, query, layout)
     walks = walks_pages(plan, needed)
     reads = (f"READ({name}, {each.read});" for name, each in SAMPLED.items() if each.read)
@@ -154,7 +152,7 @@ def program_text(
     defines: dict[str, object] = {f"NEED_{name}": name in needed for name in FIELDS}
     defines |= {
         "READ_FIELDS": " ".join(reads),
-        "STORE_KEY": " ".join(f"key->words[{at}] = {word};" for at, word in enumerate(words)),
+        "STORE_KEY": " ".join(f"key->words[{i}] = {word};" for i, word in enumerate(words)),
         "SUM_WEIGHTS": layout.weights,
         "KEEP_TIMES": layout.times,
         "FILTER": query.filter.c(),
@@ -185,14 +183,14 @@ def program_text(
         **plan.defines,
     }
     structs = (SAMPLE, *state.STRUCTS, layout.key_struct, layout.row, BUCKET, *plan.structs)
-    keeper = ("key", "emit" if layout.emits else "count")
+    storage_files = ("key", "emit" if layout.emits else "count")
     stack_declarations, stack_files = _stack_code(needed)
-    files = (*_COMMON_FILES, *stack_files, plan.source.name, *plan.files, *keeper, "main")
+    files = (*_COMMON_FILES, *stack_files, plan.source.name, *plan.files, *storage_files, "main")
     return "\n".join(
         [
             *(f"#define {k} {int(v) if isinstance(v, int) else v}" for k, v in defines.items()),
-            c_enum(state.Fate),
-            c_enum(family.Role),
+            c_enum(state.Disposition),
+            c_enum(family.TaskRole),
             family.ROLE_PAGE.c,
             fatal_signals.KILLED_PROCESS.c,
             mremap.C_DECLARATIONS,
@@ -208,5 +206,5 @@ def program_text(
 
 
 def _offset(match: re.Match[str]) -> str:
-    """A member that this kernel lacks is an error only if the run would use it."""
+    """Expand one OFFSET(). A member that this kernel lacks fails only if the run uses it."""
     return str(kernel_btf().members(match[1]).get(match[2], f'MISSING("{match[1]}.{match[2]}")'))

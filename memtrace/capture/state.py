@@ -1,4 +1,8 @@
-"""The memory that Python shares with the program: its controls, and each CPU's counts."""
+"""The control block and the per-CPU counters, which Python and the BPF program share by mmap.
+
+Counters and aggregated rows are double-buffered. The program writes to the active buffer, while
+Python reads and clears the other one.
+"""
 
 import os
 import time
@@ -13,37 +17,39 @@ from memtrace.model.samples import NA
 from memtrace.model.structs import Struct
 from memtrace.model.topology import Topology
 
-# What became of a sample. A deferred one was sent up to the source's side channel.
-Fate = IntEnum("Fate", "COUNTED FILTERED NOT_MEMORY MAP_FULL RING_FULL DEFERRED", start=0)
+# What became of a sample. A DEFERRED one was sent to the source's side channel to be completed.
+Disposition = IntEnum(
+    "Disposition", "COUNTED FILTERED NOT_MEMORY MAP_FULL RING_FULL DEFERRED", start=0
+)
 COUNTS = Struct(
     "counts",
-    fates=("u64", len(Fate)),
+    dispositions=("u64", len(Disposition)),
     seen="u64",
     throttled="u64",
-    echoes="u64",
-    in_32_bit_code="u64",  # These two are among NOT_MEMORY.
+    duplicates="u64",  # occurrences that a second copy of the event also counted
+    in_32_bit_code="u64",  # This and the next are included in NOT_MEMORY.
     in_unreadable_code="u64",
 )
 CPU_STATE = Struct(
     "cpu_state",
-    entered="u64",  # runs of the program that have begun on this CPU
-    left="u64",  # and those that have ended
+    runs_started="u64",  # invocations of the program that have started on this CPU
+    runs_finished="u64",  # invocations that have finished
     node="u64",
-    wanted="u64",  # whether -C lets this CPU's samples through
+    is_selected="u64",  # whether -C lets this CPU's samples through
     has_events="u64",  # whether events sample this whole CPU
-    target_arrived="u64",  # when the target first ran here while none did
-    plugged="u64",  # when it last went online or offline; 0 once Python has caught up
-    counts=(COUNTS, 2),
+    target_arrival_time="u64",  # when the target first ran here while none did
+    hotplug_time="u64",  # when the CPU last went online or offline; Python resets it to 0
+    counts=(COUNTS, 2),  # double-buffered
     padding=("u64", 3),  # to whole cache lines
 )
 CONTROL = Struct(
     "control",
-    half="u64",  # the half of the counts and rows that the program writes
-    echoes="u64",  # whether a thread may have two copies of an event
+    buffer="u64",  # which buffer of counts and rows is active: 0 or 1
+    may_duplicate="u64",  # whether a thread may have two copies of an event
     own_pid="u64",
-    pid_namespace="u64",  # the inode number of ours
+    pid_namespace="u64",  # the inode number of memtrace's pid namespace
     direct_map="u64",  # for the page walk: where physical address 0 is mapped,
-    levels="u64",  # 4 or 5, or 0 until the walk is proved,
+    levels="u64",  # the paging levels (4 or 5, or 0 if the walk is off),
     address_mask="u64",  # the bits of an entry that are an address,
     memory_end="u64",  # and the physical address at which RAM ends
     vmemmap="u64",  # for folios: where the kernel's array of `struct page` starts, or 0
@@ -55,8 +61,8 @@ CONTROL = Struct(
 STRUCTS = (COUNTS, CPU_STATE, CONTROL)
 
 
-class State:
-    """A view of both structures."""
+class SharedState:
+    """numpy views of the control block and of each CPU's state."""
 
     def __init__(self, module: Module, topology: Topology, cpus: frozenset[int]) -> None:
         self.control = module.shared("controls", CONTROL)
@@ -65,28 +71,31 @@ class State:
         self.cpus = module.shared("cpu_states", CPU_STATE, cpu_limit())
         for cpu, state in enumerate(self.cpus):
             state["node"] = topology.cpu_nodes.get(cpu, NA)
-            state["wanted"] = cpu in cpus or not cpus
+            state["is_selected"] = cpu in cpus or not cpus
 
     @property
     def rows_used(self) -> int:
-        """How many rows of the half being filled are taken."""
-        return int(self.control["rows_used"][self.control["half"]])
+        """How many rows of the active buffer are in use."""
+        return int(self.control["rows_used"][self.control["buffer"]])
 
-    def switch(self) -> int:
-        """Send the program to the other half. Returns the old one once nobody writes to it."""
-        old = int(self.control["half"])
-        memory_barrier()  # The other half is cleared before the program is sent there.
-        self.control["half"] = 1 - old
-        memory_barrier()  # A run either sees the new half, or is seen here to have entered.
-        entered = self.cpus["entered"].copy()
-        while (self.cpus["left"] < entered).any():
+    def switch_buffers(self) -> int:
+        """Make the other buffer active. Returns the old one, once nothing writes to it.
+
+        This is a grace period as in RCU: it waits for the invocations that had already started.
+        """
+        old = int(self.control["buffer"])
+        memory_barrier()  # Finish clearing the other buffer before it becomes active.
+        self.control["buffer"] = 1 - old
+        memory_barrier()  # An invocation either sees the new buffer or is seen here as started.
+        runs_started = self.cpus["runs_started"].copy()
+        while (self.cpus["runs_finished"] < runs_started).any():
             time.sleep(0.0001)
-        memory_barrier()  # The old half is read only after its last run has left.
+        memory_barrier()  # Read the old buffer only after its last writer has finished.
         return old
 
-    def take_counts(self, half: int) -> dict[str, Any]:
-        """The members of an idle half's counts, summed over the CPUs. They start again from 0."""
-        counts = self.cpus["counts"][:, half]
+    def take_counts(self, buffer: int) -> dict[str, Any]:
+        """Return an inactive buffer's counters, summed over the CPUs, and reset them."""
+        counts = self.cpus["counts"][:, buffer]
         sums = {name: counts[name].sum(axis=0).tolist() for name in COUNTS.dtype.names or ()}
         counts[:] = 0
         return sums

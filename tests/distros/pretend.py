@@ -11,7 +11,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from memtrace.capture import capture
+from memtrace.capture import planning
 from memtrace.cli.main import main
 from memtrace.kernel import features
 from memtrace.kernel.bcc import Module
@@ -38,8 +38,8 @@ def run(log_file, *arguments):
         # that the unwinder knows.
         features.prepares_samples = features.flags_sample_fields = lambda: False
         features.has_maple_tree = lambda: False
-        make_plan = capture.make_plan
-        capture.make_plan = lambda *args: replace(make_plan(*args), per_cpu=True)
+        make_plan = planning.make_plan
+        planning.make_plan = lambda *args: replace(make_plan(*args), per_cpu=True)
         arguments = arguments[1:]
     status = main(list(arguments))
     Path(log_file).write_text(json.dumps(log))

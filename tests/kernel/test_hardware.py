@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from memtrace.capture import capture
+from memtrace.capture import planning
 from memtrace.doctor.check import Verdict
 from memtrace.doctor.selftest import self_test
 from memtrace.kernel import perf_event
@@ -152,7 +152,7 @@ def times_with_events_on(cpus, monkeypatch):
         return replace(plan, triggers=triggers)
 
     monkeypatch.setattr(perf_event, "open_event", confined)
-    monkeypatch.setattr(capture, "make_plan", planned)
+    monkeypatch.setattr(planning, "make_plan", planned)
     counts = Accounting()
     command = ("taskset", "-c", "1", sys.executable, "-Sc", ON_TWO_CPUS)
     with Run(Target(command=command), Sampling("hardware", period=1)) as run:

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from memtrace.capture import capture, program
+from memtrace.capture import capture, planning, program
 from memtrace.capture.limits import Limits
 from memtrace.kernel.btf import kernel_btf
 from memtrace.model import datasrc
@@ -46,7 +46,7 @@ static u64 next_recorded(void)
 	u32 zero = 0, *at = cursor.lookup(&zero), index = at ? (*at)++ : 0;
 	struct recorded *found = recorded.lookup(&index);
 
-	return peek((u64)&found); /* as a plain number, like the real one */
+	return read_kernel_u64((u64)&found); /* as a plain number, like the real one */
 }}
 #undef SAMPLE_DATA
 #define SAMPLE_DATA(ctx) next_recorded()
@@ -76,8 +76,8 @@ def dumped(name):
 def replay(tmp_path, monkeypatch):
     """Count `rows` in the kernel; the result has data_src and the `fields`."""
     monkeypatch.setenv("SYSFS_PATH", str(sysfs.build(tmp_path, "pretend_pebs")))
-    c_file, module, make_plan = program.c_file, capture.Module, capture.make_plan
-    monkeypatch.setattr(program, "c_file", lambda name: c_file(name) + FEED * (name == "sample"))
+    c_file, module, make_plan = program.c_file, capture.Module, planning.make_plan
+    monkeypatch.setattr(program, "c_file", lambda name: c_file(name) + FEED * (name == "common"))
 
     def run(rows, fields=(), selection="", defines=None, each=False, valid=None, job=FAULTS):
         def planned(*args):
@@ -95,7 +95,7 @@ def replay(tmp_path, monkeypatch):
             return made
 
         monkeypatch.setattr(capture, "Module", filled)
-        monkeypatch.setattr(capture, "make_plan", planned)
+        monkeypatch.setattr(planning, "make_plan", planned)
         target = Target(command=(sys.executable, "-c", job))
         parsed = parse_filter(selection) if selection else Filter()
         with closing(capture.Capture(target, Sampling("hardware", period=1), Limits())) as live:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from memtrace.capture.events import Events
+from memtrace.capture.events import PerfEventSet
 from memtrace.model.query import Query, Target
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
@@ -41,7 +41,7 @@ def test_a_storm_of_forks_and_execs():
 
 @pytest.mark.parametrize("stage", ["before", "after"])
 def test_a_target_that_exits_during_attach(monkeypatch, stage):
-    attach = Events.on_families
+    attach = PerfEventSet.open_on_process_trees
     with running(workload("crowd"), 200) as process:
 
         def exiting(events, pids):
@@ -52,7 +52,7 @@ def test_a_target_that_exits_during_attach(monkeypatch, stage):
                 process.communicate("\n")
             return found
 
-        monkeypatch.setattr(Events, "on_families", exiting)
+        monkeypatch.setattr(PerfEventSet, "open_on_process_trees", exiting)
         process.stdout.readline()
         with Run(Target((process.pid,)), Sampling("faults")) as run:
             run.start(Query(("pid", "sym")))
@@ -60,10 +60,12 @@ def test_a_target_that_exits_during_attach(monkeypatch, stage):
 
 
 def test_threads_that_exit_while_we_attach_to_them(monkeypatch):
-    attach = Events.on_families
+    attach = PerfEventSet.open_on_process_trees
     with running(workload("crowd"), 2000) as process:
         monkeypatch.setattr(
-            Events, "on_families", lambda *a: (print(file=process.stdin), attach(*a))[1]
+            PerfEventSet,
+            "open_on_process_trees",
+            lambda *a: (print(file=process.stdin), attach(*a))[1],
         )
         process.stdout.readline()
         with Run(Target((process.pid,)), Sampling("faults")) as run:

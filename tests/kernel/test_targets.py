@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import pytest
 
-from memtrace.capture import capture
+from memtrace.capture import planning
 from memtrace.kernel import cgroups
 from memtrace.model.query import Query, Target
 from memtrace.run import Run
@@ -106,8 +106,8 @@ def test_by_cgroup(cgroup, as_filter):
 
 
 def test_a_pmu_that_cannot_follow_threads_picks_the_target_in_bpf(monkeypatch):
-    real = capture.make_plan
-    monkeypatch.setattr(capture, "make_plan", lambda *args: replace(real(*args), per_cpu=True))
+    real = planning.make_plan
+    monkeypatch.setattr(planning, "make_plan", lambda *args: replace(real(*args), per_cpu=True))
     command = ("sh", "-c", f"{workload('pages')} </dev/null >/dev/null")
     with (
         running(workload("refault"), 101, 1 << 30, stdin=subprocess.DEVNULL),
