@@ -32,7 +32,7 @@ struct invocation {
 	struct control *control;
 	struct cpu_state *cpu;
 	struct counts *counts;
-	u32 half;
+	u32 buffer; /* which half of the counts and rows this invocation writes */
 };
 
 /* Atomically add one and return the old value. A fetching atomic is also a full memory barrier,

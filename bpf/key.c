@@ -8,7 +8,8 @@
 #define KEY_WORDS (sizeof(struct key) / 8)
 
 struct cpu_key {
-	u64 owner, words[KEY_WORDS];
+	u64 cpu_tag; /* the CPU number plus one, so that an empty row matches no key */
+	u64 words[KEY_WORDS];
 };
 
 BPF_PERCPU_ARRAY(wide_keys, struct cpu_key, 1);
