@@ -1,21 +1,21 @@
-"""One line of a diagnosis."""
+"""The result of one of the doctor's checks, which is printed as one line."""
 
 from dataclasses import dataclass
 from enum import Enum
 
 
 class Verdict(Enum):
-    """The word that starts the line."""
+    """The outcome of a check. Its value is the word that starts the line."""
 
     OK = "ok"
-    NOTE = "note"  # it works, with a limit or a twist
-    NO = "no"
-    FAILED = "FAILED"  # it claims to work, and gave a wrong answer
+    NOTE = "note"  # It works, with a limitation or a caveat.
+    NO = "no"  # It is unavailable here.
+    FAILED = "FAILED"  # It appears to work, but gave a wrong answer in the self-test.
 
 
 @dataclass(frozen=True)
 class Check:
-    """Where something is amiss, the text gives the cause and the cure."""
+    """One result. If something is wrong, `text` gives the cause and the fix."""
 
     verdict: Verdict
     subject: str

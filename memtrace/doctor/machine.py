@@ -1,4 +1,4 @@
-"""What sampling needs of the machine, and the settings that change what it gives."""
+"""Checks of the machine: the requirements for sampling, and settings that affect the results."""
 
 import platform
 import re
@@ -13,7 +13,8 @@ from memtrace.kernel.topology import online_cpus, read_topology
 from memtrace.model.errors import MemtraceError
 from memtrace.sources.hardware import DEFAULT_FREQ
 
-_LOSSES = {
+# What does not work without each optional capability.
+_WITHOUT_CAPABILITY = {
     Capability.SYS_ADMIN: "no page walk, which the timer's page sizes and physical addresses need",
     Capability.SYS_PTRACE: "no names for other users' processes",
     Capability.SYSLOG: "no kernel symbols",
@@ -22,30 +23,34 @@ _LOSSES = {
 
 
 def _read(path: str) -> str:
-    """Empty where the kernel has no such file, or hides it."""
+    """The text of a file in /proc or /sys, or "" if it is absent or unreadable."""
     try:
         return Path(path).read_text()
     except OSError:
         return ""
 
 
-def _chosen(path: str) -> str:
-    """The choice in a file such as "always [madvise] never"."""
+def _selected_option(path: str) -> str:
+    """The selected option in a sysfs file such as "always [madvise] never"."""
     return "".join(re.findall(r"\[(\w+)\]", _read(path)))
 
 
-def _privilege() -> Check:
+def _check_privilege() -> Check:
     try:
         privilege.require_sampling()
     except MemtraceError as error:
         return Check(Verdict.NO, "privilege", f"{error}; run: sudo memtrace doctor")
-    losses = [f"no CAP_{c.name}: {loss}" for c, loss in _LOSSES.items() if not privilege.has(c)]
+    losses = [
+        f"no CAP_{c.name}: {loss}"
+        for c, loss in _WITHOUT_CAPABILITY.items()
+        if not privilege.has(c)
+    ]
     if losses:
         return Check(Verdict.NOTE, "privilege", "; ".join(losses) + "; sudo gives them all")
     return Check(Verdict.OK, "privilege", "every capability that memtrace can use")
 
 
-def _bcc() -> Check:
+def _check_bcc() -> Check:
     try:
         bcc = load_bcc()
     except MemtraceError as error:
@@ -54,15 +59,18 @@ def _bcc() -> Check:
 
 
 def _has_atomics() -> bool:
-    """BTF shows no instructions, but it shows a count that came with them in 5.12."""
+    """Whether BPF has atomic instructions.
+
+    BTF does not describe instructions, so this looks for a member that was also added in 5.12.
+    """
     return "misses" in btf.kernel_btf().members("bpf_prog_stats")
 
 
-def _kernel() -> Check:
+def _check_kernel() -> Check:
     name = f"Linux {platform.release()} on {platform.machine()}"
-    if _chosen("/sys/kernel/security/lockdown") == "confidentiality":
-        cure = "boot with lockdown=integrity"
-        return Check(Verdict.NO, "kernel", f"lockdown bars BPF from kernel memory; {cure}")
+    if _selected_option("/sys/kernel/security/lockdown") == "confidentiality":
+        fix = "boot with lockdown=integrity"
+        return Check(Verdict.NO, "kernel", f"lockdown bars BPF from kernel memory; {fix}")
     try:
         if not _has_atomics():
             text = f"{name} lacks BPF's atomic instructions; boot 5.12 or later"
@@ -72,7 +80,7 @@ def _kernel() -> Check:
     return Check(Verdict.OK, "kernel", f"{name}, with BTF")
 
 
-def _namespace() -> Iterator[Check]:
+def _check_namespace() -> Iterator[Check]:
     try:
         if tasks.pid_namespace():
             yield Check(Verdict.NOTE, "namespace", "the whole system is this pid namespace only")
@@ -81,20 +89,20 @@ def _namespace() -> Iterator[Check]:
 
 
 def requirements() -> list[Check]:
-    """Nothing can be sampled while any of these is NO."""
-    return [_privilege(), _bcc(), _kernel(), *_namespace()]
+    """Check the prerequisites. Nothing can be sampled if any result is NO."""
+    return [_check_privilege(), _check_bcc(), _check_kernel(), *_check_namespace()]
 
 
 def circumstances() -> Iterator[Check]:
-    """What a reader of reports from this machine should know."""
+    """Report the properties and settings of this machine that affect how to read a profile."""
     nodes = len({*read_topology().cpu_nodes.values()})
-    shape = f"{len(online_cpus())} CPUs on {nodes} NUMA node{'s' if nodes > 1 else ''}"
+    summary = f"{len(online_cpus())} CPUs on {nodes} NUMA node{'s' if nodes > 1 else ''}"
     if re.search(r"^flags\b.* hypervisor\b", _read("/proc/cpuinfo"), re.M):
-        text = f"{shape}; a virtual machine, so physical addresses are the guest's"
+        text = f"{summary}; a virtual machine, so physical addresses are the guest's"
         yield Check(Verdict.NOTE, "machine", text)
     else:
-        yield Check(Verdict.OK, "machine", shape)
-    if _chosen("/sys/kernel/mm/transparent_hugepage/enabled") in ("never", ""):
+        yield Check(Verdict.OK, "machine", summary)
+    if _selected_option("/sys/kernel/mm/transparent_hugepage/enabled") in ("never", ""):
         text = "transparent ones are off; see /sys/kernel/mm/transparent_hugepage/enabled"
         yield Check(Verdict.NOTE, "huge pages", text)
     if not cgroups.mount_point():

@@ -1,4 +1,4 @@
-"""Which sources work here and which fields they give, found by starting each one."""
+"""Finding which sources work on this machine, and which fields each provides, by starting them."""
 
 import os
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from memtrace.model.stream import Info
 from memtrace.run import Run
 from memtrace.sources.plan import Plan, Sampling
 
-SMALL = Limits(map_entries=1 << 16, ring_size=512 << 10)
-# The keys that not every source has, each row led by the field that stands for it.
+SMALL_LIMITS = Limits(map_entries=1 << 16, ring_size=512 << 10)
+# The keys that only some sources provide. Each group is tested through one representative field.
 KEY_GROUPS = {
     "addr": "addr cacheline page mapping data_sym",
     "object": "object object_offset",
@@ -32,13 +32,13 @@ KEY_GROUPS = {
 
 @dataclass(frozen=True)
 class Examined:
-    """A source's state; and, unless the machine lacks it, what it gives."""
+    """Whether a source works. `info` describes it, unless this machine lacks it."""
 
     check: Check
     info: Info | None = None
 
     def gives(self, field: str) -> bool:
-        """Whether a field of KEY_GROUPS has values."""
+        """Whether the source provides values for a field of KEY_GROUPS."""
         if not self.info or self.info.why_not(field):
             return False
         source = self.info.source
@@ -51,20 +51,23 @@ def _sampling(source: Source) -> Sampling:
     return Sampling(source.example or source.name)
 
 
-def _planned(source: Source) -> Info:
+def _info_from_plan(source: Source) -> Info:
     plan: Plan = function_at(source.planner)(source, _sampling(source), frozenset())
     return Info(plan.source, plan.events, plan.fields, plan.missing)
 
 
-def _started(source: Source) -> Info:
-    with Run(Target(tids=(os.getpid(),)), _sampling(source), SMALL) as run:
+def _info_from_run(source: Source) -> Info:
+    with Run(Target(tids=(os.getpid(),)), _sampling(source), SMALL_LIMITS) as run:
         return run.start(Query(tuple(KEY_GROUPS), weight=True))
 
 
 def examine(source: Source, obstacles: list[str]) -> Examined:
-    """Start the source on ourselves; or, where `obstacles` bar that, ask what it would give."""
+    """Start a source on this process.
+
+    `obstacles` names the requirements that failed. If there are any, the source is only planned.
+    """
     try:
-        info = _planned(source) if obstacles else _started(source)
+        info = _info_from_plan(source) if obstacles else _info_from_run(source)
     except MemtraceError as error:
         return Examined(Check(Verdict.NO, source.name, str(error)))
     text = source.summary
@@ -75,14 +78,14 @@ def examine(source: Source, obstacles: list[str]) -> Examined:
     return Examined(Check(Verdict.NOTE if obstacles else Verdict.OK, source.name, text), info)
 
 
-def gaps(examined: Examined) -> list[Check]:
-    """The fields that this source could give on another machine, and why it does not here."""
-    missing = examined.info.missing if examined.info else {}
+def gaps(diagnosis: Examined) -> list[Check]:
+    """Explain the fields that a source could provide on another machine, but cannot here."""
+    missing = diagnosis.info.missing if diagnosis.info else {}
     by_reason: dict[str, list[str]] = {}
     for field in KEY_GROUPS:
         if field in missing:
             by_reason.setdefault(missing[field], []).append(field)
     return [
-        Check(Verdict.NOTE, examined.check.subject, f"no {', '.join(fields)}: {reason}")
+        Check(Verdict.NOTE, diagnosis.check.subject, f"no {', '.join(fields)}: {reason}")
         for reason, fields in by_reason.items()
     ]

@@ -1,7 +1,7 @@
-"""The self-test's workload, a program of its own whose every access is known beforehand.
+"""The self-test's workload: a standalone program whose memory accesses are known in advance.
 
-It prints the address of its memory, then answers each line of input when that job is done.
-numpy's loops make the loads and stores, so that no compiler is needed.
+It prints the address of its memory. It then runs one job for each line of input, and reports when
+it is done. numpy's loops make the loads and stores, so that no compiler is needed.
 """
 
 import contextlib
@@ -13,14 +13,15 @@ import time
 import numpy as np
 
 HUGE_PAGE = 2 << 20
-HALF = 64 << 20  # the table's first half is on small pages, and its second asks for huge ones
-LINE, LOAD_AT, STORE_AT = 64, 40, 8  # where in each cache line of the table it loads and stores
-COUNT = 1009  # fresh pages that it touches, and writes to the watched byte
-FRESH, WATCHED = 2 * HALF, 2 * HALF + COUNT * mmap.PAGESIZE  # offsets, after the table
+HALF = 64 << 20  # The table's first half is on small pages, and its second asks for huge pages.
+LINE, LOAD_AT, STORE_AT = 64, 40, 8  # the offsets of the loads and stores in each cache line
+COUNT = 1009  # the number of fresh pages that it touches, and of writes to the watched byte
+FRESH, WATCHED = 2 * HALF, 2 * HALF + COUNT * mmap.PAGESIZE  # Both follow the table.
 _ACCESSES = 1 << 18
 
 
 def _stall(table: np.ndarray, lines: np.ndarray, seconds: float) -> None:
+    """Load from and store to random cache lines of the table, for some seconds of CPU time."""
     words = table.view(np.uint64)
     loads, stores = ((lines * LINE + at) // 8 for at in (LOAD_AT, STORE_AT))
     values = np.zeros(_ACCESSES, np.uint64)
@@ -31,7 +32,7 @@ def _stall(table: np.ndarray, lines: np.ndarray, seconds: float) -> None:
 
 
 def main() -> None:
-    """Jobs are `stall SECONDS CPU...`, `touch` and `write`."""
+    """Serve the jobs: `stall SECONDS CPU...` misses caches, `touch` faults, and `write` stores."""
     memory = mmap.mmap(-1, WATCHED + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
     everything = np.frombuffer(memory, np.uint8)
     skip = -everything.ctypes.data % HUGE_PAGE

@@ -1,4 +1,7 @@
-"""memtop's lines. Text is given to rich as text, so a name is never read as markup."""
+"""Drawing the parts of memtop's screen: the header, tables and the heat map of physical memory.
+
+Strings are always given to rich as `Text`, so a name from a target is never parsed as markup.
+"""
 
 import time
 from collections.abc import Iterator
@@ -6,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 from rich.text import Text
 
-from memtrace.live.frames import Frame
+from memtrace.live.frames import MemtopFrame
 from memtrace.live.intervals import block_size
-from memtrace.live.views import Heading, Row, Scope, Table
+from memtrace.live.views import ColumnSpec, ViewRow, ViewScope, ViewTable
 from memtrace.model.samples import NA
 from memtrace.model.sources import Source
 from memtrace.model.text import printable
@@ -21,8 +24,8 @@ from memtrace.reports.shades import SHADES, levels
 _COLOURS = ("bright_black", "blue", "cyan", "yellow", "red")
 
 
-def header(frame: Frame, source: Source, target: str, is_batch: bool) -> list[Text]:
-    """The source, the rate, the losses and our own cost."""
+def header(frame: MemtopFrame, source: Source, target: str, is_batch: bool) -> list[Text]:
+    """The top lines: the source, the sample rate, lost samples and memtop's own CPU use."""
     clock = time.strftime("%H:%M:%S", time.localtime(frame.clock))
     what = f"source {source.name} (shares of {source.shares_of})"
     lines = [Text.assemble(("memtop", "bold"), f" {clock}  {what}  {printable(target)}")]
@@ -48,62 +51,70 @@ def header(frame: Frame, source: Source, target: str, is_batch: bool) -> list[Te
     return lines
 
 
-def fitting(
-    table: Table, rows: list[Row], width: int | None, keep: Heading | None
-) -> list[Heading]:
-    """The columns that there is room for, always with `keep`."""
-    headings = list(table.headings)
-    widths = {h: max([len(h.title), *(len(h.cell(row)) for row in rows)]) for h in headings}
-    widths = {h: 15 if h.is_text else max(needed, 4) for h, needed in widths.items()}
-    for heading in sorted(headings, key=lambda heading: heading.rank)[::-1]:
-        is_crowded = width and sum(widths[h] + 1 for h in headings) > width
-        if is_crowded and heading.rank and heading != keep:
-            headings.remove(heading)
-    return headings
+def columns_that_fit(
+    table: ViewTable, rows: list[ViewRow], width: int | None, keep: ColumnSpec | None
+) -> list[ColumnSpec]:
+    """The columns that fit in `width`. `keep` and those with a drop order of 0 always stay."""
+    columns = list(table.columns)
+    widths = {c: max([len(c.title), *(len(c.cell(row)) for row in rows)]) for c in columns}
+    widths = {c: 15 if c.is_text else max(needed, 4) for c, needed in widths.items()}
+    for column in sorted(columns, key=lambda column: column.drop_order)[::-1]:
+        is_too_wide = width and sum(widths[c] + 1 for c in columns) > width
+        if is_too_wide and column.drop_order and column != keep:
+            columns.remove(column)
+    return columns
 
 
 def table_lines(
-    table: Table,
-    rows: list[Row],
+    table: ViewTable,
+    rows: list[ViewRow],
     width: int | None,
-    sort: Heading | None = None,
-    chosen: Row | None = None,
+    sort: ColumnSpec | None = None,
+    selected: ViewRow | None = None,
 ) -> list[Text]:
-    """A line of titles, with the sorted column marked, and a line for each of `rows`."""
-    columns = [
+    """A line of titles, in which the sort column is marked, and a line for each of `rows`."""
+    cells = [
         TextColumn(
-            f"{h.title}*" if h == sort else h.title,
-            list(map(h.cell, rows)),
-            not h.is_text,
-            h.is_text,
+            f"{c.title}*" if c == sort else c.title,
+            list(map(c.cell, rows)),
+            not c.is_text,
+            c.is_text,
         )
-        for h in fitting(table, rows, width and width - 2, sort)
+        for c in columns_that_fit(table, rows, width and width - 2, sort)
     ]
-    titles, lines = lay_out(columns, width and width - 1)
+    titles, lines = lay_out(cells, width and width - 1)
     drawn = [Text(f" {titles[0]}".ljust(width or 0), "reverse")]
     for row, line in zip(rows, lines, strict=True):
-        style = "bold on blue" if row is chosen else "dim" if row.get("has_exited") else ""
-        text = Text(f"{'>' if row is chosen else ' '}{line}", style)
-        if row is chosen:
+        style = "bold on blue" if row is selected else "dim" if row.get("has_exited") else ""
+        text = Text(f"{'>' if row is selected else ' '}{line}", style)
+        if row is selected:
             text.pad_right(max((width or 0) - text.cell_len, 0))
         drawn.append(text)
     return drawn
 
 
-def strips(scope: Scope, topology: Topology, width: int) -> Iterator[Text]:
-    """For each node, its memory from the lowest address to the highest, without the holes."""
+def node_heat_maps(scope: ViewScope, topology: Topology, width: int) -> Iterator[Text]:
+    """A label and a one-line heat map for the physical memory of each NUMA node.
+
+    A line runs from the node's lowest address to its highest, and leaves out the holes.
+    """
     rows = scope.rows_of("physical")
     heat, labels = [], []
     for node in sorted({node for _, _, node in topology.memory}):
         starts, ends = np.array([r[:2] for r in topology.memory if r[2] == node], np.uint64).T
-        own = rows.take((rows["node"] == node) & (rows["block"] != NA))
-        at = np.maximum(np.searchsorted(starts, own["block"], side="right") - 1, 0)
-        before = np.concatenate([[0], np.cumsum(ends - starts)])
-        offsets = before[at] + np.maximum(own["block"], starts[at]) - starts[at]
-        heat.append(np.histogram(offsets, width, (0, before[-1]), weights=own["period"])[0])
+        on_node = rows.take((rows["node"] == node) & (rows["block"] != NA))
+        ranges = np.maximum(np.searchsorted(starts, on_node["block"], side="right") - 1, 0)
+        bytes_before = np.concatenate([[0], np.cumsum(ends - starts)])
+        offsets = (
+            bytes_before[ranges] + np.maximum(on_node["block"], starts[ranges]) - starts[ranges]
+        )
+        heat.append(
+            np.histogram(offsets, width, (0, bytes_before[-1]), weights=on_node["period"])[0]
+        )
         labels.append(
-            f"node {node}: {own.total('period') / scope.whole:.1%}, {int(starts[0]):#x} to "
-            f"{int(ends[-1]):#x}, {format_size(int(before[-1]) // width)} a cell"
+            f"node {node}: {on_node.total('period') / scope.total_period:.1%}, "
+            f"{int(starts[0]):#x} to {int(ends[-1]):#x}, "
+            f"{format_size(int(bytes_before[-1]) // width)} a cell"
         )
     labels[-1:] = [f"{last}; rows are {format_size(block_size(topology))}" for last in labels[-1:]]
     for text, cells in zip(labels, levels(np.array(heat, float)).tolist(), strict=True):

@@ -1,53 +1,58 @@
-"""memtop's data, apart from how it is shown: a window of the latest intervals."""
+"""memtop's data model: a sliding window of the latest intervals, independent of the display."""
 
 import time
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from memtrace.live.intervals import TABLES, Interval
-from memtrace.live.processes import Processes, Vitals
+from memtrace.live.intervals import TABLES, IntervalSummary
+from memtrace.live.processes import Processes, ProcessStats
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting
 from memtrace.reports.tally import group
 
-WINDOW = 8  # intervals
+WINDOW = 8  # the number of intervals in a frame
 
 
 @dataclass(frozen=True)
-class Frame:
-    """Everything that a screen can show at one moment. It never changes, so it can be paused."""
+class MemtopFrame:
+    """Everything that the screen can show at one moment. It is immutable, so pausing is free."""
 
-    window: tuple[Interval, ...] = ()  # the oldest first
-    vitals: dict[int, Vitals] = field(default_factory=dict)
-    names: dict[int, int] = field(default_factory=dict)
-    total: Accounting = field(default_factory=Accounting)
+    window: tuple[IntervalSummary, ...] = ()  # oldest first
+    stats: dict[int, ProcessStats] = field(default_factory=dict)  # by pid
+    names: dict[int, int] = field(default_factory=dict)  # the interned command name of each pid
+    total: Accounting = field(default_factory=Accounting)  # since the start or the last reset
     clock: float = field(default_factory=time.time)
 
     def table(self, name: str) -> Samples:
-        """One of intervals.TABLES, over the whole window."""
+        """The rows of one of `intervals.TABLES`, for all intervals of the window."""
         parts = [interval.tables[name] for interval in self.window]
         return Samples.concatenate([Samples.empty(TABLES[name]), *parts])
 
-    def then(self, interval: Interval, processes: Processes) -> "Frame":
-        """The next frame. A process that has exited stays for the one with its last samples."""
+    def then(self, interval: IntervalSummary, processes: Processes) -> "MemtopFrame":
+        """The next frame, which adds `interval` to the window and drops the oldest.
+
+        A process that has exited stays until the frame that has its last samples. The history of a
+        pid is cleared when it execs or is reused.
+        """
         known = self.names | interval.names
         latest = group(interval.tables["processes"], ["pid"])
         busiest = latest["pid"][np.argsort(latest["samples"])[::-1]].tolist()
         earlier = self.window[1 - WINDOW :]
         listed = dict.fromkeys([*busiest, *(pid for each in earlier for pid in each.names)])
-        vitals = processes.read(pid for pid in listed if pid in known)
-        gone = {pid for pid, v in vitals.items() if v.has_exited and pid not in interval.names}
-        stale = gone | {pid for pid, v in vitals.items() if v.is_renewed}
-        window = (*(_without(each, stale) for each in earlier), interval)
+        stats = processes.read(pid for pid in listed if pid in known)
+        gone = {pid for pid, v in stats.items() if v.has_exited and pid not in interval.names}
+        stale = gone | {pid for pid, v in stats.items() if v.is_renewed}
+        window = (*(_drop_processes(each, stale) for each in earlier), interval)
         total = Accounting()
         total.add(self.total)
         total.add(interval.accounting)
         names = {pid: known[pid] for each in window for pid in each.names}
-        return Frame(window, vitals, names, total)
+        return MemtopFrame(window, stats, names, total)
 
 
-def _without(interval: Interval, pids: set[int]) -> Interval:
+def _drop_processes(interval: IntervalSummary, pids: set[int]) -> IntervalSummary:
+    """A copy of an interval without the rows of some processes."""
     if not (dropped := pids & interval.names.keys()):
         return interval
     column = np.array(list(dropped), np.uint64)

@@ -1,4 +1,4 @@
-"""A run's batches, summed into one Interval for each of memtop's frames."""
+"""Summing the batches of a run into a set of tables for each of memtop's refresh intervals."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,39 +13,40 @@ from memtrace.model.text import LABELS, Pin, forget_names
 from memtrace.model.topology import Topology
 from memtrace.reports.tally import Tally
 
-MAX_ROWS = 50_000  # of each table in an interval, but that of processes
-_PLACE = ("page_size", "remote")
-# Tables of their own, so that a flood of pages cannot push anything else past the cap.
+MAX_ROWS = 50_000  # the cap on each table of an interval, except the table of processes
+_PLACEMENT = ("page_size", "remote")
+# The keys of each table. They are separate so that a flood of pages cannot crowd out other rows.
 TABLES = {
-    "processes": ("pid", "node", *_PLACE),
-    "mappings": ("pid", "mapping", "map_start", "map_end", *_PLACE),
-    "functions": ("pid", "map_start", "sym", "dso", *_PLACE),
-    "pages": ("pid", "map_start", "page", "phys_page", "node", "sym", *_PLACE),
+    "processes": ("pid", "node", *_PLACEMENT),
+    "mappings": ("pid", "mapping", "map_start", "map_end", *_PLACEMENT),
+    "functions": ("pid", "map_start", "sym", "dso", *_PLACEMENT),
+    "pages": ("pid", "map_start", "page", "phys_page", "node", "sym", *_PLACEMENT),
     "physical": ("pid", "node", "block"),
-    "lines": ("pid", "srcline", "member", "sym", *_PLACE),
+    "lines": ("pid", "srcline", "member", "sym", *_PLACEMENT),
 }
-_LINE_FIELDS = ("srcline", "member")  # which take debug information, and are named only on demand
-_ADDED_LATER = ("block", *_LINE_FIELDS)
+_LINE_FIELDS = ("srcline", "member")  # These need DWARF, so they are resolved only on demand.
+_NOT_QUERIED = ("block", *_LINE_FIELDS)
+# The fields that memtop's query asks for.
 FIELDS = (
     "process_comm",
-    *{k: 0 for keys in TABLES.values() for k in keys if k not in _ADDED_LATER},
+    *{k: 0 for keys in TABLES.values() for k in keys if k not in _NOT_QUERIED},
 )
 
 
 @dataclass(frozen=True)
-class Interval:
-    """Each sample of a run is in exactly one."""
+class IntervalSummary:
+    """The samples of one refresh interval. Each sample of a run is in exactly one."""
 
     tables: dict[str, Samples]
-    names: dict[int, int]  # the label of each pid's latest command name
+    names: dict[int, int]  # the latest command name of each pid, interned
     accounting: Accounting
     seconds: float
-    own_cpu: float  # the share of one core that this process took
-    pin: Pin | None = None  # for its names, as a frame can be paused for any time
+    own_cpu: float  # the share of one core that memtop itself used
+    pin: Pin | None = None  # keeps its interned names from being evicted while memtop is paused
 
 
 def block_size(topology: Topology) -> int:
-    """The grain of the physical table: 2M, or more where that would make over 4,096 blocks."""
+    """The bytes in a row of the physical table: 2M, or more to keep within 4,096 rows."""
     memory = sum(end - start for start, end, _ in topology.memory)
     return max(2 << 20, 1 << (memory >> 12).bit_length())
 
@@ -55,15 +56,15 @@ def with_lines(
     resolve: Callable[[Samples, Iterable[str]], None],
     is_wanted: Callable[[], bool],
 ) -> Iterator[Batch]:
-    """Add what the table of lines needs, to the batches that come while it is wanted."""
+    """Resolve source lines and members in the batches that arrive while `is_wanted()` is true."""
     for batch in batches:
         if is_wanted():
             resolve(batch.samples, _LINE_FIELDS)
         yield batch
 
 
-def intervals(batches: Iterable[Batch], topology: Topology) -> Iterator[Interval]:
-    """`batches` have the columns in FIELDS."""
+def intervals(batches: Iterable[Batch], topology: Topology) -> Iterator[IntervalSummary]:
+    """Yield a summary at the end of each interval. `batches` must have the columns in FIELDS."""
     mask = np.uint64(NA - block_size(topology) + 1)
     stream = iter(batches)
     cpu_before = time.process_time_ns()
@@ -75,7 +76,8 @@ def intervals(batches: Iterable[Batch], topology: Topology) -> Iterator[Interval
         names: dict[int, int] = {}
         accounting, span = Accounting(), 1
         for batch in stream:
-            span += batch.span[1] - batch.span[0]  # so that rates hold when we run behind
+            # The batches' own times keep the rates right even if memtop falls behind.
+            span += batch.span[1] - batch.span[0]
             accounting.add(batch.accounting)
             if len(samples := batch.samples):
                 physical = samples["phys_page"]
@@ -93,11 +95,12 @@ def intervals(batches: Iterable[Batch], topology: Topology) -> Iterator[Interval
         tables = {name: tally.rows() for name, tally in tallies.items()}
         pin = LABELS.pin([*names.values(), *_labels_in(tables)])
         forget_names(batch.time)
-        yield Interval(tables, names, accounting, span / 1e9, (cpu - cpu_before) / span, pin)
+        yield IntervalSummary(tables, names, accounting, span / 1e9, (cpu - cpu_before) / span, pin)
         cpu_before = cpu
 
 
 def _labels_in(tables: dict[str, Samples]) -> Iterator[int]:
+    """The codes of all interned strings in some tables."""
     for name, table in tables.items():
         for key in TABLES[name]:
             if key in fields.FIELDS and fields.FIELDS[key].kind.is_text:
@@ -105,6 +108,7 @@ def _labels_in(tables: dict[str, Samples]) -> Iterator[int]:
 
 
 def _latest_names(samples: Samples) -> dict[int, int]:
+    """The command name in the newest sample of each pid."""
     order = np.argsort(samples.columns.get("last_time", samples["time"]))[::-1]
     pids, newest = np.unique(samples["pid"][order], return_index=True)
     return dict(zip(pids.tolist(), samples["process_comm"][order[newest]].tolist(), strict=True))

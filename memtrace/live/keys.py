@@ -1,10 +1,10 @@
-"""What each of memtop's keys does."""
+"""memtop's key bindings. A key changes the state of the screen, which is then redrawn."""
 
 from collections.abc import Callable
 
 from memtrace.live import draw
-from memtrace.live.frames import Frame
-from memtrace.live.screen import VIEWS, Place, Screen
+from memtrace.live.frames import MemtopFrame
+from memtrace.live.screen import VIEWS, Screen, ViewState
 
 MIN_DELAY, MAX_DELAY = 0.1, 3600.0
 _MOVES = {"up": -1, "k": -1, "down": 1, "j": 1, "home": -(1 << 30), "end": 1 << 30}
@@ -14,39 +14,44 @@ _PROMPTS = {"/": "filter: ", "f": "filter: ", "d": "seconds between frames: "}
 
 
 class Controls:
-    """Holds the newest frame, which the screen shows unless it is paused."""
+    """Handles key presses. It also holds the newest frame, which a paused screen does not show."""
 
     def __init__(self, screen: Screen, delay: float, set_delay: Callable[[float], None]) -> None:
         self.screen, self._delay, self._set_delay = screen, delay, set_delay
-        self.frame = Frame()
+        self.frame = MemtopFrame()
         self.has_quit = self._is_paused = False
-        self._asking = self._typed = self._message = ""
+        self._prompt_key = ""  # the key that opened the current prompt
+        self._typed = self._message = ""
 
     @property
     def state(self) -> str:
-        """For the header."""
+        """The status for the top right corner."""
         return "PAUSED" if self._is_paused else f"every {self._delay:g}s"
 
     @property
     def prompt(self) -> str | None:
-        """What takes the place of the key hints."""
-        return f"{_PROMPTS[self._asking]}{self._typed}_" if self._asking else self._message or None
+        """The input line or message that replaces the key hints, if there is one."""
+        return (
+            f"{_PROMPTS[self._prompt_key]}{self._typed}_"
+            if self._prompt_key
+            else self._message or None
+        )
 
-    def show(self, frame: Frame) -> None:
-        """Take in a new frame."""
+    def show(self, frame: MemtopFrame) -> None:
+        """Store a new frame, and display it unless the screen is paused."""
         self.frame = frame
         if not self._is_paused:
             self.screen.frame = frame
 
     def press(self, key: str, width: int) -> None:
-        """Act on a key, as terminal.Terminal names it."""
+        """Handle a key, as named by `Terminal.keys`. `width` is that of the screen."""
         screen, self._message = self.screen, ""
         if screen.shows_help:
             screen.shows_help = False
-        elif self._asking:
-            self._type(key)
+        elif self._prompt_key:
+            self._edit_prompt(key)
         elif key in _PROMPTS:
-            self._asking, self._typed = key, ""
+            self._prompt_key, self._typed = key, ""
         elif key in ("h", "?"):
             screen.shows_help = True
         elif key == "q":
@@ -55,7 +60,7 @@ class Controls:
             self._is_paused = not self._is_paused
             self.show(self.frame)
         elif key == "r":
-            self.frame = screen.frame = Frame()
+            self.frame = screen.frame = MemtopFrame()
         elif key in ("+", "-"):
             self._change_delay(self._delay * (2 if key == "+" else 0.5))
         elif key == "e":
@@ -70,52 +75,59 @@ class Controls:
         self._delay = min(max(seconds, MIN_DELAY), MAX_DELAY)
         self._set_delay(self._delay)
 
-    def _type(self, key: str) -> None:
-        if key == "enter" and self._asking == "d":
+    def _edit_prompt(self, key: str) -> None:
+        """Edit the input line of a prompt, and apply it on Enter."""
+        if key == "enter" and self._prompt_key == "d":
             number = self._typed.strip().removesuffix("s")
             if number.replace(".", "", 1).isdecimal() and MIN_DELAY <= float(number) <= MAX_DELAY:
                 self._change_delay(float(number))
             elif number:
                 self._message = f"the interval is from {MIN_DELAY:g} to {MAX_DELAY:g} seconds"
         elif key == "enter":
-            self.screen.places[-1].filter = self._typed.strip()
+            self.screen.view_stack[-1].filter = self._typed.strip()
         elif key == "backspace":
             self._typed = self._typed[:-1]
         elif len(key) == 1:
             self._typed += key
         if key in ("enter", "escape"):
-            self._asking = ""
+            self._prompt_key = ""
 
     def _sort(self, step: int, width: int) -> None:
+        """Sort by the next or the previous of the visible columns."""
         table, sort = self.screen.table()
-        shown = draw.fitting(table, table.rows[: self.screen.page], width - 2, sort)
-        shown = [heading for heading in shown if heading.name != "history"]
-        place = self.screen.places[-1]
-        place.sort, place.chosen = shown[(shown.index(sort) + step) % len(shown)].name, None
+        shown = draw.columns_that_fit(table, table.rows[: self.screen.page_rows], width - 2, sort)
+        shown = [column for column in shown if column.name != "history"]
+        current = self.screen.view_stack[-1]
+        current.sort, current.selected = shown[(shown.index(sort) + step) % len(shown)].name, None
 
     def _navigate(self, key: str) -> None:
+        """Switch views, move the selection, drill down into a row, or go back."""
         screen, names = self.screen, list(VIEWS)
-        place = screen.places[-1]
+        current = screen.view_stack[-1]
         if key in map(str, range(1, len(names) + 1)):
-            screen.places = [Place(names[int(key) - 1])]
+            screen.view_stack = [ViewState(names[int(key) - 1])]
         elif key == "tab":
-            screen.places = [Place(names[(names.index(screen.places[0].view) + 1) % len(names)])]
+            screen.view_stack = [
+                ViewState(names[(names.index(screen.view_stack[0].view) + 1) % len(names)])
+            ]
         elif key in ("escape", "backspace", "left"):
-            if place.filter or len(screen.places) == 1:
-                place.filter = ""
+            if current.filter or len(screen.view_stack) == 1:
+                current.filter = ""
             else:
-                screen.places.pop()
+                screen.view_stack.pop()
         elif rows := screen.table()[0].rows:
             at = screen.position(rows)
-            if step := _MOVES.get(key) or _PAGES.get(key, 0) * screen.page:
+            if step := _MOVES.get(key) or _PAGES.get(key, 0) * screen.page_rows:
                 at = min(max(at + step, 0), len(rows) - 1)
-                place.chosen = None if key == "home" else rows[at]["key"]
-            elif key in ("enter", "right") and place.view in ("processes", "physical"):
-                trail = f"{rows[at]['pid']} {rows[at]['command']}"
-                screen.places.append(Place("mappings", trail, rows[at]["pid"]))
-            elif key in ("enter", "right") and place.view == "mappings":
+                current.selected = None if key == "home" else rows[at]["key"]
+            elif key in ("enter", "right") and current.view in ("processes", "physical"):
+                breadcrumb = f"{rows[at]['pid']} {rows[at]['command']}"
+                screen.view_stack.append(ViewState("mappings", breadcrumb, rows[at]["pid"]))
+            elif key in ("enter", "right") and current.view == "mappings":
                 start = rows[at]["start"]
-                trail = f"{place.trail} > {rows[at]['mapping']}"
+                breadcrumb = f"{current.breadcrumb} > {rows[at]['mapping']}"
                 if start:
-                    trail += f" at {start:#x}"
-                screen.places.append(Place("pages", trail, place.pid, rows[at]["key"]))
+                    breadcrumb += f" at {start:#x}"
+                screen.view_stack.append(
+                    ViewState("pages", breadcrumb, current.pid, rows[at]["key"])
+                )

@@ -1,4 +1,8 @@
-"""A run's counts as Prometheus counters, under a cap on their number."""
+"""The Prometheus collector behind `memtrace serve`.
+
+Batches are summed into counters. The number of label sets is capped, so that a host with many
+short-lived programs cannot exhaust the memory of memtrace or of the Prometheus server.
+"""
 
 import threading
 import time
@@ -16,16 +20,16 @@ from memtrace.reports import waiting
 from memtrace.reports.display import text_of, value_of
 from memtrace.reports.tally import group
 
-OWNERS = {"comm": "process_comm", "cgroup": "cgroup"}  # each label, and its field
+OWNERS = {"comm": "process_comm", "cgroup": "cgroup"}  # the field behind each label of --by
 OTHER = "other"
-IDLE_SECONDS = 3600  # after which a series makes room, should another need it
+IDLE_SECONDS = 3600  # A series that has been idle for this long can be evicted at the cap.
 _MEASURES = {
     "samples": "Samples counted.",
     "period": "Events that those samples stand for; for the timer, nanoseconds.",
     "weight": "Sum of the samples' weights, in the unit that memtrace_info gives.",
     "weighted_samples": "Samples that had a weight.",
 }
-# With probes: each measure, the name of its counter of seconds, and what that means.
+# For sources with probes: the name and the help text of each measure's counter.
 _PROBED = {
     "wait_ns": ("wait_seconds", "CPU time that would go if the data were in L1 (probed)."),
     "tlb_wait_ns": ("tlb_wait_seconds", "CPU time that would go on 2M pages (probed)."),
@@ -33,12 +37,12 @@ _PROBED = {
 }
 _SUMMED = (*MEASURES, *_PROBED)
 _SHARES = {
-    "wait_share": "Share of the target's CPU time spent waiting for memory, of late (probed).",
+    "wait_share": "Share of the target's CPU time spent waiting for memory, recently (probed).",
     "wait_error": "Half the 95% interval of memtrace_wait_share.",
-    "tlb_share": "Share of the target's CPU time that would go on 2M pages, of late (probed).",
+    "tlb_share": "Share of the target's CPU time that would go on 2M pages, recently (probed).",
     "tlb_error": "Half the 95% interval of memtrace_tlb_share.",
 }
-RECENT_BATCHES = 60  # those shares are of the last minute, as a batch comes each second
+RECENT_BATCHES = 60  # A batch arrives each second, so the shares cover the last minute.
 _ACCOUNTING = {
     "seen": "Samples taken: counted + filtered + not_memory + lost.",
     "counted": "Samples that are in memtrace_samples_total.",
@@ -47,7 +51,7 @@ _ACCOUNTING = {
     "throttled": "Times that the kernel paused an event for sampling too fast.",
     "lost_records": "Task and cgroup records that were lost.",
 }
-# The accounting's times, the names of their counters of seconds, and what those mean.
+# The name and the help text of the counter for each time in the accounting.
 _PMU_TIMES = {
     "time_enabled": ("enabled_seconds", "Time for which the hardware events were to sample."),
     "time_running": ("running_seconds", "How much of that they sampled; less when multiplexed."),
@@ -59,47 +63,51 @@ Estimate = Callable[[Samples, Accounting], Waiting | None]
 
 @dataclass
 class _Series:
+    """The counters of one set of labels, in the order of _SUMMED."""
+
     sums: list[int] = field(default_factory=lambda: [0] * len(_SUMMED))
-    touched: float = 0
+    last_updated: float = 0
 
 
 def _label(name: str, value: int) -> str:
-    """N/A is the empty label, which Prometheus treats as absent."""
+    """The text of a label. N/A becomes the empty string, which Prometheus treats as absent."""
     if value_of(name, value) is None:
         return ""
     text = text_of(name, value)
-    return "\\x6fther" if text == OTHER else text  # so that no program can pose as the rest
+    # A program that is called "other" must not be mistaken for the overflow series.
+    return "\\x6fther" if text == OTHER else text
 
 
 class Metrics(Collector):
-    """Sums by event, `owners`, page size and node. Scrapes come from other threads."""
+    """Sums samples by event, `owners`, page size and node. Scrapes run in other threads."""
 
     def __init__(
         self, info: Info, owners: tuple[str, ...], max_series: int, estimate: Estimate | None = None
     ) -> None:
-        self._info, self._max_series, self._owners = info, max_series, len(owners)
+        self._info, self._max_series, self._owner_count = info, max_series, len(owners)
         self._names = ("event", *owners, "page_size", "node")
         self._keys = tuple(OWNERS.get(name, name) for name in self._names)
-        self._named: dict[Labels, _Series] = {}  # the longest idle first
-        self._other: dict[Labels, _Series] = {}
+        self._named: dict[Labels, _Series] = {}  # least recently updated first
+        self._overflow: dict[Labels, _Series] = {}  # for samples past the cap
         self._accounting = Accounting()
         self._estimate = estimate if info.source.has_probes else None
         self._recent: deque[Batch] = deque([Batch()], RECENT_BATCHES)  # the totals of each interval
         self._lock = threading.Lock()
 
     def _series(self, labels: Labels, now: float) -> _Series:
+        """Find or add a series. At the cap, evict an idle one or else use an overflow series."""
         if labels not in self._named and len(self._named) >= self._max_series:
-            idlest = next(iter(self._named))
-            if now - self._named[idlest].touched < IDLE_SECONDS:
-                rest = (labels[0], *[OTHER] * self._owners, *labels[-2:])
-                return self._other.setdefault(rest, _Series())
-            del self._named[idlest]
+            oldest = next(iter(self._named))
+            if now - self._named[oldest].last_updated < IDLE_SECONDS:
+                overflow_labels = (labels[0], *[OTHER] * self._owner_count, *labels[-2:])
+                return self._overflow.setdefault(overflow_labels, _Series())
+            del self._named[oldest]
         series = self._named[labels] = self._named.pop(labels, _Series())
-        series.touched = now
+        series.last_updated = now
         return series
 
     def add(self, batch: Batch) -> None:
-        """Count a batch in, its busiest rows first."""
+        """Add a batch. Its busiest rows go first, so that they get any series that are left."""
         rows = group(batch.samples, self._keys)
         rows = rows.take(rows["samples"].argsort()[::-1])
         keys = zip(*(rows[key].tolist() for key in self._keys), strict=True)
@@ -111,15 +119,15 @@ class Metrics(Collector):
             latest.accounting.add(batch.accounting)
             if batch.ends_interval:
                 self._recent.append(Batch())
-            for key, more in zip(keys, amounts, strict=True):
+            for key, increments in zip(keys, amounts, strict=True):
                 series = self._series(tuple(map(_label, self._keys, key)), time.monotonic())
-                series.sums = [a + b for a, b in zip(series.sums, more, strict=True)]
+                series.sums = [a + b for a, b in zip(series.sums, increments, strict=True)]
 
-    def _waiting(
+    def _waiting_metrics(
         self, estimate: Estimate, series: list[tuple[Labels, list[int]]]
     ) -> Iterator[Metric]:
-        for measure, (name, meaning) in _PROBED.items():
-            family = CounterMetricFamily(f"memtrace_{name}", meaning, labels=self._names)
+        for measure, (name, help_text) in _PROBED.items():
+            family = CounterMetricFamily(f"memtrace_{name}", help_text, labels=self._names)
             for labels, sums in series:
                 family.add_metric(labels, sums[_SUMMED.index(measure)] / 1e9)
             yield family
@@ -129,14 +137,16 @@ class Metrics(Collector):
             for batch in self._recent:
                 accounting.add(batch.accounting)
         shares = waiting.as_json(estimate(rows, accounting)) or {}
-        for name, meaning in _SHARES.items():
+        for name, help_text in _SHARES.items():
             if isinstance(share := shares.get(name), float):
-                yield GaugeMetricFamily(f"memtrace_{name}", meaning, share)
+                yield GaugeMetricFamily(f"memtrace_{name}", help_text, share)
 
     def collect(self) -> Iterator[Metric]:
-        """One consistent reading."""
+        """Produce all metrics for one scrape, from a consistent snapshot of the counters."""
         with self._lock:
-            series = [(k, s.sums) for table in (self._named, self._other) for k, s in table.items()]
+            series = [
+                (k, s.sums) for table in (self._named, self._overflow) for k, s in table.items()
+            ]
             counts = self._accounting.as_json()
         about = ("source", "event", "weight_unit")
         info = GaugeMetricFamily("memtrace_info", "What is being sampled.", labels=about)
@@ -153,12 +163,12 @@ class Metrics(Collector):
                     family.add_metric(labels, sums[at])
             yield family
         if self._estimate:
-            yield from self._waiting(self._estimate, series)
-        for name, meaning in _ACCOUNTING.items():
-            yield CounterMetricFamily(f"memtrace_{name}", meaning, counts[name])
+            yield from self._waiting_metrics(self._estimate, series)
+        for name, help_text in _ACCOUNTING.items():
+            yield CounterMetricFamily(f"memtrace_{name}", help_text, counts[name])
         if counts["time_enabled"]:
-            for time_name, (name, meaning) in _PMU_TIMES.items():
-                yield CounterMetricFamily(f"memtrace_{name}", meaning, counts[time_name] / 1e9)
+            for time_name, (name, help_text) in _PMU_TIMES.items():
+                yield CounterMetricFamily(f"memtrace_{name}", help_text, counts[time_name] / 1e9)
         lost = CounterMetricFamily("memtrace_lost", "Samples lost, by reason.", labels=["reason"])
         for reason, count in counts["lost"].items():
             lost.add_metric([reason], count)

@@ -1,4 +1,8 @@
-"""What the kernel says of the sampled processes, beside their samples."""
+"""Per-process statistics that memtop shows beside the samples.
+
+RSS and faults come from /proc/PID/stat, peak RSS and delays from taskstats, and notice of an exec
+or an exit from the process connector.
+"""
 
 import time
 from collections.abc import Iterable
@@ -8,41 +12,41 @@ from memtrace.kernel import tasks
 from memtrace.kernel.connector import Connector
 from memtrace.kernel.taskstats import Accounts
 
-MAX_ASKED = 64  # the busiest processes, for which taskstats is asked
+MAX_TASKSTATS_QUERIES = 64  # Taskstats is queried for only this many of the busiest processes.
 
 
 @dataclass(frozen=True)
-class Vitals:
-    """None is unknown. Rates and delays take two readings."""
+class ProcessStats:
+    """The statistics of one process. None means unknown, as rates are until a second reading."""
 
     has_exited: bool = False
-    is_renewed: bool = False  # its pid now stands for another process or program
+    is_renewed: bool = False  # It has called exec, or its pid has been reused.
     resident: int | None = None
     peak_resident: int | None = None
-    faults: float | None = None  # a second
+    faults: float | None = None  # per second
     major_faults: float | None = None
-    swap_delay: float | None = None  # seconds waited a second, summed over threads
+    swap_delay: float | None = None  # seconds of waiting per second, summed over threads
     io_delay: float | None = None
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _UsageReading:
     usage: tasks.Usage
     delays: tuple[int, int] | None
     time: float
 
 
 class Processes:
-    """Remembers only the processes that it was last asked about."""
+    """Reads statistics. To compute rates, it keeps the last reading of each process asked for."""
 
     def __init__(self) -> None:
         self._accounts, self._connector = Accounts(), Connector()
-        self._readings: dict[int, _Reading] = {}
+        self._readings: dict[int, _UsageReading] = {}
         self._ending: set[int] = set()
 
     @property
     def obstacles(self) -> list[str]:
-        """Why some cells show a dash."""
+        """The reasons why some statistics are unavailable, for the help screen."""
         reasons = {
             "PEAK": self._accounts.obstacle,
             "SWAPIN and IO": self._accounts.delay_obstacle,
@@ -50,28 +54,30 @@ class Processes:
         }
         return [f"{what}: {reason}" for what, reason in reasons.items() if reason]
 
-    def read(self, pids: Iterable[int]) -> dict[int, Vitals]:
-        """`pids` are in order, the busiest first."""
+    def read(self, pids: Iterable[int]) -> dict[int, ProcessStats]:
+        """Read the statistics of some processes. `pids` must have the busiest first."""
         changes = self._connector.changes()
-        # An exit can be told just before the interval that holds the last samples.
+        # An exit can be reported one interval before the last samples arrive, so keep it for two.
         ending, self._ending = self._ending | changes.ending, changes.ending
         before, self._readings = self._readings, {}
-        vitals = {}
+        stats = {}
         for pid in pids:
             if usage := tasks.usage(pid):
-                vitals[pid] = self._living(pid, usage, before.get(pid), pid in changes.renewed)
-            else:  # which may only be hidden from us (hidepid)
+                stats[pid] = self._measure(pid, usage, before.get(pid), pid in changes.renewed)
+            else:  # The process may still exist, if /proc is mounted with hidepid.
                 is_gone = pid in ending or not changes.is_whole or not tasks.exists(pid)
-                vitals[pid] = Vitals(has_exited=pid > 0 and is_gone)
-        return vitals
+                stats[pid] = ProcessStats(has_exited=pid > 0 and is_gone)
+        return stats
 
-    def _living(self, pid: int, usage: tasks.Usage, last: _Reading | None, is_new: bool) -> Vitals:
-        is_asked = len(self._readings) < MAX_ASKED
-        delays = self._accounts.delays(pid) if is_asked else None
-        peak = self._accounts.peak_rss(pid) if is_asked else None
-        now = self._readings[pid] = _Reading(usage, delays, time.monotonic())
+    def _measure(
+        self, pid: int, usage: tasks.Usage, last: _UsageReading | None, is_new: bool
+    ) -> ProcessStats:
+        use_taskstats = len(self._readings) < MAX_TASKSTATS_QUERIES
+        delays = self._accounts.delays(pid) if use_taskstats else None
+        peak = self._accounts.peak_rss(pid) if use_taskstats else None
+        now = self._readings[pid] = _UsageReading(usage, delays, time.monotonic())
         if not last or last.usage.started != usage.started:
-            return Vitals(False, is_new or bool(last), usage.resident, peak)
+            return ProcessStats(False, is_new or bool(last), usage.resident, peak)
         seconds = now.time - last.time
         waits: list[float] = []
         if delays and last.delays:
@@ -80,7 +86,7 @@ class Processes:
             ]
         faults = (usage.faults - last.usage.faults) / seconds
         major = (usage.major_faults - last.usage.major_faults) / seconds
-        return Vitals(False, is_new, usage.resident, peak, faults, major, *waits)
+        return ProcessStats(False, is_new, usage.resident, peak, faults, major, *waits)
 
     def close(self) -> None:
         """Close the netlink sockets."""

@@ -1,4 +1,4 @@
-"""The full screen and the keyboard, which are given back however memtop ends."""
+"""memtop's terminal: the alternate screen and unbuffered keys, which are restored on exit."""
 
 import contextlib
 import copy
@@ -22,59 +22,60 @@ _SEQUENCES |= {"5~": "page-up", "6~": "page-down"}
 
 
 class Terminal:
-    """Keeps descriptors of its own for stdin and stdout, so that those can be redirected."""
+    """The terminal. It duplicates stdin and stdout, so that the originals can be redirected."""
 
     def __init__(self) -> None:
         self.keyboard = os.dup(0)
         self._file = open(os.dup(1), "w", errors="replace")  # noqa: SIM115
         self._console = Console(file=self._file)
         self._modes = termios.tcgetattr(self.keyboard)
-        self._is_taken = False
+        self._is_full_screen = False
 
     @property
     def size(self) -> tuple[int, int]:
-        """Columns and lines, as they are now."""
+        """The current numbers of columns and lines."""
         columns, lines = os.get_terminal_size(self._file.fileno())
         return columns or 80, lines or 24
 
-    def take(self) -> None:
-        """Switch to the alternate screen, and to keys that come one by one."""
+    def enter_full_screen(self) -> None:
+        """Switch to the alternate screen, and turn off echo and line buffering."""
         modes = copy.deepcopy(self._modes)
         modes[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON)
-        # Ctrl-Z comes as a key: as a signal it could hand the terminal over before we restore it.
+        # Ctrl-Z is read as a key. As a signal, it could return the terminal to the shell before
+        # the modes are restored.
         for name, value in ((termios.VMIN, 1), (termios.VTIME, 0), (termios.VSUSP, 0)):
             modes[tty.CC][name] = value
         termios.tcsetattr(self.keyboard, termios.TCSADRAIN, modes)
-        if not self._is_taken:
+        if not self._is_full_screen:
             self._console.control(Control.alt_screen(True), Control.show_cursor(False))
-        self._is_taken = True
+        self._is_full_screen = True
 
     def suspend(self) -> None:
-        """Stop our job as Ctrl-Z does, with the terminal given back meanwhile."""
-        self.give_back()
+        """Stop the process group as Ctrl-Z does, and restore the terminal while it is stopped."""
+        self.restore()
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
         os.killpg(0, signal.SIGTSTP)
         signal.signal(signal.SIGTSTP, handler)
-        self.take()
+        self.enter_full_screen()
 
-    def give_back(self) -> None:
-        """Undo `take`, unless the terminal is gone."""
-        self._is_taken = False
+    def restore(self) -> None:
+        """Undo `enter_full_screen`, unless the terminal is gone."""
+        self._is_full_screen = False
         with contextlib.suppress(OSError, termios.error):
             termios.tcsetattr(self.keyboard, termios.TCSADRAIN, self._modes)
             self._console.control(Control.show_cursor(True), Control.alt_screen(False))
 
     def keys(self) -> list[str] | None:
-        """What has been typed, once `keyboard` is readable; None when it is closed."""
+        """The names of the keys pressed, or None at end of input. `keyboard` must be readable."""
         typed = _KEY.findall(os.read(self.keyboard, 1024).decode(errors="ignore"))
         return [
             _SEQUENCES.get(k[2:], "other") if k[1:] else _NAMES.get(k, k) for k in typed
         ] or None
 
     def draw(self, lines: list[Text]) -> None:
-        """Replace all that is on the screen."""
+        """Redraw the whole screen."""
         self._console.size = self.size
         page = Text("\n", no_wrap=True, overflow="crop").join(lines)
-        with self._console:  # in one write
+        with self._console:  # This buffers the output into one write, which avoids flicker.
             self._console.control(Control.home())
             self._console.print(Screen(page), end="")

@@ -10,6 +10,7 @@ import numpy as np
 
 from memtrace.kernel.bcc import Module
 from memtrace.kernel.ring import Rings
+from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Column, Samples
 from memtrace.model.structs import SAMPLE, Struct, Structs
 from memtrace.timer import recipe
@@ -61,20 +62,18 @@ class DeferredSamples:
         if not len(snapshots):
             return
         eager_until = time.thread_time() + _EAGER_SECONDS
-        lookups = np.stack([snapshots["key"], snapshots["flag_state"]], axis=1)
-        distinct, examples, inverse = np.unique(
-            lookups, axis=0, return_index=True, return_inverse=True
-        )
+        lookups = GroupBy(snapshots["key"], snapshots["flag_state"])
         recipes = []
-        for (key, flag_state), example in zip(distinct.tolist(), examples, strict=True):
+        for example in snapshots[lookups.first_rows]:
+            key, flag_state = int(example["key"]), int(example["flag_state"])
             packed = self._table.find(key, flag_state)
             if packed is None:
-                window = snapshots["code"][example].tobytes()
+                window = example["code"].tobytes()
                 self._context.learn(key, window)
                 is_eager = time.thread_time() < eager_until
                 packed = self._table.decode(key, flag_state, window, is_eager)
             recipes.append(packed)
-        snapshots["recipe"] = np.frombuffer(b"".join(recipes), recipe.RECIPE.dtype)[inverse.ravel()]
+        snapshots["recipe"] = np.frombuffer(b"".join(recipes), recipe.RECIPE.dtype)[lookups.ids]
         self._pending.append(snapshots)
 
     def take(self) -> tuple[Structs, int]:
