@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from memtrace.elf.headers import (
     DYNSYM,
     SHF_ALLOC,
+    SHT_NOBITS,
     SHT_REL,
     SHT_RELA,
     SYMTAB,
@@ -141,7 +142,7 @@ class Elf(ElfHeaders):
     def function_starts(self) -> Column:
         """The sorted addresses in .eh_frame_hdr, which also lists functions that have no symbol."""
         section = self.named.get(b".eh_frame_hdr")
-        data = self.contents(section) if section else b""
+        data = self.contents(section) if section and section.type != SHT_NOBITS else b""
         if not section or len(data) < 12 or not data.startswith(_EH_FRAME_HDR_FORMAT):
             return np.empty(0, np.uint64)
         offsets = np.frombuffer(data, self.order + "i4", (len(data) - 12) // 4, 12)[::2]
@@ -152,30 +153,25 @@ class Elf(ElfHeaders):
         """Whether the binary or its debug file has .symtab."""
         return self.has_symtab or bool(self._debug and self._debug.has_symtab)
 
-    def _fullest_symbol_table(self) -> tuple[NDArray[Any], bytes] | None:
+    @cached_property
+    def _symbol_table(self) -> tuple[NDArray[Any], bytes]:
+        """The defined symbols of the fullest symbol table, and their string table."""
         for source, table_type in ((self._debug or self, SYMTAB), (self, SYMTAB), (self, DYNSYM)):
             if section := source.first(table_type):
                 entries, names = source.symbols(section)
                 return entries[entries["section"] > 0], names
-        return None
+        return np.empty(0, [(field, "u8") for field in ("name", "info", "value", "size")]), b""
 
-    @cached_property
-    def thread_local_offsets(self) -> dict[str, int]:
-        """The offset of each thread-local variable in the TLS block, by name without any ".N"."""
-        if not (table := self._fullest_symbol_table()):
-            return {}
-        entries, names = table
-        variables = entries[entries["info"] & 15 == _STT_TLS][["name", "value"]].tolist()
-        return {
-            re.sub(r"\.\d+$", "", _symbol_name(names, name)): value for name, value in variables
-        }
+    def thread_local_names_at(self, offset: int) -> list[str]:
+        """Name every thread-local variable that starts at an offset in the TLS block."""
+        entries, names = self._symbol_table
+        found = entries[(entries["info"] & 15 == _STT_TLS) & (entries["value"] == offset)]
+        return [_symbol_name(names, name) for name in found["name"].tolist()]
 
     @cached_property
     def _sorted_symbols(self) -> tuple[Column, NDArray[Any], bytes]:
         """The addresses, entries and names of the functions and variables that have a size."""
-        if not (table := self._fullest_symbol_table()):
-            return np.empty(0, np.uint64), np.empty(0), b""
-        entries, names = table
+        entries, names = self._symbol_table
         entries = entries[
             np.isin(entries["info"] & 15, (STT_OBJECT, STT_FUNC)) & (entries["size"] > 0)
         ]
@@ -220,8 +216,8 @@ class Elf(ElfHeaders):
     @cached_property
     def function_boundaries(self) -> Column:
         """The sorted start addresses of all functions that .eh_frame_hdr or a symbol reveals."""
-        starts, entries, _ = self._sorted_symbols
-        named = starts[entries["info"] & 15 == STT_FUNC] if len(starts) else starts
+        entries, _ = self._symbol_table
+        named = entries["value"][entries["info"] & 15 == STT_FUNC].astype(np.uint64)
         return np.union1d(self.function_starts, named)
 
     def function_extent(self, address: int) -> range:

@@ -99,6 +99,7 @@ class ElfHeaders:
         (header,) = self._unpack(16, 1, "HH4xQQQ8xH2xHH", "HH4xIII8xH2xHH")
         file_type, self.machine, self.entry_point, phoff, self._shoff = header[:5]
         phnum, self._shnum, self._shstrndx = header[5:]
+        self._headers_end = self._shoff + self._shnum * (64 if self.wide else 40)
         self.is_x86_64 = self.machine == X86_64 and self.wide
         # The code of a position-dependent executable may hold addresses as plain constants.
         self.is_fixed = file_type == _ET_EXEC
@@ -111,8 +112,7 @@ class ElfHeaders:
     @property
     def size(self) -> int:
         """The size of the file, judged by the last byte that any header refers to."""
-        ends = [self._shoff + self._shnum * (64 if self.wide else 40)]
-        ends += [load.offset + load.file_size for load in self.loads]
+        ends = [self._headers_end, *(load.offset + load.file_size for load in self.loads)]
         return max(ends + [s.offset + s.size for s in self.sections if s.type != SHT_NOBITS])
 
     def bytes_at(self, offset: int, size: int) -> bytes:
@@ -131,9 +131,11 @@ class ElfHeaders:
 
     @cached_property
     def sections(self) -> list[Section]:
-        """The section headers."""
-        rows = self._unpack(self._shoff, self._shnum, "IIQQQQI20x", "7I12x")
-        return [Section(*row) for row in rows]
+        """The section headers. The list is empty if they cannot be read; see `damage`."""
+        with contextlib.suppress(Corrupt):
+            rows = self._unpack(self._shoff, self._shnum, "IIQQQQI20x", "7I12x")
+            return [Section(*row) for row in rows]
+        return []
 
     def section(self, index: int) -> Section:
         """Return the section with an index, such as the `link` of another section."""
@@ -144,9 +146,46 @@ class ElfHeaders:
     @cached_property
     def named(self) -> dict[bytes, Section]:
         """The section headers by name."""
-        table = self.section(self._shstrndx) if self.sections else None
-        names = self.bytes_at(table.offset, min(table.size, 1 << 20)) if table else b""
-        return {string_at(names, section.name)[:64]: section for section in self.sections}
+        with contextlib.suppress(Corrupt):
+            table = self.section(self._shstrndx)
+            names = self.bytes_at(table.offset, min(table.size, 1 << 20))
+            return {string_at(names, section.name)[:64]: section for section in self.sections}
+        return {}
+
+    @cached_property
+    def damage(self) -> str:
+        """What is wrong with the file's structure, or "" if it looks sound.
+
+        Without this check, a file that was truncated or partly overwritten would pass for a
+        stripped one. A separate debug file keeps its binary's segment headers, so the sections
+        alone show where it should end.
+        """
+        extents = [(s.offset, s.size) for s in self.sections if s.type != SHT_NOBITS]
+        extents = extents or [(load.offset, load.file_size) for load in self.loads]
+        end = max(1, self._headers_end, *(start + size for start, size in extents))
+        try:
+            self.bytes_at(end - 1, 1)
+        except Corrupt:
+            return "it is truncated"
+        has_names = any(name.startswith(b".") for name in self.named)
+        if self._shnum and not (has_names and all(s.type for s in self.sections[1:])):
+            return "its section headers are invalid"
+        return "" if self._is_symtab_valid() else "its symbol table is invalid"
+
+    def _is_symtab_valid(self) -> bool:
+        if not (section := self.first(SYMTAB)) or section.size > MAX_SECTION:
+            return True
+        try:
+            symbols, strings = self.symbols(section)
+        except Corrupt:
+            return False
+        names = symbols["name"]
+        if not len(names) or names.max() >= len(strings) or strings[-1]:
+            return False
+        # Zeroed blocks show as functions and variables without names, or as all-zero entries.
+        is_nameless = np.frombuffer(strings, np.uint8)[names] == 0
+        is_null = (symbols["info"] == 0) & (symbols["section"] == 0)
+        return not (is_nameless & (is_null | (symbols["size"] > 0)))[1:].any()
 
     def find_sections(self, *names: bytes) -> list[Section]:
         """Return those of the named sections that exist, in the order of `names`."""
@@ -189,6 +228,11 @@ class ElfHeaders:
         return self.has_debug_section(b"info")
 
     @property
+    def is_stripped(self) -> bool:
+        """Whether the file lacks .symtab or DWARF, which a separate debug file may supply."""
+        return not (self.has_symtab and self.has_dwarf)
+
+    @property
     def is_go(self) -> bool:
         """Whether the file holds code from the Go toolchain."""
         return bool(self.find_sections(*_GO_SECTIONS))
@@ -218,13 +262,10 @@ class ElfHeaders:
     def whole_build_id(self) -> bytes:
         """The build id at its full length, or b"" if there is none."""
         notes = [(s.offset, s.file_size) for s in self._segments if s.type == _PT_NOTE]
-        if found := self._find_build_id(notes):
-            return found
         # Go's linker leaves the note outside PT_NOTE. An image in memory has no section headers.
-        with contextlib.suppress(Corrupt):
-            notes = [(s.offset, s.size) for s in self.sections if s.type == _SHT_NOTE]
-            found = self._find_build_id(notes)
-        return found
+        return self._find_build_id(notes) or self._find_build_id(
+            [(s.offset, s.size) for s in self.sections if s.type == _SHT_NOTE]
+        )
 
     def _find_build_id(self, extents: list[tuple[int, int]]) -> bytes:
         for offset, size in extents[:16]:

@@ -1,18 +1,19 @@
-"""Finding the ELF file behind a mapping of code, also when it lies inside an archive.
+"""Finds the ELF file behind a mapping of code, even when it is a member of an archive.
 
-A loader can only map a member that is stored whole at a page boundary. So the format of the archive
-(zip, APK, JAR, tar or a program's own) does not matter: the member's header is at the start of one
-of the pages before its code.
+A loader can only map a member that is stored uncompressed at a page boundary. So the format of the
+archive (zip, APK, JAR, tar or a program's own) does not matter: the member's ELF header is found by
+scanning backwards from the mapping, one page at a time.
 """
 
 import contextlib
 import mmap
 
+from memtrace.elf.file import Elf
+from memtrace.elf.headers import Corrupt
 from memtrace.model.records import PROT_EXEC, Mmap
-from memtrace.symbols.elf import Corrupt, Elf
 from memtrace.symbols.files import File
 
-MAX_DISTANCE = 128 << 20  # from a member's header to its code
+MAX_DISTANCE = 128 << 20  # The most bytes between a member's header and its code.
 _SMALLEST_PAGE = 4096
 
 
@@ -21,13 +22,13 @@ def _has_code_at(elf: Elf, offset: int, length: int) -> bool:
 
 
 def elf_behind(file: File, record: Mmap) -> Elf | None:
-    """The ELF file that has code where `record` maps `file`; failing that, `file` if it is ELF."""
+    """Return the ELF file that has code at the mapped offset, or else `file` if that is ELF."""
     outer = None
     with contextlib.suppress(Corrupt):
         outer = Elf.of(file)
         if _has_code_at(outer, record.offset, record.length):
             return outer
-    # A JIT compiler's shared memory is no archive, and can have very many mappings.
+    # A JIT compiler's shared memory is not an archive, and scanning its many mappings is slow.
     is_shared_memory = record.flags & mmap.MAP_SHARED and record.path.startswith("/memfd:")
     if record.prot & PROT_EXEC and record.offset < file.size and not is_shared_memory:
         first = record.offset & -_SMALLEST_PAGE

@@ -1,16 +1,16 @@
-"""C++ and Rust names as their programmers wrote them, without parameters, as perf shows them."""
+"""Demangles C++ and Rust symbols with c++filt, leaving out the parameters as perf does."""
 
 import re
 
 _MANGLED = re.compile(r"(_[ZR][\w.$]{1,4096})(@.*)?", re.ASCII | re.DOTALL)
-_PATIENCE = 2  # seconds
+_TIMEOUT_SECONDS = 2
 
 
 def demangle(names: list[str]) -> list[str]:
-    """A name that c++filt cannot read stays as it is.
+    """Demangle a batch of names. One that c++filt cannot read is returned unchanged.
 
-    This takes a process of its own, since a crafted name can crash a demangler or keep it busy
-    for years.
+    This runs in a separate process, because a crafted name can crash a demangler or make it take
+    exponential time.
     """
     matches = [_MANGLED.fullmatch(name) for name in names]
     mangled = [match[1] for match in matches if match]
@@ -24,8 +24,8 @@ def demangle(names: list[str]) -> list[str]:
             input="\n".join(mangled),
             capture_output=True,
             errors="surrogateescape",
-            timeout=_PATIENCE,
-            start_new_session=True,  # out of the reach of Ctrl-C
+            timeout=_TIMEOUT_SECONDS,
+            start_new_session=True,  # Ctrl-C in the terminal must not kill it.
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return names

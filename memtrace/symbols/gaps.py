@@ -1,4 +1,8 @@
-"""Why code has no name, and what would bring one. Each cause is told once."""
+"""Explains why some addresses have no symbol, and what the user can do about it.
+
+The symbolizer reports each look-up here. The result is one warning for each cause: a file that is
+missing, damaged or stripped, or a JIT compiler that wrote no perf map.
+"""
 
 import os
 import re
@@ -10,14 +14,17 @@ import numpy as np
 from memtrace.model.records import PROT_EXEC
 from memtrace.model.samples import NA
 from memtrace.symbols import debuginfod
+from memtrace.symbols.binary import Binary
 from memtrace.symbols.image import Image
 from memtrace.symbols.jit import map_path
-from memtrace.symbols.resolve import Addresses, Code, is_unfiled_code
+from memtrace.symbols.resolve import Addresses, is_unfiled_code
 
-_KERNELS = ("[v", "[uprobes")  # code that the kernel puts in a process
-_TOLERATED = 0.1  # the share of JIT code that may lack names though the runtime has a map
-# Each runtime is known by a file that it maps.
-_RUNTIMES = {
+MAX_CAUSES, MAX_PATHS = 32, 1024  # Further causes, and further paths of a cause, are not counted.
+_STRIPPED = "stripped"
+_KERNEL_PROVIDED = ("[v", "[uprobes")  # Mappings of code that the kernel puts in a process.
+_MAX_UNNAMED_JIT_SHARE = 0.1  # Even a runtime that writes a map leaves some stubs out.
+# Each runtime is recognised by the name of a file that it maps.
+_JIT_REMEDIES = {
     r"libjvm\.so": "run `jcmd {pid} Compiler.perfmap` while it is sampled, or start Java with "
     "-XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit",
     r"libcoreclr\.so": "start .NET with DOTNET_PerfMapEnabled=1, and with DOTNET_ReadyToRun=0 for "
@@ -29,96 +36,101 @@ _RUNTIMES = {
     r"(lib)?ruby[-\d.]*(\.so.*)?": "start Ruby with --yjit-perf",
     r"(lib)?python3[\w.]*": "start Python 3.12 or later with -X perf",
 }
-_ANY_RUNTIME = "have it write {path}, or a jitdump file"
+_GENERIC_JIT_REMEDY = "have it write {path}, or a jitdump file"
 
 
-def _cure_for(image: Image) -> str:
-    files = {os.path.basename(it.binary.path) for it in image.view.mappings if it.binary}
-    for pattern, cure in _RUNTIMES.items():
+def _jit_remedy(image: Image) -> str:
+    files = {os.path.basename(each.binary.path) for each in image.view.mappings if each.binary}
+    for pattern, remedy in _JIT_REMEDIES.items():
         if any(re.fullmatch(pattern, file) for file in files):
-            return cure
-    return _ANY_RUNTIME
+            return remedy
+    return _GENERIC_JIT_REMEDY
 
 
 @dataclass
-class _JitGap:
-    """What the processes of one runtime have shown."""
+class _JitCoverage:
+    """How many of the sampled addresses in one runtime's JIT code had a name."""
 
-    pid: int = 0
-    refusal: str = ""
+    pid: int = 0  # The latest process with unnamed code.
+    refusal: str = ""  # Why that process's perf map was not used, if it has one.
     named: int = 0
     unnamed: int = 0
 
 
-def _and_more(paths: Counter[str]) -> str:
+def _summarize(paths: Counter[str]) -> str:
     ((busiest, _),) = paths.most_common(1)
     return f"{busiest} and {len(paths) - 1} more" if len(paths) > 1 else busiest
 
 
 class Gaps:
-    """Counts rows, so that the file that is named is the one that matters most."""
+    """Counts unnamed addresses by cause and file, so that a warning can name the busiest file."""
 
     def __init__(self) -> None:
-        self._missing: dict[str, Counter[str]] = {}  # paths, by why they could not be had
-        self._stripped: Counter[str] = Counter()
-        self._jitted: dict[str, _JitGap] = {}  # by the cure
+        self._paths_by_cause: dict[str, Counter[str]] = {}
+        self._jit_by_remedy: dict[str, _JitCoverage] = {}
 
-    def _note_file(self, code: Code, rows: int) -> None:
-        binary = code.origin.binary
-        if not binary or not binary.path.startswith("/"):
+    def _count_unnamed(self, binary: Binary, rows: int) -> None:
+        if not binary.path.startswith("/"):
             return
         if not binary.mapped:
-            self._missing.setdefault(binary.why_missing, Counter())[binary.path] += rows
-        elif not binary.symbol_file:
-            self._stripped[binary.path] += rows
+            cause = binary.why_missing
+        elif not binary.symbol_file or binary.symbol_file.damage:
+            cause = binary.defect or _STRIPPED
+        else:
+            return
+        if cause in self._paths_by_cause or len(self._paths_by_cause) < MAX_CAUSES:
+            paths = self._paths_by_cause.setdefault(cause, Counter())
+            if binary.path in paths or len(paths) < MAX_PATHS:
+                paths[binary.path] += rows
 
-    def note_code(self, addresses: Addresses) -> None:
-        """Take in the look-up of some instructions."""
-        is_unnamed = addresses.functions[0] == NA
+    def note_code(self, lookup: Addresses) -> None:
+        """Count the instructions of a look-up that got no name."""
+        is_unnamed = lookup.functions[0] == NA
         named = unnamed = 0
-        for code in addresses.code if is_unnamed.any() or addresses.is_jitted.any() else ():
-            if not code.mapping.record.prot & PROT_EXEC or code.mapping.name.startswith(_KERNELS):
+        for code in lookup.code if is_unnamed.any() or lookup.is_jitted.any() else ():
+            mapping, binary = code.mapping, code.mapping.binary
+            if not mapping.record.prot & PROT_EXEC or mapping.name.startswith(_KERNEL_PROVIDED):
                 continue
-            own, binary = is_unnamed[code.rows], code.mapping.binary
-            rows = int(np.count_nonzero(own))
-            if code.bias is None and (is_unfiled_code(code.mapping) or (binary and binary.mapped)):
-                named, unnamed = named + len(own) - rows, unnamed + rows
-            elif rows:
-                self._note_file(code, rows)
+            flags = is_unnamed[code.rows]
+            rows = int(np.count_nonzero(flags))
+            if code.bias is None and (is_unfiled_code(mapping) or (binary and binary.mapped)):
+                named, unnamed = named + len(flags) - rows, unnamed + rows
+            elif rows and code.origin.binary:
+                self._count_unnamed(code.origin.binary, rows)
         if named or unnamed:
-            gap = self._jitted.setdefault(_cure_for(addresses.image), _JitGap())
-            gap.named, gap.unnamed = gap.named + named, gap.unnamed + unnamed
+            coverage = self._jit_by_remedy.setdefault(_jit_remedy(lookup.image), _JitCoverage())
+            coverage.named += named
+            coverage.unnamed += unnamed
             if unnamed:
-                jit = addresses.image.jit
-                gap.pid = addresses.pid
-                gap.refusal = jit.map_file.refusal if jit and jit.map_file else ""
+                jit, coverage.pid = lookup.jit, lookup.pid
+                coverage.refusal = jit.map_file.refusal if jit and jit.map_file else ""
 
-    def note_data(self, addresses: Addresses) -> None:
-        """Take in the look-up of some variables."""
-        hit = {mapping.name for mapping in addresses.hit if mapping.binary}
-        for mapping in addresses.image.view.mappings if hit else ():
+    def note_data(self, lookup: Addresses) -> None:
+        """Count the missing binaries whose variables a look-up may have hit."""
+        hit = {mapping.name for mapping in lookup.hit if mapping.binary}
+        for mapping in lookup.image.view.mappings if hit else ():
             binary, is_code = mapping.binary, mapping.record.prot & PROT_EXEC
             if not (binary and is_code and mapping.name in hit) or is_unfiled_code(mapping):
                 continue
-            if not (binary.elf or binary.mapped) and binary.path.startswith("/"):
-                self._missing.setdefault(binary.why_missing, Counter())[binary.path] += 1
+            if binary.elf.damage if binary.elf else not binary.mapped:
+                self._count_unnamed(binary, 1)
 
     @property
     def warnings(self) -> dict[str, str]:
-        """For the user, by their cause."""
-        found = {
-            f"symbols: {why}": f"no symbols for {_and_more(paths)}: {why}"
-            for why, paths in self._missing.items()
-        }
-        if self._stripped:
-            found["stripped"] = (
-                f"some functions of {_and_more(self._stripped)} have no name, as the symbols were "
-                f"stripped; install the debug package, or {debuginfod.advice()}"
-            )
-        for cure, gap in self._jitted.items():
-            if gap.unnamed > _TOLERATED * (gap.named + gap.unnamed):
-                how = cure.format(pid=gap.pid, path=map_path(gap.pid))
-                what = "some JIT code" if gap.named else "the JIT code"
-                why = f"its perf map {gap.refusal}" if gap.refusal else how
-                found[cure] = f"{what} of process {gap.pid} has no names: {why}"
+        """The warnings for the user, keyed by their cause so that each is shown only once."""
+        found = {}
+        for cause, paths in self._paths_by_cause.items():
+            text = f"no symbols for {_summarize(paths)}: {cause}"
+            if cause == _STRIPPED:
+                text = (
+                    f"some functions of {_summarize(paths)} have no name, as the symbols were "
+                    f"stripped; install the debug package, or {debuginfod.advice()}"
+                )
+            found[f"symbols: {cause}"] = text
+        for remedy, jit in self._jit_by_remedy.items():
+            if jit.unnamed > _MAX_UNNAMED_JIT_SHARE * (jit.named + jit.unnamed):
+                how = remedy.format(pid=jit.pid, path=map_path(jit.pid))
+                what = "some JIT code" if jit.named else "the JIT code"
+                why = f"its perf map {jit.refusal}" if jit.refusal else how
+                found[remedy] = f"{what} of process {jit.pid} has no names: {why}"
         return found

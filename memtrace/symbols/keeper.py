@@ -1,4 +1,8 @@
-"""What a recording needs for its names: the id of each file that was hit, and a copy of it."""
+"""Archives what a recording needs for its names, as `perf record` does when it ends.
+
+For each file that a sample hits, the build id goes into the recording's header and a copy goes into
+the build-id caches. Perf maps and jitdump files are archived too, under a hash of their contents.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -8,8 +12,9 @@ from weakref import WeakSet, ref
 
 from memtrace.model.records import PROT_EXEC, Mmap, Record
 from memtrace.model.text import KERNEL
+from memtrace.symbolize.buildid.verify import find_defect
 from memtrace.symbols.binary import Binary
-from memtrace.symbols.cache import MAX_FILE, Cache
+from memtrace.symbols.cache import BY_CONTENTS, MAX_FILE, UNKNOWN_BUILD, Cache
 from memtrace.symbols.files import File, digest_of
 from memtrace.symbols.jit import Jit
 from memtrace.symbols.jitdump import JitDump
@@ -17,34 +22,54 @@ from memtrace.symbols.jitfinder import kept_as
 from memtrace.symbols.kallsyms import kernel_build_id
 from memtrace.symbols.locate import VDSO
 from memtrace.symbols.perfmap import PerfMap
-from memtrace.symbols.recorded import BY_CONTENTS, UNKNOWN_BUILD
 from memtrace.symbols.resolve import Addresses
 
-MAX_JITS = 256  # whose files wait for the end of the recording; past it, the oldest are kept early
+# JIT files keep growing, so they are archived at the end. Beyond this many processes, the least
+# recently sampled one's are archived early.
+MAX_PENDING_JITS = 256
+
+_ReadChunks = Callable[[], Iterable[bytes]]
 
 
-class _First(NamedTuple):
-    version: tuple[object, ...]
+class _FirstFile(NamedTuple):
+    """The first file that was mapped under a path."""
+
+    version: tuple[object, ...]  # Its device, inode and mtime.
     binary: "ref[Binary]"
 
 
-def _has_own_id(binary: Binary) -> bool:
+class _CacheEntry(NamedTuple):
+    """Where a copy goes in a build-id cache."""
+
+    path: str
+    build_id: bytes
+    kind: str
+
+
+def _has_own_build_id(binary: Binary) -> bool:
     return bool(binary.build_id and binary.elf and not binary.elf.base)
 
 
-def _id_of(binary: Binary) -> bytes:
-    """Its build id; or, with none or in an archive, a hash of the mapped file."""
-    if _has_own_id(binary):
+def _identify(binary: Binary) -> bytes:
+    """Return the build id or, if there is none or the file is an archive, a hash of the file."""
+    if _has_own_build_id(binary):
         return binary.build_id
     file = binary.mapped
     return file.digest if file and binary.elf and file.size <= MAX_FILE else b""
 
 
-class Keeper:
-    """The list of build ids has room for one under each path, and that is the first file's.
+def _is_up_to_date(cached: File | None, build_id: bytes, size: int) -> bool:
+    """Whether a cached copy is sound and at least as complete: a stripped one is smaller."""
+    if not cached or cached.size < size:
+        return False
+    return not find_defect(cached, build_id) or cached.digest == build_id
 
-    A later file with the same path has its id in its own mmap records, as with perf's
-    --buildid-mmap.
+
+class Keeper:
+    """Collects the build ids of a recording, and fills the caches.
+
+    The header has room for one build id under each path, and the first file gets it. A later file
+    with the same path carries its id in its own mmap records, as with perf's --buildid-mmap.
     """
 
     def __init__(self) -> None:
@@ -53,133 +78,124 @@ class Keeper:
         self.notes: list[str] = []
         if kernel := kernel_build_id():
             self.build_ids[KERNEL] = kernel
-        self._firsts: dict[str, _First] = {}
-        self._restated: dict[Mmap, Mmap] = {}
-        self._kept: WeakSet[Binary] = WeakSet()
-        self._jits: dict[Jit, None] = {}
-        self._jit_owners: dict[str, tuple[int, int]] = {}
+        self._first_files: dict[str, _FirstFile] = {}
+        self._with_build_id: dict[Mmap, Mmap] = {}
+        self._archived: WeakSet[Binary] = WeakSet()
+        self._pending_jits: dict[Jit, None] = {}
+        self._jit_inodes: dict[str, tuple[int, int]] = {}
 
     def _is_first(self, record: Mmap, binary: Binary) -> bool:
-        """Whether it is the file that the path had first."""
-        changed = binary.mapped.status.st_mtime_ns if binary.mapped else None
-        version = (record.device, record.inode, changed)
-        first = self._firsts.setdefault(binary.path, _First(version, ref(binary)))
-        if first.binary() is binary:  # which may have been opened only now
-            first = self._firsts[binary.path] = _First(version, ref(binary))
-        return first.version == version
+        """Whether this is the first file that was mapped under its path."""
+        mtime = binary.mapped.status.st_mtime_ns if binary.mapped else None
+        this = _FirstFile((record.device, record.inode, mtime), ref(binary))
+        first = self._first_files.setdefault(binary.path, this)
+        if first.binary() is binary:  # Its mtime may have become known only now.
+            first = self._first_files[binary.path] = this
+        return first.version == this.version
 
     def map(self, record: Mmap, binary: Binary) -> None:
-        """Take in a mapping of a file."""
+        """Register a mapping of a file."""
         if not (record.prot & PROT_EXEC and record.inode) or (binary.mapped and not binary.elf):
             return
         if not self._is_first(record, binary):
-            self._restated[record] = replace(record, build_id=_id_of(binary) or UNKNOWN_BUILD)
+            build_id = _identify(binary) or UNKNOWN_BUILD
+            self._with_build_id[record] = replace(record, build_id=build_id)
 
     def restate(self, records: list[Record]) -> list[Record]:
-        """The records as they are to be stored."""
-        if not self._restated:
+        """Return the records to store, with a build id in each mmap record that needs its own."""
+        if not self._with_build_id:
             return records
-        stated = [self._restated.get(it, it) if isinstance(it, Mmap) else it for it in records]
+        stored = [self._with_build_id.get(r, r) if isinstance(r, Mmap) else r for r in records]
         for record in records:
             if isinstance(record, Mmap):
-                self._restated.pop(record, None)
-        return stated
+                self._with_build_id.pop(record, None)
+        return stored
 
     def _copy(
-        self,
-        place: tuple[str, bytes, str],
-        size: int,
-        keepers: frozenset[int],
-        read: Callable[[], Iterable[bytes]],
+        self, entry: _CacheEntry, size: int, private_to: frozenset[int], read: _ReadChunks
     ) -> None:
-        """`place` is a path, an id and a name."""
-        path, build_id, name = place
-        for cache in self.caches:
-            known = cache.find(build_id, name)
-            # A stripped copy must not take the place of one with symbols.
-            if not cache.may_hold(keepers) or (known and known.size >= size):
-                continue
+        for cache in filter(lambda cache: cache.may_hold(private_to), self.caches):
             try:
-                cache.add(path, build_id, name, size, read)
+                if not _is_up_to_date(cache.find(entry.build_id, entry.kind), entry.build_id, size):
+                    cache.add(*entry, size, read)
             except OSError as error:
                 self.notes = self.notes or [
-                    f"cannot keep {path} in {cache.folder}: {error.strerror}; the recording has "
-                    "its names only for as long as that file stays"
+                    f"cannot keep {entry.path} in {cache.directory}: {error.strerror}; the "
+                    "recording has its names only for as long as that file stays"
                 ]
 
-    def _copy_file(self, place: tuple[str, bytes, str], file: File) -> None:
-        if not file.is_rewritten:
-            self._copy(place, file.size, file.keepers, partial(file.pieces, 0, file.size))
+    def _copy_file(self, entry: _CacheEntry, file: File | None) -> None:
+        if file and not file.is_rewritten:
+            self._copy(entry, file.size, file.keepers, partial(file.pieces, 0, file.size))
 
-    def _keep(self, record: Mmap, binary: Binary) -> None:
-        if not (build_id := _id_of(binary)):
+    def _archive_binary(self, record: Mmap, binary: Binary) -> None:
+        if not (binary.elf and (build_id := _identify(binary))):
             return
         if self._is_first(record, binary):
-            suffix = "" if _has_own_id(binary) else BY_CONTENTS
+            suffix = "" if _has_own_build_id(binary) else BY_CONTENTS
             self.build_ids[record.path + suffix] = build_id
-        if binary in self._kept:
+        if binary in self._archived or not self.caches:
             return
-        self._kept.add(binary)
+        self._archived.add(binary)
         if binary.path == VDSO and (file := binary.file):
-            self._copy((VDSO, build_id, "vdso"), file.size, frozenset(), file.pieces)
+            self._copy(_CacheEntry(VDSO, build_id, "vdso"), file.size, frozenset(), file.pieces)
         elif binary.mapped:
-            self._copy_file((binary.path, build_id, "elf"), binary.mapped)
-            for debug in binary.debug_files.local[:1] if binary.debug_files and self.caches else ():
-                assert debug.file
-                self._copy_file((binary.path, build_id, "debug"), debug.file)
+            self._copy_file(_CacheEntry(binary.path, build_id, "elf"), binary.mapped)
+            if binary.elf.is_stripped and binary.debug_files:
+                for debug in binary.debug_files.local[:1]:
+                    self._copy_file(_CacheEntry(binary.path, build_id, "debug"), debug.file)
 
-    def keep_code(self, code: Addresses) -> None:
-        """Keep what names these instructions."""
-        for each in code.code:
-            if each.origin.binary and each.bias is not None:
-                self._keep(each.origin.record, each.origin.binary)
-        if (jit := code.image.jit) and code.is_jitted.any():
+    def keep_code(self, lookup: Addresses) -> None:
+        """Archive the files that name these instructions."""
+        for code in lookup.code:
+            if code.origin.binary and code.bias is not None:
+                self._archive_binary(code.origin.record, code.origin.binary)
+        if (jit := lookup.jit) and lookup.is_jitted.any():
             for relative in jit.lineage():
-                relative.perf_map(0)  # which notes when its entries came
-            self._jits.pop(jit, None)
-            self._jits[jit] = None
-            if len(self._jits) > MAX_JITS:
-                self._keep_jits([oldest := next(iter(self._jits))])
-                del self._jits[oldest]
+                relative.perf_map(0)  # Reading the map now records when its entries appeared.
+            self._pending_jits.pop(jit, None)
+            self._pending_jits[jit] = None
+            if len(self._pending_jits) > MAX_PENDING_JITS:
+                self._archive_jits([oldest := next(iter(self._pending_jits))])
+                del self._pending_jits[oldest]
 
-    def keep_data(self, data: Addresses) -> None:
-        """Keep what names these variables."""
-        for each in data.data:
-            self._keep(each.origin.record, each.binary)
+    def keep_data(self, lookup: Addresses) -> None:
+        """Archive the files that name these variables."""
+        for data in lookup.data:
+            self._archive_binary(data.origin.record, data.binary)
 
-    def _keep_listing(
-        self, path: str, file: File, size: int, read: Callable[[], Iterable[bytes]]
-    ) -> None:
-        inode = (file.status.st_dev, file.status.st_ino)
-        if self._jit_owners.setdefault(path, inode) != inode:  # two processes had this pid
+    def _archive_jit_file(self, path: str, file: File, size: int, read: _ReadChunks) -> None:
+        if self._jit_inodes.setdefault(path, file.identity) != file.identity:
+            # The pid was reused, and the header cannot hold both processes' files.
             self.build_ids[path] = UNKNOWN_BUILD
-            self._jit_owners[path] = (0, 0)
+            self._jit_inodes[path] = (0, 0)
             return
         self.build_ids[path] = digest = digest_of(read())
-        self._copy((path, digest, "jit"), size, file.keepers, read)
+        self._copy(_CacheEntry(path, digest, "jit"), size, file.keepers, read)
 
-    def _keep_files(self, jit: Jit, paths: tuple[str, str]) -> None:
-        listings = jit.listings(0)
-        for listing in listings:
+    def _archive_jit_files(self, jit: Jit, map_path: str, dump_path: str) -> None:
+        for listing in jit.listings(0):
             if isinstance(listing, JitDump):
                 read = partial(listing.file.pieces, 0, listing.size)
-                self._keep_listing(paths[1], listing.file, listing.size, read)
+                self._archive_jit_file(dump_path, listing.file, listing.size, read)
             elif isinstance(listing, PerfMap) and jit.map_file and jit.map_file.file:
-                self._keep_listing(paths[0], jit.map_file.file, listing.size, listing.copy)
+                self._archive_jit_file(map_path, jit.map_file.file, listing.size, listing.copy)
 
-    def _keep_jits(self, jits: Iterable[Jit]) -> None:
-        followed: dict[Jit, None] = {}
+    def _archive_jits(self, jits: Iterable[Jit]) -> None:
+        """Archive the JIT files of some processes, and of the ancestors whose code they run."""
+        recorded: dict[Jit, None] = {}
         for jit in jits if self.caches else ():
-            followed[jit] = None
+            recorded[jit] = None
             while jit.parent and jit.is_parent_followed:
-                followed[jit := jit.parent] = None
-        for jit in followed:
-            self._keep_files(jit, kept_as(jit.pid, is_inherited=False))
-            earlier = () if jit.is_parent_followed else jit.lineage()[1:]
-            if parent := next((each for each in earlier if each.listings(0)), None):
-                self._keep_files(parent, kept_as(jit.pid, is_inherited=True))
+                recorded[jit := jit.parent] = None
+        for jit in recorded:
+            self._archive_jit_files(jit, *kept_as(jit.pid, is_inherited=False))
+            # An ancestor from before the recording has no records, so its files go by this pid.
+            ancestors = () if jit.is_parent_followed else jit.lineage()[1:]
+            if parent := next((each for each in ancestors if each.listings(0)), None):
+                self._archive_jit_files(parent, *kept_as(jit.pid, is_inherited=True))
 
     def finish(self) -> None:
-        """Keep the perf maps and jitdump files, which are now as whole as they will be."""
-        self._keep_jits(self._jits)
-        self._jits.clear()
+        """Archive the perf maps and jitdump files, now that the recording has ended."""
+        self._archive_jits(self._pending_jits)
+        self._pending_jits.clear()

@@ -1,4 +1,9 @@
-"""Finding the very file that a running process maps, never just one that has its name."""
+"""Finds the binaries that running processes map.
+
+A path alone is not enough, because the file may have been replaced or may be in a container. So a
+file is accepted only if its inode matches the mmap record and it has not changed since. It is
+opened as soon as the record arrives, while the process and its mount namespace still exist.
+"""
 
 import os
 import stat
@@ -6,36 +11,38 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from memtrace.elf.file import Elf
 from memtrace.model.records import PROT_EXEC, Mmap
 from memtrace.symbols import procfs
 from memtrace.symbols.archive import elf_behind
 from memtrace.symbols.binary import Binary
 from memtrace.symbols.clock import Clock
-from memtrace.symbols.elf import Elf
+from memtrace.symbols.debugfiles import DebugFiles
 from memtrace.symbols.files import File, Folder, open_regular
 
 if TYPE_CHECKING:
     from memtrace.symbols.remains import LatestRemains
 
 VDSO = "[vdso]"
-_NOT_FILES = ("//anon", "/anon_hugepage", "/dev/zero", "/SYSV")
-_KEPT = 64  # binaries whose symbols outlive their last mapping, for programs that run often
+_ANONYMOUS_PATHS = ("//anon", "/anon_hugepage", "/dev/zero", "/SYSV")
+# This many binaries stay cached after their last mapping, for programs that start again and again.
+_MAX_RECENT = 64
 
 
 def has_binary(record: Mmap) -> bool:
-    """Whether a file is behind the mapping."""
+    """Whether a mapping is backed by a file, or is a vdso that we can read."""
     if record.path == VDSO:
-        return record.start >> 32 != 0  # a 32-bit program has another vdso than ours
-    return record.path.startswith("/") and not record.path.startswith(_NOT_FILES)
+        return record.start >> 32 != 0  # A 32-bit program has a different vdso from ours.
+    return record.path.startswith("/") and not record.path.startswith(_ANONYMOUS_PATHS)
 
 
 def path_of(record: Mmap) -> str:
-    """The path that the mapped file has or had."""
+    """Return the path that the mapped file has, or had before it was deleted."""
     return record.path.removesuffix(" (deleted)")
 
 
 def is_same_file(file: File, record: Mmap) -> bool:
-    """Whether it is on the record's device and inode, and no later file that reuses them."""
+    """Whether a file has the record's device, inode number and inode generation."""
     device = (os.major(file.status.st_dev), os.minor(file.status.st_dev))
     if (device, file.status.st_ino) != (record.device, record.inode):
         return False
@@ -48,10 +55,13 @@ def _has_changed_since(file: File, time: int) -> bool:
 
 
 def open_mapped(record: Mmap, may_grow: bool = False) -> File | None:
-    """The file behind a mapping of a process that runs, or ran a moment ago."""
+    """Open the file behind a mapping of a process that is running or has just exited.
+
+    `may_grow` is for a file that is still being written, such as a jitdump file.
+    """
     process = procfs.folder(record.pid)
     extent = f"{record.start:x}-{record.start + record.length:x}"
-    # Not the device: btrfs and overlayfs tell stat another than they tell perf.
+    # The device is not compared: btrfs and overlayfs report one to stat and another to perf.
     file = open_regular(f"{process}/map_files/{extent}")
     if file and file.status.st_ino == record.inode:
         return file
@@ -65,90 +75,99 @@ def open_mapped(record: Mmap, may_grow: bool = False) -> File | None:
     return None
 
 
-def open_remaining(record: Mmap, held: "LatestRemains", may_grow: bool = False) -> File | None:
-    """The same for a process that has gone, from what was held at its exec or at another's."""
-    for remains in held.all():
-        is_own = remains.pid == record.pid
-        files = [remains.program]
-        if remains.root:
-            files.append(open_regular(path_of(record), remains.root.path, links=False))
+def open_remaining(record: Mmap, snapshots: "LatestRemains", may_grow: bool = False) -> File | None:
+    """Open the file behind a mapping of an exited process, through the snapshot of any exec."""
+    for snapshot in snapshots.all():
+        is_own = snapshot.pid == record.pid
+        files = [snapshot.program]
+        if snapshot.root:
+            files.append(open_regular(path_of(record), snapshot.root.path, links=False))
         for file in files:
             if not file or file.status.st_ino != record.inode or file.is_rewritten:
                 continue
-            if is_same_file(file, record) or (is_own and file is not remains.program):
-                # A file cannot be written while it runs, but deleting it counts as a change.
-                is_own_program = is_own and file is remains.program
+            if is_same_file(file, record) or (is_own and file is not snapshot.program):
+                # A running program cannot be written to, though deleting it changes its ctime.
+                is_own_program = is_own and file is snapshot.program
                 if may_grow or is_own_program or not _has_changed_since(file, record.time):
                     return file
     return None
 
 
 class _LiveBinary(Binary):
-    missed_at: int | None = None  # the time of the first mapping whose file could not be had
+    """A binary that is reached through /proc."""
 
-    def hold(self, file: File, record: Mmap, held_root: Folder | None = None) -> None:
-        """Open all that it needs now, before its process takes a mount namespace away."""
+    missed_at: int | None = None  # The time of the first mapping whose file could not be opened.
+
+    @property
+    def _roots(self) -> list[str]:
+        return ["/", f"{procfs.folder(self.record.pid)}/root"]
+
+    def attach(self, file: File, record: Mmap, container_root: Folder | None = None) -> None:
+        """Take the mapped file, and open its debug files before the mount namespace can end."""
         self.mapped, self.record = file, record
-        roots = ["/", f"{procfs.folder(record.pid)}/root"]
-        self.debug_roots = [*roots, held_root.path] if held_root else roots
-        for root in self.debug_roots:
+        roots = [*self._roots, container_root.path] if container_root else self._roots
+        for root in roots:
             file.note_keepers(self.path, root)
-        self.debug_files  # noqa: B018
-        self.debug_roots = roots  # The held one is soon let go.
+        if self.elf and self.elf.is_stripped:
+            self.debug_files = DebugFiles(self.elf, self.path, roots, ())
+        if container_root:
+            roots.pop()  # That descriptor will soon be closed.
 
     @property
     def is_stale(self) -> bool:
-        """Whether a new mapping of this inode should get a fresh look."""
+        """Whether this object is useless for a new mapping of its inode, which needs a new one."""
         return self.mapped.is_rewritten if self.mapped else "elf" in vars(self)
 
     def _open(self) -> Elf | None:
         if self.path == VDSO:
             return Elf.in_memory(procfs.own_vdso())
         if not self.mapped and self.missed_at is None:
-            # None of it is mapped as code, as when all its code has been copied elsewhere.
+            # No part of it is mapped as code, as when its code was copied onto huge pages.
             self.mapped = open_mapped(self.record)
-            self.debug_roots = ["/", f"{procfs.folder(self.record.pid)}/root"]
         return elf_behind(self.mapped, self.record) if self.mapped else None
 
-    def _another(self, record: Mmap) -> Binary:
+    def _new_member(self, record: Mmap) -> Binary:
         member = _LiveBinary(record)
         if self.mapped:
-            member.hold(self.mapped, record)
+            member.attach(self.mapped, record)
         return member
+
+    def _search_debug_files(self, elf: Elf) -> DebugFiles:
+        return DebugFiles(elf, self.path, self._roots, ())
 
 
 class LiveBinaries:
-    """The files that running processes map. Each is open for as long as a mapping has it."""
+    """The binaries of running processes. Each stays open for as long as a mapping refers to it."""
 
-    def __init__(self, hold: bool, remains: "LatestRemains | None" = None) -> None:
-        """Without `hold` no file is opened in time, and there may be no symbols."""
-        self._hold, self._remains = hold, remains
-        self._known: WeakValueDictionary[object, _LiveBinary] = WeakValueDictionary()
+    def __init__(self, hold: bool, snapshots: "LatestRemains | None" = None) -> None:
+        """Unless `hold` is set, files are not opened in advance, and symbols may be missing."""
+        self._opens_eagerly, self._snapshots = hold, snapshots
+        self._binaries: WeakValueDictionary[object, _LiveBinary] = WeakValueDictionary()
         self._recent: OrderedDict[object, Binary] = OrderedDict()
 
     def of(self, record: Mmap) -> Binary | None:
-        """None for memory that no file backs."""
+        """Return the binary behind a mapping, or None for anonymous memory."""
         if not has_binary(record):
             return None
         key = (path_of(record), record.device, record.inode)
-        binary = self._known.get(key)
+        binary = self._binaries.get(key)
         if not binary or (record.path != VDSO and binary.is_stale):
-            binary = self._known[key] = _LiveBinary(record)
-        if not (self._hold and record.prot & PROT_EXEC and record.path != VDSO):
+            binary = self._binaries[key] = _LiveBinary(record)
+        if not (self._opens_eagerly and record.prot & PROT_EXEC and record.path != VDSO):
             return binary
         if not binary.mapped:
             file, container = open_mapped(record), None
-            if self._remains:
-                file = file or open_remaining(record, self._remains)
-                container = self._remains.container_of(record.pid)
+            if self._snapshots:
+                file = file or open_remaining(record, self._snapshots)
+                container = self._snapshots.container_of(record.pid)
             if file:
                 if binary.missed_at and _has_changed_since(file, binary.missed_at):
-                    binary = self._known[key] = _LiveBinary(record)
-                binary.hold(file, record, container.root if container else None)
+                    binary = self._binaries[key] = _LiveBinary(record)
+                binary.attach(file, record, container.root if container else None)
             elif binary.missed_at is None:
                 binary.missed_at = record.time
         self._recent[key] = binary
         self._recent.move_to_end(key)
-        if len(self._recent) > _KEPT:
+        if len(self._recent) > _MAX_RECENT:
             self._recent.popitem(last=False)
         return binary.member(record) if binary.mapped else binary

@@ -1,4 +1,8 @@
-"""A sorted table of symbols, whose names are worked out only when they are hit."""
+"""A sorted table that maps addresses to symbols, for a binary or for the kernel.
+
+A large binary has many more symbols than samples hit. So a symbol's name is read, demangled and
+interned only when an address first falls in it.
+"""
 
 from collections.abc import Callable
 
@@ -8,38 +12,38 @@ from memtrace.model.samples import NA, Column, distinct_values
 from memtrace.model.text import LABELS, passing_label
 from memtrace.symbols.demangle import demangle
 
-_UNNAMED = NA - 1
+_UNRESOLVED = NA - 1  # The label of a symbol whose name has not been read yet.
 
 
 def preferred(name: str) -> tuple[int, int]:
-    """A sort key that puts first the alias that perf shows: few underscores, then long."""
+    """Order aliases as perf does: the fewest leading underscores first, then the longest."""
     return len(name) - len(name.lstrip("_")), -len(name)
 
 
 class SymbolTable:
-    """Symbols as ranges of addresses."""
+    """Symbols as address ranges. Aliases, which share a start address, form one entry."""
 
     def __init__(self, starts: Column, ends: Column, choose: Callable[[list[int]], str]) -> None:
-        """`choose` names the symbols that share a start, given their positions in `starts`."""
+        """`choose` picks the name for a group of aliases, given their indexes in `starts`."""
         self._order = np.argsort(starts, kind="stable")
         distinct, bounds = np.unique(starts[self._order], return_index=True)
         longest = np.maximum.reduceat(ends[self._order], bounds) if len(bounds) else ends
         self._bounds = np.append(bounds, len(starts))
         self._starts = distinct
-        self._ends = np.append(longest, np.uint64(0))  # position -1 is before the first symbol
-        self._labels = np.full(len(distinct), _UNNAMED, np.uint64)
+        self._ends = np.append(longest, np.uint64(0))  # Index -1 means "before all symbols".
+        self._labels = np.full(len(distinct), _UNRESOLVED, np.uint64)
         self._choose, self._sweeps = choose, LABELS.sweeps
 
     def find(self, addresses: Column) -> tuple[Column, Column]:
-        """The label of the symbol at each address, and the offset in it; NA where there is none."""
-        if self._sweeps != LABELS.sweeps:
-            self._labels[:], self._sweeps = _UNNAMED, LABELS.sweeps
+        """Return the label of the symbol at each address and the offset within it, or NA."""
+        if self._sweeps != LABELS.sweeps:  # The cached labels may have been evicted.
+            self._labels[:], self._sweeps = _UNRESOLVED, LABELS.sweeps
         labels, offsets = np.full((2, len(addresses)), NA, np.uint64)
         at = self._starts.searchsorted(addresses, side="right") - 1
         inside = addresses < self._ends[at]
         at = at[inside]
-        if len(unnamed := at[self._labels[at] == _UNNAMED]):
-            new = distinct_values(unnamed).tolist()
+        if len(unresolved := at[self._labels[at] == _UNRESOLVED]):
+            new = distinct_values(unresolved).tolist()
             aliases = (self._order[self._bounds[each] : self._bounds[each + 1]] for each in new)
             names = demangle([self._choose(positions.tolist()) for positions in aliases])
             self._labels[new] = [passing_label(name) for name in names]
