@@ -1,56 +1,55 @@
-"""What `wss` and `heatmap --html` share: counting pages, and reading resident sizes in time."""
+"""Collecting a working set during a run, for `wss` and `heatmap --html`.
 
+Besides counting pages, it reads smaps while the processes are still alive.
+"""
+
+import contextlib
 import time
-from html import escape
 
+from memtrace.analysis.wss.resident import ResidentSizes
 from memtrace.kernel.caches import read_caches
-from memtrace.kernel.resident import read_held
-from memtrace.model.resident import Resident
-from memtrace.model.samples import Samples
-from memtrace.model.stream import Info
-from memtrace.reports.wss import picture
+from memtrace.kernel.smaps import read_smaps
+from memtrace.model.clock import kernel_time
+from memtrace.model.residence import Reading
+from memtrace.model.stream import Batch, Info
 from memtrace.reports.wss.counts import PageCounts, why_not
 from memtrace.reports.wss.working_set import WorkingSet, working_set
 
-MAX_PROCESSES = 512  # the busiest, whose resident size is read
-_MAPPINGS_IN_A_PAGE = 8
-_REST = 10  # times as long as a round of readings took, before the next
+MAX_PROCESSES = 512  # smaps is read for this many of the busiest processes.
+_BACKOFF = 10  # The pause after reading smaps is at least this many times as long as the reading.
+_GROWTH = 1.05  # A target that has grown by this factor is read again without further delay.
 
 
-class Sizing:
-    """Made once the session has started, and before it is iterated."""
+class WorkingSetCollector:
+    """Create it once the session has started, and give it every batch."""
 
     def __init__(self, info: Info, is_file: bool, granularity: int = 4096) -> None:
         self._info, self._is_file = info, is_file
         self.obstacle = why_not(info)
-        self._counts, self._resident = PageCounts(granularity), Resident()
-        self._began = self._next_reading = time.monotonic()
+        self.caches = info.caches if is_file else read_caches()
+        self._counts, self._resident = PageCounts(granularity), ResidentSizes()
+        self._began = self._earliest_read = self._next_read = time.monotonic()
+        self._rss_at_read = 0
 
-    def add(self, samples: Samples) -> None:
-        """Count a batch in. A process may exit, so it is read now, less often as time goes on."""
+    def add(self, batch: Batch) -> None:
+        """Add a batch. smaps is read less often as the run goes on, unless the target grows."""
         if self.obstacle:
             return
-        self._counts.add(samples)
-        if len(samples) and (began := time.monotonic()) >= self._next_reading:
-            self._read_resident()
-            now = time.monotonic()
-            self._next_reading = now + max((now - self._began) / 4, (now - began) * _REST, 0.2)
+        self._counts.add(batch)
+        began, rss = time.monotonic(), self._counts.peak_rss.total()
+        is_due = began >= self._next_read or rss > _GROWTH * self._rss_at_read
+        if len(batch.samples) and is_due and began >= self._earliest_read:
+            self._read_smaps()
+            now, self._rss_at_read = time.monotonic(), rss
+            self._earliest_read = now + (now - began) * _BACKOFF
+            self._next_read = now + max((now - self._began) / 4, 0.2)
 
-    def _read_resident(self) -> None:
-        if self._is_file:
-            return
-        for pid, _ in self._counts.by_pid.most_common(MAX_PROCESSES):
-            if held := read_held(pid):
-                self._resident.readings[pid] = held
+    def _read_smaps(self) -> None:
+        for pid, _ in () if self._is_file else self._counts.by_pid.most_common(MAX_PROCESSES):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+                self._resident.add(pid, Reading(kernel_time(), read_smaps(pid)))
 
     def working_set(self, top: int) -> WorkingSet:
-        """Once the run has ended."""
-        self._read_resident()
+        """Estimate the curves, once the run has ended."""
+        self._read_smaps()
         return working_set(self._info, self._counts, self._resident, top)
-
-    def html(self) -> str:
-        """The same, as a section of the page."""
-        if self.obstacle:
-            return f"<p>N/A: {escape(self.obstacle)}.</p>"
-        found = self.working_set(_MAPPINGS_IN_A_PAGE)
-        return "\n".join(picture.section(found, self._info.source, read_caches(), self._is_file))

@@ -64,6 +64,7 @@ _TABLE = (
           "Event", Kind.TEXT, "the event's name"),
     Field("image", Sampled("current_image()", option=None)),  # differs for each program of a pid
     Field("heap_start", Sampled("current_heap_start()", option=None)),
+    Field("rss_bound", Sampled("current_rss_bound()", option=None)),  # never below the true RSS
     Field("software", Named("symbols.software.software", ("pid",), optional=("image",),
                             reads_files=True)),
     Field("family", Named("symbols.software.family", ("pid",), optional=("image",))),
@@ -111,11 +112,12 @@ _TABLE = (
     Field("map_start", _at("small_page", _NAMES + "map_start"), kind=Kind.ADDRESS),
     Field("map_end", _at("small_page", _NAMES + "map_end"), kind=Kind.ADDRESS),
     Field("map_time", _at("small_page", _NAMES + "map_time")),
-    Field("object", _at("small_page", "symbols.objects.name"), "Object", Kind.PATH,
+    Field("object", _at("small_page", _NAMES + "object_name"), "Object", Kind.PATH,
           "the file or shared segment, under one name in every process; or else the process's "
           "own memory"),
-    Field("object_start", _at("small_page", "symbols.objects.start"), kind=Kind.ADDRESS),
-    Field("object_is_shared", _at("small_page", "symbols.objects.is_shared"), kind=Kind.FLAG),
+    Field("object_start", _at("small_page", _NAMES + "object_start"), kind=Kind.ADDRESS),
+    Field("object_is_shared", _at("small_page", _NAMES + "object_is_shared"),
+          kind=Kind.FLAG),
     Field("object_offset", derive.OBJECT_OFFSET,
           "Object Offset", Kind.ADDRESS, "the data's offset in it, or that of its --bucket"),
     Field("data_sym", _at("addr", _NAMES + "data_sym", reads_files=True),

@@ -54,5 +54,17 @@ def test_the_resident_size_outlives_a_command_and_its_brief_helpers(tmp_path):
     assert REGION_MIB <= json.loads(done.stdout)["resident"] >> 20 < REGION_MIB + 32
 
 
+@pytest.mark.parametrize("is_live", [True, False], ids=["live", "recorded"])
+@pytest.mark.parametrize("how", ["mremap", "munmap", "madvise", "fork"])
+def test_memory_that_is_replaced_counts_once(tmp_path, how, is_live):
+    target = ("-e", "timer", "--freq", 4999, "--", workload("relocating"), how)
+    if not is_live:
+        memtrace("record", "-o", tmp_path / "perf.data", *target)
+        target = ("-i", tmp_path / "perf.data")
+    report = json.loads(memtrace("wss", "--json", *target).stdout)
+    (point,) = (point for point in report["curve"] if point["share"] == 0.9)
+    assert point["bytes"] == pytest.approx(0.9 * (32 << 20), rel=0.3)
+
+
 def test_faults_are_refused():
     assert "first touch" in memtrace("wss", "-e", "faults", "--", "true", status=1).stderr

@@ -7,11 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from memtrace.analysis.wss.overlay import LiveRanges, assign_slots
+from memtrace.analysis.wss.resident import ResidentSizes
 from memtrace.cli.main import main
 from memtrace.kernel.caches import tlb_reach
-from memtrace.kernel.resident import parse_held
-from memtrace.model.records import Mmap
-from memtrace.model.resident import Resident
+from memtrace.kernel.smaps import parse_smaps
+from memtrace.model.caches import Caches
+from memtrace.model.records import Fork, Mmap
+from memtrace.model.residence import Reading
 from memtrace.model.samples import NA
 from memtrace.model.text import label
 from memtrace.reports.wss import counts
@@ -83,13 +86,14 @@ def test_any_counts_give_an_ordered_curve():
 def wss(tmp_path, capsys):
     """The output for a made-up timer recording of some addresses."""
 
-    def run(addresses, *options, records=(HEAP,), pids=None):
+    def run(addresses, *options, records=(HEAP,), pids=None, caches=None):
         count = len(addresses)
         pids = np.full(count, 5) if pids is None else pids
         fixed = {"event": label("timer"), "period": 1000, "cpumode": 2}
         columns = {name: [value] * count for name, value in fixed.items()}
         columns |= {"pid": pids, "tid": pids, "addr": addresses}
         info = replace(example()[0], fields=frozenset({*columns, "time"}))
+        info.caches = caches or Caches()
         batch = batch_of(records, times=np.arange(count) * 1000 + 10, **columns)
         write(tmp_path / "made-up.data", info, [batch])
         assert main(["wss", "-i", str(tmp_path / "made-up.data"), *options]) == 0
@@ -152,6 +156,58 @@ def test_a_heap_that_grew_is_one_mapping_and_strays_are_kept(wss):
     assert (report["unplaced"], report["resident"]) == (100, None)
 
 
+def in_turn(turns, each=4000):
+    """The time at which each turn begins, and the turn of each sample."""
+    return np.arange(turns) * each * 1000 + 1, np.arange(turns * each) // each
+
+
+def test_a_buffer_that_moves_counts_once_beside_a_large_cold_mapping(wss):
+    times, turn = in_turn(10)
+    moves = [replace(HEAP, time=int(t), start=(n + 2) * BASE) for n, t in enumerate(times)]
+    addresses = (turn + 2) * BASE + scattered(20, len(turn))
+    addresses[::500] = BASE
+    report = wss(addresses, "--json", records=[HEAP, *moves])
+    assert 0.85 < at(report, 0.9)["bytes"] / (18 * MIB) < 1.15
+
+
+def test_mappings_that_exist_together_add_up_though_they_are_used_in_turn(wss):
+    _, turn = in_turn(10)
+    records = [replace(HEAP, time=1, start=(n + 2) * BASE) for n in range(10)]
+    report = wss((turn + 2) * BASE + scattered(4, len(turn)), "--json", records=records)
+    assert 0.85 < at(report, 0.9)["bytes"] / (36 * MIB) < 1.15
+
+
+def test_children_that_run_one_after_another_count_once(wss):
+    times, turn = in_turn(10)
+    forks = [Fork(int(time), 6 + n, 5, 6 + n, 5) for n, time in enumerate(times)]
+    report = wss(BASE + scattered(20, len(turn)), "--json", records=[HEAP, *forks], pids=6 + turn)
+    assert 0.85 < at(report, 0.9)["bytes"] / (18 * MIB) < 1.15
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pages_share_a_slot_only_if_they_are_never_live_together(seed):
+    random = np.random.default_rng(seed)
+    starts, created = random.integers(200, size=(2, 25))
+    ends, last_used = starts + random.integers(1, 20, 25), created + random.integers(40, size=25)
+    ranges = LiveRanges(starts * 1.0, ends * 1.0, *np.array([created, last_used], np.uint64))
+    slots, total = assign_slots(np.arange(220.0), 220, ranges)
+    covers = [(starts <= page) & (page < ends) for page in range(220)]
+    spans = np.array(
+        [(created[c].min(), last_used[c].max()) if c.any() else (0, 999) for c in covers]
+    )
+    live = [slots[(spans[:, 0] <= time) & (time <= spans[:, 1])] for time in range(240)]
+    assert all(len(set(each)) == len(each) for each in live)
+    assert slots.max() + 1 == total == max(map(len, live))
+
+
+def test_caches_are_those_of_the_recording_or_else_unknown(wss):
+    addresses, caches = BASE + scattered(4, 3000), Caches({"L2": 3 * MIB}, {4096: 7 * MIB})
+    assert "Caches: L2 3M. TLB reach: 7M on 4K pages." in wss(addresses, caches=caches)
+    assert "Caches: N/A. TLB reach: N/A." in wss(addresses)
+    report = wss(addresses, "--json")
+    assert (report["caches"], report["tlb_reach"]) == ({}, [])
+
+
 def test_past_the_cap_pages_get_larger(wss, monkeypatch):
     monkeypatch.setattr(counts, "MAX_PAGES", 3000)
     report = wss(
@@ -185,13 +241,16 @@ def test_a_few_addresses_do_not_stand_for_samples_that_have_none(wss):
 
 def test_the_resident_size_counts_a_shared_object_once():
     def smaps(shared_kib, part_kib):
-        return parse_held(
+        return parse_smaps(
             b"1000-9000 rw-p 00000000 00:00 0 \nRss: 8 kB\nPss: 4 kB\n"
             b"10000-90000 rw-s 00000000 00:01 7 /dev/zero (deleted)\n"
             + f"Rss: {shared_kib} kB\nPss: {part_kib} kB\nVmFlags: sh\n".encode()
         )
 
-    resident = Resident({5: smaps(100, 60), 6: smaps(80, 40)})
+    resident = ResidentSizes()
+    resident.add(5, Reading(1, smaps(100, 60)))
+    resident.add(6, Reading(1, smaps(80, 40)))
+    resident.add(6, Reading(2, smaps(8, 4)))  # which is far below its peak
     assert resident.total() == (100 + 2 * 8) << 10
     assert resident.within([(6, 0x10000, 0x90000)]) == 100 << 10
     assert resident.within([(6, 0x1000, 0x9000)]) == 8 << 10

@@ -5,12 +5,13 @@ import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import replace
+from html import escape
 
 from memtrace.cli import options, values
 from memtrace.cli.advising import Advising, fields_of
 from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial, terminal_size
 from memtrace.cli.session import session
-from memtrace.cli.sizing import Sizing
+from memtrace.cli.sizing import WorkingSetCollector
 from memtrace.cli.status import say
 from memtrace.model.errors import MemtraceError, UsageError
 from memtrace.model.query import Query
@@ -20,13 +21,15 @@ from memtrace.reports.heading import accounting_line, comment, source_line
 from memtrace.reports.heatmap import counts, layout, page, text
 from memtrace.reports.result import by_event
 from memtrace.reports.shades import PLAIN_SHADES, SHADES
-from memtrace.reports.wss.counts import FIELDS as SIZING_FIELDS
+from memtrace.reports.wss import picture
+from memtrace.reports.wss.counts import FIELDS as WORKING_SET_FIELDS
 
 _EXAMPLES = """examples:
   sudo memtrace heatmap -p 1234 --duration 10
   sudo memtrace heatmap --phys-data --duration 10
   memtrace heatmap -i perf.data --html heat.html
 """
+_WORKING_SET_MAPPINGS = 8  # rows in the page's table
 _FINEST_GRAIN = 4096  # bytes
 _FILE_STEP = 1000  # nanoseconds; it doubles until the recording fits
 
@@ -76,6 +79,13 @@ def _lines(
         yield from text.draw(bands, counted.step, output.width or 100, shades)
 
 
+def _working_set_html(sizing: WorkingSetCollector, info: Info) -> str:
+    if sizing.obstacle:
+        return f"<p>N/A: {escape(sizing.obstacle)}.</p>"
+    result = sizing.working_set(_WORKING_SET_MAPPINGS)
+    return "\n".join(picture.section(result, info.source, sizing.caches))
+
+
 def run(args: Namespace) -> int:
     """Sample or read, and draw."""
     target = options.target_of(args, claims_stdout=bool(args.html) and names_stdout(args.html))
@@ -94,7 +104,7 @@ def run(args: Namespace) -> int:
         fields = (*counts.fields_for(args.phys_data), *clock)
         if args.html:
             source = current.run.source
-            fields += ("phys_addr" if args.phys_data else "addr", *SIZING_FIELDS)
+            fields += ("phys_addr" if args.phys_data else "addr", *WORKING_SET_FIELDS)
             fields += page.Page.fields_for(source)
             fields += fields_of(args, current.run)
         interval = None if target.file else seconds
@@ -106,21 +116,21 @@ def run(args: Namespace) -> int:
             if reason := info.why_not(name):
                 raise MemtraceError(f"a heat map needs {name}, but {reason}")
         advising, extras = Advising(args, current, info), page.Page(info)
-        sizing = Sizing(info, bool(target.file))
+        sizing = WorkingSetCollector(info, bool(target.file))
         with advising.watching() if args.html else contextlib.nullcontext():
             for batch in current:
                 counted.add(batch)
                 if args.html:
                     advising.add(batch.samples)
                     extras.add(batch.samples)
-                    sizing.add(batch.samples)
+                    sizing.add(batch)
         if (output.replaces or html.replaces) and current.run.is_cut_short:
             raise refuse_partial(args.html if html.replaces else args.output)
         if args.html:
             kind = "physical" if args.phys_data else "virtual"
             title = f"memtrace: {target.describe()}, by {kind} address"
             maps = _maps(info, counted, page.HEIGHT)
-            extras.working_set = sizing.html()
+            extras.working_set = _working_set_html(sizing, info)
             html.write(
                 extras.html(title, maps, counted.step, advising.advice(), current.accounting)
             )

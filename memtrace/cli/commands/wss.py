@@ -1,22 +1,22 @@
-"""memtrace wss: the working-set curve."""
+"""`memtrace wss`: estimate how much memory the target really uses, as a working-set curve."""
 
 import json
 from argparse import ArgumentParser, Namespace
 
 from memtrace.cli import options, values
+from memtrace.cli.sizing import WorkingSetCollector
 from memtrace.cli.output import names_stdout, open_output, refuse_partial
 from memtrace.cli.session import session
-from memtrace.cli.sizing import Sizing
-from memtrace.kernel.caches import read_caches
 from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Query
 from memtrace.model.text import printable
+from memtrace.render.wss.json import as_json
 from memtrace.reports.export import json_head
 from memtrace.reports.heading import accounting_line, comment, source_line
 from memtrace.reports.wss import counts, render
 from memtrace.reports.wss.working_set import MAX_MAPPINGS
 
-# The estimate rests on pages that repeat, whose number grows with the square of the rate.
+# The estimate depends on pages that are sampled twice. Their number grows with the rate squared.
 TIMER_HZ = 9973
 _EXAMPLES = f"""How many bytes take 50, 90 and 99% of the time at accesses. Ten seconds of one
 busy thread are enough for about 1 GB, and four times the memory takes twice as
@@ -51,23 +51,23 @@ def run(args: Namespace) -> int:
     with open_output(args.output, target.file) as output, session(args, target) as current:
         fields = (*counts.FIELDS, "tid", "time")
         info = current.start(Query(fields, options.filter_of(args), weight=True, each=True))
-        sizing = Sizing(info, bool(target.file), args.bucket)
-        if sizing.obstacle:
-            raise MemtraceError(f"cannot tell a working set: {sizing.obstacle}")
+        collector = WorkingSetCollector(info, bool(target.file), args.bucket)
+        if collector.obstacle:
+            raise MemtraceError(f"cannot tell a working set: {collector.obstacle}")
         for batch in current:
-            sizing.add(batch.samples)
+            collector.add(batch)
         if output.replaces and current.run.is_cut_short:
             raise refuse_partial(args.output)
-        found, caches = sizing.working_set(0 if args.json else args.top), read_caches()
+        result = collector.working_set(0 if args.json else args.top)
         if args.json:
-            document = json_head(info) | render.as_json(found, caches)
+            document = json_head(info) | as_json(result, collector.caches)
             document["accounting"] = current.accounting.as_json()
             output.write_lines([json.dumps(document, indent=1)])
         else:
             head = [source_line(info), accounting_line(current.accounting)]
-            if found.event and len(info.events) > 1:
-                head.append(f"The curve is that of event '{printable(found.event)}'.")
+            if result.event and len(info.events) > 1:
+                head.append(f"The curve is that of event '{printable(result.event)}'.")
             output.write_lines(line for text in head for line in comment(text, output.width))
-            lines = render.as_text(found, info.source, caches, bool(target.file), output.width)
+            lines = render.as_text(result, info.source, collector.caches, output.width)
             output.write_lines(["", *lines])
     return current.run.exit_status

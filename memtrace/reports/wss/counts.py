@@ -1,25 +1,31 @@
-"""Samples, visits and time by page, with each shared object's pages counted once."""
+"""Summing a run's samples by page, as the input of the working-set estimate.
+
+A page of a shared object is identified by its offset, so it counts once for all processes.
+"""
 
 from collections import Counter
 
 import numpy as np
 
-from memtrace.model.samples import NA, Column, Mask, Samples
-from memtrace.model.stream import Info
-from memtrace.reports.tally import Tally, group
+from memtrace.model.groupby import GroupBy
+from memtrace.model.records import Fork
+from memtrace.model.samples import NA, Column, Mask, Samples, map_distinct
+from memtrace.model.stream import Batch, Info
+from memtrace.reports.tally import Accumulator, Tally, with_span
 
-MAX_PAGES = 2_000_000  # past which the granularity doubles
-MAX_EXTENTS = 100_000  # past which the rarest mappings have no known extent
-RECENT = 8  # a thread's latest samples, among which the same page means the same visit
-FIELDS = ("pid", "addr", "object", "object_start", "object_is_shared", "map_start", "map_end")
-# `owner` is the pid of private memory and N/A for shared, and `block` counts pages in the object.
+MAX_PAGES = 2_000_000  # Beyond this the granularity doubles.
+MAX_EXTENTS = 100_000  # Beyond this the least sampled mappings are treated as of unknown extent.
+_MAX_FORK_TIMES = 100_000  # Beyond this the older half is forgotten.
+VISIT_WINDOW = 8  # A page that recurs within this many of a thread's samples is the same visit.
+_MAPPING = ("map_start", "map_end", "map_time")
+FIELDS = ("pid", "addr", "object", "object_start", "object_is_shared", *_MAPPING, "rss_bound")
+# `owner` is the pid for private memory and N/A for shared. `block` is the page within the object.
 PAGE_KEYS = ("event", "object", "owner", "block", "is_visit")
-EXTENT_KEYS = ("object", "owner", "pid", "object_start", "map_start", "map_end")
-_MERGE_EVERY = 1 << 17
+EXTENT_KEYS = ("object", "owner", "pid", "object_start", *_MAPPING)
 
 
 def why_not(info: Info) -> str | None:
-    """Why a run can give no working set."""
+    """Why a working set cannot be estimated from this run, or None if it can."""
     if info.source.shows_faults:
         return "a page fault shows a page's first touch, and not its use; sample with -e timer"
     for name in ("addr", "pid"):
@@ -29,42 +35,61 @@ def why_not(info: Info) -> str | None:
 
 
 class PageCounts:
-    """Takes rows in any order; visits are told best from single samples with a `tid` and `time`."""
+    """Samples, visits and time for each page, and the mappings in which the pages lie.
+
+    Consecutive samples of a thread on one page are not independent draws, so the estimate counts
+    them as one *visit*. Visits are found most accurately in single samples with `tid` and `time`.
+    """
 
     def __init__(self, granularity: int) -> None:
-        self.granularity = granularity
+        self.granularity = granularity  # the bytes in what is called a page here
         self.unplaced = 0  # samples with no address
         self.by_pid: Counter[int] = Counter()  # samples
+        self.peak_rss: Counter[int] = Counter()  # the largest `rss_bound`, by pid
+        self._fork_times: dict[int, int] = {}
         self._extents = Tally(EXTENT_KEYS, MAX_EXTENTS)
-        self._rows = Samples.empty(PAGE_KEYS)
-        self._waiting: list[Samples] = []
-        self._waiting_rows = 0
-        self._recent = np.empty((2, 0), np.uint64)  # threads, and their latest pages
+        self._pages = Accumulator(PAGE_KEYS)
+        self._history = np.empty((2, 0), np.uint64)  # the thread and page of the latest samples
 
     def _begins_visit(self, threads: Column, pages: Column) -> Mask:
-        """For rows in time order. Samples are not independent while a thread stays on a page."""
-        earlier = self._recent.shape[1]
-        both = np.concatenate([self._recent, [threads, pages]], axis=1)
+        """Mark the rows, given in time order, whose page their thread has not just been on."""
+        window, carried = VISIT_WINDOW, self._history.shape[1]
+        both = np.concatenate([self._history, [threads, pages]], axis=1)
         order = np.argsort(both[0], kind="stable")
         threads, pages = both = both[:, order]
         begins = np.ones(len(order), bool)
-        for back in range(1, RECENT + 1):
+        for back in range(1, window + 1):
             begins[back:] &= (threads[back:] != threads[:-back]) | (pages[back:] != pages[:-back])
+        # Carry the last rows of the threads that are still running over to the next batch.
         is_latest = np.ones(len(order), bool)
-        is_latest[:-RECENT] = threads[:-RECENT] != threads[RECENT:]
-        self._recent = both[:, is_latest & np.isin(threads, threads[order >= earlier])]
-        restored = np.empty_like(begins)
-        restored[order] = begins
-        return restored[earlier:]
+        is_latest[:-window] = threads[:-window] != threads[window:]
+        self._history = both[:, is_latest & np.isin(threads, threads[order >= carried])]
+        in_time_order = np.empty_like(begins)
+        in_time_order[order] = begins
+        return in_time_order[carried:]
 
-    def add(self, samples: Samples) -> None:
-        """Count a batch in."""
-        is_placed = samples["addr"] != NA
-        self.unplaced += int(samples["samples"][~is_placed].sum())
-        if not is_placed.any():
+    def _count_processes(self, samples: Samples) -> None:
+        processes = GroupBy(samples["pid"])
+        counts = processes.sum(samples["samples"]).tolist()
+        peaks = processes.reduce(np.maximum, samples["rss_bound"]).tolist()
+        for pid, count, peak in zip(processes.keys[0].tolist(), counts, peaks, strict=True):
+            self.by_pid[pid] += count
+            self.peak_rss[pid] = max(self.peak_rss[pid], peak)
+
+    def add(self, batch: Batch) -> None:
+        """Add a batch that has the FIELDS."""
+        forks = self._fork_times
+        forks |= {r.pid: r.time for r in batch.records if isinstance(r, Fork) and r.pid != r.ppid}
+        if len(forks) > _MAX_FORK_TIMES:
+            self._fork_times = dict(list(forks.items())[-_MAX_FORK_TIMES // 2 :])
+        samples = batch.samples
+        has_address = samples["addr"] != NA
+        self.unplaced += int(samples["samples"][~has_address].sum())
+        if not has_address.any():
             return
-        chosen = np.flatnonzero(is_placed)
+        chosen = np.flatnonzero(has_address)
         samples = samples.take(chosen[np.argsort(samples.get("time")[chosen], kind="stable")])
+        samples["time"] = times = samples.get("time")
         address, start = samples["addr"], samples["object_start"]
         is_shared = (samples["object_is_shared"] == 1) | (address >> 63 == 1)
         samples["owner"] = np.where(is_shared, np.uint64(NA), samples["pid"])
@@ -72,28 +97,22 @@ class PageCounts:
         samples["block"] = np.where(start == NA, address, address - start) // granularity
         threads = samples["tid" if "tid" in samples else "pid"]
         samples["is_visit"] = self._begins_visit(threads, address // granularity).astype(np.uint64)
-        each = group(samples, ["pid"])
-        self.by_pid.update(dict(zip(each["pid"].tolist(), each["samples"].tolist(), strict=True)))
-        self._extents.add(samples.take(start != NA))
-        self._waiting.append(group(samples, PAGE_KEYS))
-        self._waiting_rows += len(self._waiting[-1]) + 64  # what a batch costs beside its rows
-        if self._waiting_rows > max(len(self._rows), _MERGE_EVERY):
-            self._merge()
-
-    def _merge(self) -> None:
-        self._rows = group(Samples.concatenate([self._rows, *self._waiting]), PAGE_KEYS)
-        self._waiting, self._waiting_rows = [], 0
-        while len(self._rows) > MAX_PAGES and self._rows["block"].any():
-            self.granularity *= 2
-            self._rows["block"] = self._rows["block"] // np.uint64(2)
-            self._rows = group(self._rows, PAGE_KEYS)
+        # A child's copy of a mapping dates from the fork. A later fork is of a reused pid.
+        forked = map_distinct(samples["pid"], lambda pid: forks.get(pid, 0))
+        samples["map_time"] = np.maximum(samples["map_time"], forked * (forked <= times))
+        self._count_processes(samples)
+        self._extents.add(with_span(samples.take(start != NA)))
+        if self._pages.add(samples):
+            self.rows()
 
     def rows(self) -> Samples:
-        """By PAGE_KEYS. The samples of a row with `is_visit` each began a visit."""
-        self._merge()
-        return self._rows
+        """The sums by PAGE_KEYS. In a row with `is_visit` set, every sample began a visit."""
+        while len(rows := self._pages.merge()) > MAX_PAGES and rows["block"].any():
+            self.granularity *= 2
+            self._pages.rekey(block=rows["block"] // np.uint64(2))
+        return rows
 
     def extents(self) -> Samples:
-        """By EXTENT_KEYS: the mappings that were sampled."""
+        """The sampled mappings, by EXTENT_KEYS. `until` is the time of each one's last sample."""
         rows = self._extents.rows()
         return rows.take(rows["other"] == 0)

@@ -1,0 +1,1 @@
+"""The working-set curve as terminal text, JSON and a section of the HTML page."""
