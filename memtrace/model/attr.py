@@ -1,4 +1,4 @@
-"""perf_event_attr, and the constants of the perf ABI that go with it."""
+"""`struct perf_event_attr` and its constants, as in the kernel's linux/perf_event.h."""
 
 import struct
 from dataclasses import dataclass, fields
@@ -10,7 +10,7 @@ SW_DUMMY, SW_BPF_OUTPUT = 9, 10
 
 
 class Sample(IntFlag):
-    """sample_type."""
+    """The PERF_SAMPLE_* bits of sample_type, which say what each sample record contains."""
 
     IP = auto()
     TID = auto()
@@ -40,7 +40,7 @@ class Sample(IntFlag):
 
 
 class Flag(IntFlag):
-    """The bit fields of an attr, as a little-endian machine lays them out."""
+    """The attr's one-bit flags, in the order that a little-endian machine gives them."""
 
     DISABLED = 1 << 0
     INHERIT = 1 << 1
@@ -66,22 +66,22 @@ class Flag(IntFlag):
     CGROUP = 1 << 32
 
 
-PRECISE_SHIFT = 15  # precise_ip is the two bits of `flags` from here
+PRECISE_SHIFT = 15  # precise_ip is two bits of `flags`, starting at this one.
 _LAYOUT = "IIQQQQQIIQQQQIiQIH2xI4xQ"
 
 
 @dataclass(frozen=True)
 class Attr:
-    """An event's attributes, up to the 128 bytes that perf 6.1 accepts."""
+    """The configuration of a perf event. It has the first 128 bytes, all that perf 6.1 accepts."""
 
     type: int = 0
     size: int = 128
     config: int = 0
-    sample_period: int = 0  # in Hz with Flag.FREQ
+    sample_period: int = 0  # a frequency in Hz if FREQ is set
     sample_type: int = 0
     read_format: int = 0
     flags: int = 0
-    wakeup_events: int = 0  # in bytes with Flag.WATERMARK
+    wakeup_events: int = 0  # a number of bytes if WATERMARK is set
     bp_type: int = 0
     config1: int = 0  # a breakpoint's address
     config2: int = 0  # a breakpoint's length
@@ -97,20 +97,20 @@ class Attr:
 
     @property
     def precise_ip(self) -> int:
-        """How little skid was asked for, 0 to 3."""
+        """The requested skid constraint, from 0 (any skid) to 3 (none)."""
         return self.flags >> PRECISE_SHIFT & 3
 
     def pack(self) -> bytes:
-        """The 128 bytes, in this machine's order."""
-        return struct.pack("=" + _LAYOUT, *(getattr(self, it.name) for it in fields(self)))
+        """Serialise it in this machine's byte order."""
+        return struct.pack("=" + _LAYOUT, *(getattr(self, field.name) for field in fields(self)))
 
     @classmethod
     def unpack(cls, data: bytes, order: str = "=") -> "Attr":
-        """Read an attr of any size. `flags` is left as the writer's compiler laid it out."""
+        """Parse an attr of any size. `flags` keeps the bit order of the machine that wrote it."""
         return cls(*struct.unpack_from(order + _LAYOUT, data.ljust(128, b"\0")))
 
     def describe(self) -> str:
-        """What is set, on one line."""
+        """One line that lists the members that are set."""
         words = []
         for field in fields(self):
             value = getattr(self, field.name)

@@ -1,11 +1,11 @@
-"""How much a CPU keeps at hand: the sizes that a working set is compared with."""
+"""The sizes of a CPU's caches and TLB, against which a working set is compared."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Caches:
-    """What is not listed is not known."""
+    """One CPU's data caches and last-level TLB. A missing entry is unknown."""
 
-    sizes: dict[str, int] = field(default_factory=dict)  # bytes of data, by "L1", "L2" and so on
-    tlb_reach: dict[int, int] = field(default_factory=dict)  # the largest TLB's bytes, by page size
+    sizes: dict[str, int] = field(default_factory=dict)  # data cache bytes, by "L1", "L2" and so on
+    tlb_reach: dict[int, int] = field(default_factory=dict)  # bytes mapped, by page size

@@ -1,11 +1,11 @@
-"""The clock of samples and records, which a time namespace does not shift."""
+"""The clock of samples and records: the kernel's CLOCK_MONOTONIC, outside any time namespace."""
 
 import functools
 import time
 
 
 def namespace_offset(process: int | str) -> int:
-    """How far a process's CLOCK_MONOTONIC is ahead of the kernel's."""
+    """The nanoseconds by which a process's time namespace is ahead of the kernel's clock."""
     try:
         with open(f"/proc/{process}/timens_offsets", "rb") as offsets:
             _, seconds, nanoseconds = offsets.readline().split()
@@ -20,5 +20,5 @@ def _own_offset() -> int:
 
 
 def kernel_time() -> int:
-    """What bpf_ktime_get_ns would return now."""
+    """The current time, as bpf_ktime_get_ns() would return it."""
     return time.monotonic_ns() - _own_offset()

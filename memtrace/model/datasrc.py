@@ -1,4 +1,8 @@
-"""perf_mem_data_src: its parts as numbers for filters, and as current perf's labels."""
+"""Decoding `union perf_mem_data_src`, the word that says how a memory access was served.
+
+The `*_PART` objects extract its parts as numbers, for filters. The `*_label` functions give the
+text that current versions of `perf mem report` print.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,26 +11,26 @@ import numpy as np
 
 from memtrace.model.samples import NA, Column
 
-NOT_AVAILABLE = 0x1E05080021  # every part says N/A; files also spell this 0 and 0x5080021
+NOT_AVAILABLE = 0x1E05080021  # Every part is N/A. Files also use 0 and 0x5080021 for this.
 LOAD, STORE, PREFETCH, EXEC = 2, 4, 8, 16
 LOCKED = 2
-_HIT, _MISS = 2, 4  # in both `lvl` and `dtlb`
+_HIT, _MISS = 2, 4  # These flags are the same in mem_lvl and mem_dtlb.
 
 
 @dataclass(frozen=True)
 class Bits:
-    """A bit field of data_src."""
+    """One bit field of data_src."""
 
     shift: int
     width: int
 
     @property
     def mask(self) -> int:
-        """The field's bits, in place."""
+        """The mask of the field's bits within the word."""
         return ((1 << self.width) - 1) << self.shift
 
     def of(self, data_src: int) -> int:
-        """The field's value."""
+        """Extract the field's value."""
         return (data_src & self.mask) >> self.shift
 
     def equals(self, value: int) -> tuple[int, int]:
@@ -44,12 +48,14 @@ REGION = Bits(46, 5)
 
 LEVELS = {"l1": 1, "l2": 2, "l3": 3, "l4": 4, "l2_mhb": 5, "msc": 6, "l0": 7, "uncached": 8}
 LEVELS |= {"cxl": 9, "io": 10, "any_cache": 11, "lfb": 12, "ram": 13, "pmem": 14}
-MISSED = 16  # a level was missed and none is named as serving: past all levels, equal to none
+# The access missed a level, and the level that served it is not given. This number compares as
+# greater than every level, and equal to none.
+MISSED = 16
 _LEVEL_LABELS = (
     *("", "L1", "L2", "L3", "L4", "L2 MHB", "Memory-side Cache", "L0", "Uncached", "CXL"),
     *("I/O", "Any cache", "LFB/MAB", "RAM", "PMEM", ""),
 )
-# The older `lvl` flags from bit 3 up, each with the level that it means.
+# The flags of the older mem_lvl field, from bit 3 up, each with its equivalent in mem_lvl_num.
 _LVL_FLAGS = {
     "L1": "l1",
     "LFB/MAB": "lfb",
@@ -74,10 +80,10 @@ _REGIONS = (
 
 @dataclass(frozen=True)
 class Component:
-    """A number read from data_src, defined once for both BPF and numpy.
+    """A number that is decoded from data_src by rules, which run both in BPF and in numpy.
 
-    The first rule whose (mask, bits) match gives the result. If none does, the result is the
-    bit fields in `otherwise` side by side, lowest first, or NA if there are none.
+    A rule is ((mask, bits), result), and the first that matches gives the result. If none does, the
+    result is the fields in `otherwise` concatenated, lowest first, or NA if there are none.
     """
 
     rules: Sequence[tuple[tuple[int, int], int]]
@@ -86,26 +92,27 @@ class Component:
     def _all_rules(self) -> list[tuple[tuple[int, int], int]]:
         return [((NA, NA), NA), ((NA, 0), NA), *self.rules]
 
-    def _placed(self) -> list[tuple[Bits, int]]:
+    def _shifted_fields(self) -> list[tuple[Bits, int]]:
         fields = self.otherwise
         return [(bits, sum(b.width for b in fields[:i])) for i, bits in enumerate(fields)]
 
     def c(self) -> str:
-        """The C expression."""
+        """The rules as a C expression over `struct sample *s`."""
         rules = "".join(
             f"(s->data_src & {mask:#x}ULL) == {bits:#x}ULL ? {result:#x}ULL : "
             for (mask, bits), result in self._all_rules()
         )
         fields = (
-            f"(s->data_src & {b.mask:#x}ULL) >> {b.shift} << {at}" for b, at in self._placed()
+            f"(s->data_src & {b.mask:#x}ULL) >> {b.shift} << {shift}"
+            for b, shift in self._shifted_fields()
         )
         return f"({rules}{' | '.join(fields) or 'NA'})"
 
     def evaluate(self, data_src: Column) -> Column:
-        """The same over a column."""
+        """Apply the rules to a column."""
         result = np.full(len(data_src), 0 if self.otherwise else NA, dtype=np.uint64)
-        for field, at in self._placed():
-            result |= (data_src & field.mask) >> field.shift << at
+        for field, shift in self._shifted_fields():
+            result |= (data_src & field.mask) >> field.shift << shift
         for (mask, bits), value in reversed(self._all_rules()):
             result[data_src & mask == bits] = value
         return result
@@ -125,7 +132,7 @@ SNOOP_PART = Component(
 LEVEL_PART = Component(
     [
         ((LVL.has(_HIT | _MISS)[0], _MISS << LVL.shift), MISSED),
-        # Before Skylake, one code for remote RAM also claims L3 in lvl_num.
+        # Before Skylake, one encoding of remote RAM also sets mem_lvl_num to L3.
         *((LVL.has(flag), LEVELS["ram"]) for flag in _REMOTE_RAM),
         *((LVL_NUM.equals(number), number) for number in LEVELS.values()),
         *((LVL.has(8 << bit), LEVELS[name]) for bit, name in enumerate(_LVL_FLAGS.values())),
@@ -143,17 +150,20 @@ REMOTE_PART = Component(
 )
 
 
-def _names(flags: int, names: Sequence[str]) -> list[str]:
+def _set_flag_names(flags: int, names: Sequence[str]) -> list[str]:
     return [name for bit, name in enumerate(names) if flags >> bit & 1]
 
 
-def _outcome(flags: int) -> str:
+def _hit_or_miss(flags: int) -> str:
     return " hit" if flags & _HIT else " miss" if flags & _MISS else ""
 
 
 def op_label(data_src: int) -> str | None:
     """LOAD, STORE, PFETCH or EXEC; "LOAD or STORE" for an access that is both."""
-    return " or ".join(_names(OP.of(data_src) >> 1, ("LOAD", "STORE", "PFETCH", "EXEC"))) or None
+    return (
+        " or ".join(_set_flag_names(OP.of(data_src) >> 1, ("LOAD", "STORE", "PFETCH", "EXEC")))
+        or None
+    )
 
 
 def level_label(data_src: int) -> str | None:
@@ -163,22 +173,22 @@ def level_label(data_src: int) -> str | None:
         name = "RAM"
     if name:
         words = ("Remote" if REMOTE.of(data_src) else "", _HOPS[HOPS.of(data_src)], name)
-        return " ".join(filter(None, words)) + _outcome(flags)
-    names = _names(flags >> 3, list(_LVL_FLAGS))
-    return " or ".join(names) + _outcome(flags) if names else None
+        return " ".join(filter(None, words)) + _hit_or_miss(flags)
+    names = _set_flag_names(flags >> 3, list(_LVL_FLAGS))
+    return " or ".join(names) + _hit_or_miss(flags) if names else None
 
 
 def snoop_label(data_src: int) -> str | None:
     """The Snoop column, such as "None" or "HitM"."""
-    names = _names(SNOOP.of(data_src) >> 1, ("None", "Hit", "Miss", "HitM"))
-    return " or ".join(names + _names(SNOOPX.of(data_src), ("Fwd", "Peer"))) or None
+    names = _set_flag_names(SNOOP.of(data_src) >> 1, ("None", "Hit", "Miss", "HitM"))
+    return " or ".join(names + _set_flag_names(SNOOPX.of(data_src), ("Fwd", "Peer"))) or None
 
 
 def tlb_label(data_src: int) -> str | None:
     """The TLB access column, such as "L1 or L2 hit"."""
     flags = DTLB.of(data_src)
-    levels = " or ".join(_names(flags >> 3, ("L1", "L2", "Walker", "Fault")))
-    return (levels or "N/A") + _outcome(flags) if flags >> 1 else None
+    levels = " or ".join(_set_flag_names(flags >> 3, ("L1", "L2", "Walker", "Fault")))
+    return (levels or "N/A") + _hit_or_miss(flags) if flags >> 1 else None
 
 
 def lock_label(data_src: int) -> str | None:
@@ -190,7 +200,7 @@ def lock_label(data_src: int) -> str | None:
 def blocked_label(data_src: int) -> str | None:
     """The Blocked column: "Data", "Addr" or both."""
     flags = BLK.of(data_src)
-    return None if flags & 1 else " ".join(_names(flags >> 1, ("Data", "Addr"))) or None
+    return None if flags & 1 else " ".join(_set_flag_names(flags >> 1, ("Data", "Addr"))) or None
 
 
 def region_label(data_src: int) -> str | None:

@@ -1,4 +1,7 @@
-"""The providers of the computed fields, each in numpy and, where the kernel can have it, in C."""
+"""The providers of the `Computed` fields in the field table.
+
+Each has a numpy function. Those with a C expression too can be counted and filtered in the kernel.
+"""
 
 from collections.abc import Callable
 
@@ -21,7 +24,7 @@ def aligned(size: int) -> Computed:
 
 
 def page_of(address: str) -> Computed:
-    """The start of an address's bucket, or else of its page, which is 4K if that is unknown."""
+    """The field `address`, rounded down to --bucket or else to its page size (4K if unknown)."""
 
     def derive(samples: Samples, context: Context) -> Column:
         size = samples.get("page_size")
@@ -32,7 +35,7 @@ def page_of(address: str) -> Computed:
 
 
 def label_of(describe: Callable[[int], str | None], name: str = "data_src") -> Computed:
-    """The text that `describe` gives for a numeric field."""
+    """A text field whose value is `describe` applied to the numeric field `name`."""
 
     def code(value: int) -> int:
         text = describe(value)
@@ -42,7 +45,7 @@ def label_of(describe: Callable[[int], str | None], name: str = "data_src") -> C
 
 
 def part_of_data_src(part: datasrc.Component) -> Computed:
-    """A number that is packed into data_src."""
+    """A numeric field that is decoded from data_src."""
     inputs = ("data_src",)
     return Computed(lambda samples, _: part.evaluate(samples["data_src"]), inputs, (part.c(),))
 
@@ -67,7 +70,7 @@ def _object_offset(samples: Samples, context: Context) -> Column:
 
 
 def _weight_bucket(samples: Samples, _: Context) -> Column:
-    """The weight's highest bit. Copying it into all lower bits makes it easy to single out."""
+    """Round the weight down to a power of two, by smearing its top bit into the lower ones."""
     weight = samples["local_weight"]
     filled = weight.copy()
     for shift in (1, 2, 4, 8, 16, 32):

@@ -1,25 +1,27 @@
-"""The errors that reach the user as one message, without a traceback."""
+"""The exceptions that the command line reports as a single message, without a traceback."""
 
 from collections.abc import Iterable
 
 
 class MemtraceError(Exception):
-    """A failure whose message names the cause and the cure."""
+    """An expected failure. Its message gives the cause and, where possible, the remedy."""
 
 
 class UsageError(MemtraceError):
-    """Options that make no sense as given; the command exits with status 2."""
+    """Invalid options or arguments. The command exits with status 2."""
 
 
 class NotPrivileged(MemtraceError):
-    """Sampling was refused for want of privilege."""
+    """The kernel refused to sample because we lack the privileges."""
 
     def __init__(self, message: str = "sampling needs root, or CAP_BPF and CAP_PERFMON") -> None:
         super().__init__(message)
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
-    """Say that `name` is not a `what`, and suggest the nearest one or list them all."""
+    """An error message for an unknown `what`, which suggests the closest known name or
+    lists all.
+    """
     import difflib
 
     choices = list(known)

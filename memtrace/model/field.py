@@ -1,4 +1,4 @@
-"""What a row of the field table says, and the three kinds of provider that a row can name."""
+"""The types of the field table in fields.py: a `Field`, and the three kinds of provider for it."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -9,70 +9,72 @@ from memtrace.model.topology import Topology
 
 
 class Kind(Enum):
-    """What the numbers in a column stand for."""
+    """How the integers in a column are interpreted."""
 
     NUMBER = auto()
     ADDRESS = auto()
     SIZE = auto()
     FLAG = auto()
-    TEXT = auto()  # a code in text.LABELS
-    NAME = auto()  # the same, but N/A is shown as [unknown]
-    PATH = auto()  # a NAME of which tables show the last component
-    STACK = auto()  # a code in text.CALLS
+    TEXT = auto()  # a code in LABELS
+    NAME = auto()  # TEXT that comes from the target; N/A is shown as [unknown]
+    PATH = auto()  # a NAME that tables shorten to its last component
+    STACK = auto()  # a code in SYMBOLIZED_STACKS
 
     @property
     def is_name(self) -> bool:
-        """Whether the values are other people's names, which can be of any length."""
+        """Whether the values are names from the target, which can have any length and content."""
         return self in (Kind.NAME, Kind.PATH, Kind.STACK)
 
     @property
     def is_text(self) -> bool:
-        """Whether the numbers are codes of strings."""
+        """Whether the integers are codes of interned values."""
         return self.is_name or self is Kind.TEXT
 
 
 @dataclass(frozen=True)
 class Context:
-    """What computed fields depend on, besides other columns."""
+    """The inputs of `Computed` fields other than columns."""
 
     topology: Topology = field(default_factory=Topology)
-    bucket: int = 0  # bytes in a `page` or `phys_page`; 0 for the page as mapped
+    bucket: int = 0  # the unit of `page` and `phys_page` in bytes, or 0 for the real page size
 
 
 @dataclass(frozen=True)
 class Sampled:
-    """The BPF program reads it, into the member of `struct sample` that has its name."""
+    """A field that the BPF program reads into the `struct sample` member of the same name."""
 
-    read: str = ""  # a C expression; without one, only the sources that list the field give it
-    bit: int = 0  # its place in perf's samples; without one, it is stored in their raw data
-    option: str | None = ""  # the option of `record` that stores it; "" is always, None never
-    perf_option: str = ""  # the option of `perf record` that stores it, where ours has none
+    read: str = ""  # a C expression; if it is empty, only sources that list the field set it
+    bit: int = 0  # its sample_type bit; if it is 0, recordings store the field in the raw data
+    option: str | None = ""  # the `record` option that stores it; "" for always, None for never
+    perf_option: str = ""  # the `perf record` option that stores it, if we need none
 
 
 @dataclass(frozen=True)
 class Computed:
-    """It follows from other fields."""
+    """A field that is a function of other fields."""
 
     derive: Callable[[Samples, Context], Column]
     inputs: tuple[str, ...]
-    c: tuple[str, ...] = ()  # the same in C; without it, the kernel counts by the inputs
-    optional: tuple[str, ...] = ()  # inputs that it can do without
+    c: tuple[str, ...] = ()  # the equivalent in C; without it, BPF counts by the inputs instead
+    optional: tuple[str, ...] = ()  # inputs that are used if they are available
 
 
 @dataclass(frozen=True)
 class Named:
-    """It is looked up in what is known of the processes, as of each sample's time."""
+    """A field that is looked up in the state of the process at the time of each sample."""
 
-    function: str  # its path under memtrace; it takes a symbols.namer.Lookup and returns a column
+    function: str  # its dotted path under memtrace; it takes a batch's lookup and returns a column
     inputs: tuple[str, ...]
-    c: tuple[str, ...] = ()  # for a name that the kernel can read by itself, its words
+    c: tuple[str, ...] = ()  # if BPF can read the name itself, an expression for each 8 bytes
     optional: tuple[str, ...] = ()
-    reads_files: bool = False  # whether it needs the contents of the mapped programs
+    reads_files: bool = False  # whether it needs the contents of the mapped binaries
 
 
 @dataclass(frozen=True)
 class Field:
-    """One column of Samples. One with a title is a key, for --by, --sort, --filter and Python."""
+    """One column of `Samples`. With a title it is a *key*, which --by, --sort and
+    --filter accept.
+    """
 
     name: str
     provider: Sampled | Computed | Named
@@ -81,12 +83,12 @@ class Field:
     help: str = ""
     _: KW_ONLY
     aliases: tuple[str, ...] = ()
-    in_filters: bool = False  # a filter may use it although it is no key
-    in_python: bool = False  # so may `memtrace.read` and `memtrace.sample`
-    filtered_as: str = ""  # the numeric field that stands for this label in a filter
-    words: dict[str, int] | None = None  # what a filter may compare it with, beside numbers
-    is_bit_set: bool = False  # several of those words can hold at once
-    normalise: Callable[[str], str] = str  # turns a name as it is typed into the one that we hold
+    in_filters: bool = False  # Filters may use it even though it is not a key.
+    in_python: bool = False  # Likewise for `memtrace.read` and `memtrace.sample`.
+    filtered_as: str = ""  # the numeric field that a filter on this text field really compares
+    words: dict[str, int] | None = None  # the symbolic values that a filter accepts
+    is_bit_set: bool = False  # Those values are flags, and several can be set at once.
+    normalise: Callable[[str], str] = str  # converts a name that the user typed to its stored form
 
     def __post_init__(self) -> None:
         if not isinstance(self.provider, Sampled | Computed | Named):
@@ -94,15 +96,17 @@ class Field:
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The fields that it cannot do without."""
+        """The fields that it requires."""
         return () if isinstance(self.provider, Sampled) else self.provider.inputs
 
     @property
     def optional(self) -> tuple[str, ...]:
-        """The fields that it uses where they can be had."""
+        """The fields that it uses if they are available."""
         return () if isinstance(self.provider, Sampled) else self.provider.optional
 
     @property
     def c(self) -> tuple[str, ...]:
-        """A C expression over `struct sample *s` for each of its 64-bit words, if BPF has it."""
+        """A C expression over `struct sample *s` for each of its 64-bit words; none if BPF lacks
+        it.
+        """
         return (f"s->{self.name}",) if isinstance(self.provider, Sampled) else self.provider.c

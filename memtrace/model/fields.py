@@ -1,27 +1,33 @@
-"""The field table, from which the BPF program, recordings, filters, keys and help all derive."""
+"""The field table: every column that a sample can have, with the provider that fills it in.
+
+The BPF program, recordings, filters, the keys of --by and --sort, and --help are all generated from
+this table, so adding a key means adding one row. field.py defines what a row can say.
+"""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from memtrace.model import datasrc, derive
 from memtrace.model.attr import Sample
 from memtrace.model.derive import label_of, part_of_data_src
 from memtrace.model.errors import UsageError, unknown_name
 from memtrace.model.field import Field, Kind, Named, Sampled
+from memtrace.model.samples import NA
+from memtrace.model.text import CALLS, LABELS
 
 ATTRIBUTIONS = {"exact": 1, "inferred": 2, "unknown": 3}
-COMM_LENGTH = 15  # the bytes of a thread's name that the kernel keeps
-_NAMES = "symbols.providers."
+COMM_LENGTH = 15  # the kernel truncates a thread's name to this many bytes
+_SYMBOLS = "symbols.providers."
 _DWARF = "debuginfo.providers."
 
 
 def as_comm(name: str) -> str:
-    """A thread's name as the kernel has it."""
+    """Truncate a thread's name as the kernel does."""
     return os.fsdecode(os.fsencode(name)[:COMM_LENGTH])
 
 
 def as_cgroup(path: str) -> str:
-    """A cgroup's path in the hierarchy, typed with or without a usual mount point."""
+    """Normalise a cgroup path, which the user may type with or without its mount point."""
     path = os.path.normpath("/" + path.lstrip("/")) + "/"
     for mount_point in ("/sys/fs/cgroup/unified/", "/sys/fs/cgroup/"):
         if path.startswith(mount_point):
@@ -29,40 +35,40 @@ def as_cgroup(path: str) -> str:
     return "/" + path.strip("/")
 
 
-def _at(address: str, function: str, reads_files: bool = False) -> Named:
-    """A name for what a process had at an address."""
+def _by_address(address: str, function: str, reads_files: bool = False) -> Named:
+    """A provider that looks up what a process had mapped at the field `address`."""
     optional = ("image", "heap_start") if address == "small_page" else ("image",)
     return Named(function, ("pid", address), optional=optional, reads_files=reads_files)
 
 
-def _typed(function: str) -> Named:
-    """What an instruction touches. For a static variable, the data's address says so too."""
+def _by_type(function: str) -> Named:
+    """A provider of the type that an instruction accesses. Static variables also go by address."""
     return Named(_DWARF + function, ("pid", "ip"), optional=("image", "addr"), reads_files=True)
 
 
-def _of_block(function: str) -> Named:
-    """A name for the owner of the block that holds the data."""
+def _by_allocation(function: str) -> Named:
+    """A provider that names the allocation site of the block that holds the data."""
     path = f"allocations.providers.{function}"
     return Named(path, ("pid", "alloc_origin"), optional=("image",), reads_files=True)
 
 
 # fmt: off
 _TABLE = (
-    # Who and when.
+    # The task and the time.
     Field("pid", Sampled("current_pid()", Sample.TID), "Pid", Kind.NUMBER, "process id"),
     Field("tid", Sampled("current_tid()", Sample.TID), "Tid", Kind.NUMBER, "thread id"),
-    Field("comm", Named(_NAMES + "comm", ("pid", "tid"), ("s->comm[0]", "s->comm[1]")),
+    Field("comm", Named(_SYMBOLS + "comm", ("pid", "tid"), ("s->comm[0]", "s->comm[1]")),
           "Command", Kind.NAME, "the thread's name", normalise=as_comm),
-    Field("process_comm", Named(_NAMES + "process_comm", ("pid",),
+    Field("process_comm", Named(_SYMBOLS + "process_comm", ("pid",),
                                 ("s->process_comm[0]", "s->process_comm[1]")), kind=Kind.NAME),
     Field("cpu", Sampled("bpf_get_smp_processor_id()", Sample.CPU, perf_option="--sample-cpu"),
           "CPU", Kind.NUMBER, "the CPU that made the access"),
     Field("cgroup_id", Sampled("bpf_get_current_cgroup_id()", Sample.CGROUP, "--all-cgroups")),
-    Field("cgroup", Named(_NAMES + "cgroup", ("cgroup_id",)),
+    Field("cgroup", Named(_SYMBOLS + "cgroup", ("cgroup_id",)),
           "Cgroup", Kind.NAME, "cgroup v2 path", normalise=as_cgroup),
     Field("event", Sampled("hit->event", Sample.IDENTIFIER),
           "Event", Kind.TEXT, "the event's name"),
-    Field("image", Sampled("current_image()", option=None)),  # differs for each program of a pid
+    Field("image", Sampled("current_image()", option=None)),  # changes on exec and on pid reuse
     Field("heap_start", Sampled("current_heap_start()", option=None)),
     Field("rss_bound", Sampled("current_rss_bound()", option=None)),  # never below the true RSS
     Field("software", Named("symbols.software.software", ("pid",), optional=("image",),
@@ -79,24 +85,25 @@ _TABLE = (
     Field("ip", Sampled("PUBLIC(hit->ctx, INSTRUCTION_POINTER)", Sample.IP),
           "IP", Kind.ADDRESS, "instruction address"),
     Field("cpumode", Sampled("in_kernel(s->ip) ? MODE_KERNEL : MODE_USER", Sample.IP)),
-    Field("sym", _at("ip", _NAMES + "sym", reads_files=True),
+    Field("sym", _by_address("ip", _SYMBOLS + "sym", reads_files=True),
           "Symbol", Kind.NAME, "function", aliases=("symbol",)),
-    Field("sym_or_place", _at("ip", _NAMES + "sym_or_place", reads_files=True), kind=Kind.NAME),
-    Field("symoff", _at("ip", _NAMES + "symoff", reads_files=True),
+    Field("sym_or_place", _by_address("ip", _SYMBOLS + "sym_or_place", reads_files=True),
+          kind=Kind.NAME),
+    Field("symoff", _by_address("ip", _SYMBOLS + "symoff", reads_files=True),
           kind=Kind.ADDRESS, in_python=True),
-    Field("dso", _at("ip", _NAMES + "dso", reads_files=True),
+    Field("dso", _by_address("ip", _SYMBOLS + "dso", reads_files=True),
           "Shared Object", Kind.PATH, "the file that holds the code"),
-    Field("srcline", _at("ip", _DWARF + "srcline", reads_files=True),
+    Field("srcline", _by_address("ip", _DWARF + "srcline", reads_files=True),
           "Source:Line", Kind.PATH, "source file and line"),
-    Field("inlined", _at("ip", _DWARF + "inlined", reads_files=True),
+    Field("inlined", _by_address("ip", _DWARF + "inlined", reads_files=True),
           "Inlined", Kind.STACK, "the functions inlined there, innermost first"),
     Field("code_page_size", Sampled(bit=Sample.CODE_PAGE_SIZE, option="--code-page-size"),
           "Code Page Size", Kind.SIZE, "size of the code's page", aliases=("code_pgsz",)),
-    Field("frames", Sampled(bit=Sample.CALLCHAIN, option="-g")),  # a code in text.FRAMES
-    Field("stack", _at("frames", _NAMES + "stack", reads_files=True),
+    Field("frames", Sampled(bit=Sample.CALLCHAIN, option="-g")),  # a code in RAW_STACKS
+    Field("stack", _by_address("frames", _SYMBOLS + "stack", reads_files=True),
           "Call Stack", Kind.STACK, "the function and its callers (-g)"),
-    Field("stack_with_places", _at("frames", _NAMES + "stack_with_places", reads_files=True),
-          kind=Kind.STACK),
+    Field("stack_with_places",
+          _by_address("frames", _SYMBOLS + "stack_with_places", reads_files=True), kind=Kind.STACK),
     # Data.
     Field("addr", Sampled(bit=Sample.ADDR, option="-d"),
           "Data Address", Kind.ADDRESS, "data address"),
@@ -105,29 +112,30 @@ _TABLE = (
     Field("small_page", derive.aligned(4096), kind=Kind.ADDRESS),
     Field("page", derive.page_of("addr"),
           "Data Page", Kind.ADDRESS, "start of its page, or of its --bucket"),
-    Field("mapping", _at("small_page", _NAMES + "mapping", reads_files=True),
+    Field("mapping", _by_address("small_page", _SYMBOLS + "mapping", reads_files=True),
           "Data Object", Kind.PATH,
           "its mapping: [heap], [stack], anon or a file", aliases=("dso_daddr",)),
-    Field("in_bss", _at("small_page", _NAMES + "in_bss", reads_files=True), kind=Kind.FLAG),
-    Field("map_start", _at("small_page", _NAMES + "map_start"), kind=Kind.ADDRESS),
-    Field("map_end", _at("small_page", _NAMES + "map_end"), kind=Kind.ADDRESS),
-    Field("map_time", _at("small_page", _NAMES + "map_time")),
-    Field("object", _at("small_page", _NAMES + "object_name"), "Object", Kind.PATH,
+    Field("in_bss", _by_address("small_page", _SYMBOLS + "in_bss", reads_files=True),
+          kind=Kind.FLAG),
+    Field("map_start", _by_address("small_page", _SYMBOLS + "map_start"), kind=Kind.ADDRESS),
+    Field("map_end", _by_address("small_page", _SYMBOLS + "map_end"), kind=Kind.ADDRESS),
+    Field("map_time", _by_address("small_page", _SYMBOLS + "map_time")),
+    Field("object", _by_address("small_page", _SYMBOLS + "object_name"), "Object", Kind.PATH,
           "the file or shared segment, under one name in every process; or else the process's "
           "own memory"),
-    Field("object_start", _at("small_page", _NAMES + "object_start"), kind=Kind.ADDRESS),
-    Field("object_is_shared", _at("small_page", _NAMES + "object_is_shared"),
+    Field("object_start", _by_address("small_page", _SYMBOLS + "object_start"), kind=Kind.ADDRESS),
+    Field("object_is_shared", _by_address("small_page", _SYMBOLS + "object_is_shared"),
           kind=Kind.FLAG),
     Field("object_offset", derive.OBJECT_OFFSET,
           "Object Offset", Kind.ADDRESS, "the data's offset in it, or that of its --bucket"),
-    Field("data_sym", _at("addr", _NAMES + "data_sym", reads_files=True),
+    Field("data_sym", _by_address("addr", _SYMBOLS + "data_sym", reads_files=True),
           "Data Symbol", Kind.NAME, "the variable there", aliases=("symbol_daddr",)),
-    Field("data_symoff", _at("addr", _NAMES + "data_symoff", reads_files=True),
+    Field("data_symoff", _by_address("addr", _SYMBOLS + "data_symoff", reads_files=True),
           kind=Kind.ADDRESS, in_python=True),
-    Field("type", _typed("type_name"), "Data Type", Kind.NAME, "the type that holds the data"),
-    Field("typeoff", _typed("typeoff"), "Type Offset", Kind.NUMBER, "the byte in that type"),
-    Field("member", _typed("member"), "Member", Kind.NAME, "the member, as Type.member.inner"),
-    Field("layout", _typed("layout")),  # the type, as a code in layouts.LAYOUTS
+    Field("type", _by_type("type_name"), "Data Type", Kind.NAME, "the type that holds the data"),
+    Field("typeoff", _by_type("typeoff"), "Type Offset", Kind.NUMBER, "the byte in that type"),
+    Field("member", _by_type("member"), "Member", Kind.NAME, "the member, as Type.member.inner"),
+    Field("layout", _by_type("layout")),  # the type, as a code in layouts.LAYOUTS
     Field("page_size", Sampled(bit=Sample.DATA_PAGE_SIZE, option="--data-page-size"),
           "Data Page Size", Kind.SIZE, "size of the data's page, as mapped",
           aliases=("data_page_size", "data_pgsz")),
@@ -141,16 +149,16 @@ _TABLE = (
     Field("cpu_node", derive.CPU_NODE, "CPU Node", Kind.NUMBER, "NUMA node of the CPU"),
     Field("remote", derive.REMOTE, "Remote", Kind.FLAG, "whether those two nodes differ",
           words={"no": 0, "yes": 1, "false": 0, "true": 1}),
-    # Who allocated it. The origin is the kernel's own number at first, and then a code in SITES.
+    # The allocation. `alloc_origin` starts as an id from BPF, and is replaced by a code in SITES.
     Field("alloc_origin", Sampled(option="--allocations")),
-    Field("alloc_site", _of_block("site"), "Allocation Site", Kind.NAME,
+    Field("alloc_site", _by_allocation("site"), "Allocation Site", Kind.NAME,
           "the function that asked for its block; turns --allocations on"),
-    Field("alloc_site_or_place", _of_block("site_or_place"), kind=Kind.NAME),
-    Field("alloc_line", _of_block("line"), "Allocation Line", Kind.PATH,
+    Field("alloc_site_or_place", _by_allocation("site_or_place"), kind=Kind.NAME),
+    Field("alloc_line", _by_allocation("line"), "Allocation Line", Kind.PATH,
           "the source line on which it did"),
     Field("alloc_size", Sampled(option="--allocations"), "Block Size", Kind.SIZE,
           "the bytes that it asked for"),
-    # How the access went.
+    # How the access was served.
     Field("data_src", Sampled(bit=Sample.DATA_SRC, option="-d"),
           kind=Kind.ADDRESS, in_filters=True, in_python=True),
     Field("op", label_of(datasrc.op_label),
@@ -182,11 +190,11 @@ _TABLE = (
           label_of({code: word for word, code in ATTRIBUTIONS.items()}.get, "attribution_code"),
           "Attribution", Kind.TEXT, "how the timer found the address",
           filtered_as="attribution_code"),
-    # Probes, which Query.probe asks for. docs/recordings.md says what their words hold.
+    # The timer's latency probes (see Query.probe). docs/recordings.md gives their bit layouts.
     Field("probe", Sampled(option=None)),
     Field("probe_addr", Sampled(option=None)),
     Field("thread_samples", Sampled(option=None)),
-    Field("code_place", Sampled(option=None)),  # from which Python finds the next one
+    Field("code_place", Sampled(option=None)),  # the key by which loop_shape is looked up
     Field("loop_shape", Sampled(option=None)),
     Field("footprint", Sampled(option=None)),
     Field("calibration_low", Sampled(option=None)),
@@ -215,10 +223,23 @@ _TABLE = (
 FIELDS = {entry.name: entry for entry in _TABLE}
 KEYS = {name: entry for entry in _TABLE if entry.title for name in (entry.name, *entry.aliases)}
 SAMPLED = {entry.name: entry.provider for entry in _TABLE if isinstance(entry.provider, Sampled)}
+_TO_JSON: dict[Kind, Callable[[int], object]] = {
+    Kind.NUMBER: int,
+    Kind.SIZE: int,
+    Kind.ADDRESS: hex,
+    Kind.FLAG: bool,
+    Kind.STACK: lambda code: list(CALLS[code]),
+    **dict.fromkeys((Kind.TEXT, Kind.NAME, Kind.PATH), LABELS.__getitem__),
+}
+
+
+def value_of(name: str, value: int) -> object:
+    """Decode a column's value for JSON: an address is a hex string, and N/A is None."""
+    return None if value == NA else _TO_JSON[FIELDS[name].kind](value)
 
 
 def parse_keys(text: str) -> tuple[str, ...]:
-    """The field names for a list such as "pid,data_page_size"."""
+    """Turn a list of keys and aliases, such as "pid,data_page_size", into field names."""
     words = text.replace(",", " ").lower().split()
     if not words:
         raise UsageError("no key given; try pid, page_size or phys_page")
@@ -229,7 +250,7 @@ def parse_keys(text: str) -> tuple[str, ...]:
 
 
 def closure(names: Iterable[str], optional: bool = True) -> list[str]:
-    """`names` and everything that they are made from, inputs first."""
+    """`names` and all the fields that they depend on, with each input before its users."""
     found: dict[str, None] = {}
     for name in names:
         entry = FIELDS[name]
@@ -239,16 +260,16 @@ def closure(names: Iterable[str], optional: bool = True) -> list[str]:
 
 
 def sampled_inputs(names: Iterable[str], optional: bool = True) -> frozenset[str]:
-    """The sampled fields that `names` are made from."""
+    """The `Sampled` fields that `names` depend on."""
     return frozenset(name for name in closure(names, optional) if name in SAMPLED)
 
 
 def named_inputs(names: Iterable[str]) -> dict[str, Named]:
-    """The named fields among `names` and what they are made from, with their providers."""
+    """The `Symbolized` fields that `names` are or depend on, with their providers."""
     providers = {name: FIELDS[name].provider for name in closure(names)}
-    return {name: each for name, each in providers.items() if isinstance(each, Named)}
+    return {name: provider for name, provider in providers.items() if isinstance(provider, Named)}
 
 
 def sample_type(names: Iterable[str]) -> int:
-    """The sample_type bits that carry `names`."""
+    """The perf sample_type bits that are needed to compute `names`."""
     return sum({int(SAMPLED[name].bit) for name in sampled_inputs(names)})

@@ -1,4 +1,8 @@
-"""Filters. Comparisons of numbers run in BPF and in numpy; those of names run after naming."""
+"""Filters on samples, in conjunctive normal form. filter_parser.py builds them from --filter.
+
+A numeric comparison can run either in BPF or in numpy. A comparison of names runs only in Python,
+after symbolization.
+"""
 
 import operator
 import os
@@ -27,38 +31,38 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 @dataclass(frozen=True)
 class Comparison:
-    """`field operator value`. It is false where the field is N/A, unless the value is `na`."""
+    """A numeric condition. It is false where the field is N/A, unless `value` is NA too."""
 
     field: str
     operator: str
     value: int
-    bits: int = NA  # only these bits of the field are compared
+    bits: int = NA  # a mask of the field's bits to compare
 
     @property
     def fits_kernel(self) -> bool:
-        """Whether BPF can tell. It has its own numbers for what are labels here."""
+        """Whether BPF can evaluate it. BPF does not know the codes of interned text."""
         entry = FIELDS[self.field]
         return len(entry.c) == 1 and not entry.kind.is_text
 
     def mask(self, samples: Samples) -> Mask:
-        """The rows for which it holds."""
+        """Evaluate it for each row."""
         column = samples[self.field]
         compared = column if self.bits == NA else column & np.uint64(self.bits)
-        holds: Mask = OPERATORS[self.operator](compared, np.uint64(self.value))
-        return holds if self.value == NA else holds & (column != NA)
+        matches: Mask = OPERATORS[self.operator](compared, np.uint64(self.value))
+        return matches if self.value == NA else matches & (column != NA)
 
     def c(self) -> str:
-        """The same in C. Only the field table's text and numbers reach it."""
+        """The condition as a C expression, made only of numbers and the field table's own text."""
         (expression,) = FIELDS[self.field].c
-        holds = f"((({expression}) & {self.bits:#x}ULL) {self.operator} {self.value:#x}ULL)"
-        return holds if self.value == NA else f"({holds} && ({expression}) != NA)"
+        matches = f"((({expression}) & {self.bits:#x}ULL) {self.operator} {self.value:#x}ULL)"
+        return matches if self.value == NA else f"({matches} && ({expression}) != NA)"
 
 
 @dataclass(frozen=True)
 class NameMatch:
-    """Whether a name is some text. It is false where the name is N/A, negated or not.
+    """A condition on a name. It is false where the name is N/A, even if it is negated.
 
-    A path also matches by its last component, and a stack by any of its functions.
+    A path also matches by its last component, and a stack matches if any of its functions does.
     """
 
     field: str
@@ -67,7 +71,7 @@ class NameMatch:
     is_negated: bool = False
     fits_kernel = False
 
-    def _holds(self, code: int) -> bool:
+    def _matches(self, code: int) -> bool:
         kind = FIELDS[self.field].kind
         names = CALLS[code] if kind is Kind.STACK else (LABELS[code],)
         if kind is Kind.PATH:
@@ -78,12 +82,12 @@ class NameMatch:
         return matches != self.is_negated
 
     def mask(self, samples: Samples) -> Mask:
-        """The rows for which it holds."""
-        holds: Mask = map_distinct(samples[self.field], self._holds) == 1
-        return holds
+        """Evaluate it for each row."""
+        matches: Mask = map_distinct(samples[self.field], self._matches) == 1
+        return matches
 
     def c(self) -> str:
-        """A name never reaches C."""
+        """Refuse: names are untrusted text, and must never reach C source."""
         raise TypeError("the kernel cannot compare names")
 
 
@@ -92,7 +96,7 @@ Condition = Comparison | NameMatch
 
 @dataclass(frozen=True)
 class Filter:
-    """Keeps a sample when at least one condition holds in every clause."""
+    """Keeps a sample if every clause has at least one condition that is true."""
 
     clauses: tuple[tuple[Condition, ...], ...] = ()
 
@@ -108,32 +112,36 @@ class Filter:
     @property
     def fields(self) -> tuple[str, ...]:
         """The columns that it reads."""
-        return tuple(dict.fromkeys(each.field for clause in self.clauses for each in clause))
+        return tuple(
+            dict.fromkeys(condition.field for clause in self.clauses for condition in clause)
+        )
 
     def split(self, later: Collection[str] = ()) -> tuple["Filter", "Filter"]:
-        """The clauses that BPF can judge, and those that wait for names or the `later` fields."""
-        early = tuple(
+        """Split into the clauses for BPF, and those that need names or one of the
+        `later` fields.
+        """
+        in_kernel = tuple(
             clause
             for clause in self.clauses
-            if all(each.fits_kernel and each.field not in later for each in clause)
+            if all(condition.fits_kernel and condition.field not in later for condition in clause)
         )
-        late = tuple(clause for clause in self.clauses if clause not in early)
-        return Filter(early), Filter(late)
+        in_python = tuple(clause for clause in self.clauses if clause not in in_kernel)
+        return Filter(in_kernel), Filter(in_python)
 
     def mask(self, samples: Samples) -> Mask:
         """The rows to keep."""
         keep = np.ones(len(samples), dtype=bool)
         for clause in self.clauses:
-            keep &= np.logical_or.reduce([each.mask(samples) for each in clause])
+            keep &= np.logical_or.reduce([condition.mask(samples) for condition in clause])
         return keep
 
     def c(self) -> str:
         """A C expression over `struct sample *s`."""
-        clauses = (" || ".join(each.c() for each in clause) for clause in self.clauses)
+        clauses = (" || ".join(condition.c() for condition in clause) for clause in self.clauses)
         return " && ".join(f"({clause})" for clause in clauses) or "1"
 
 
 def ops_filter(ops: frozenset[str]) -> Filter:
-    """What -t means for an event that samples loads and stores alike."""
+    """The filter that implements -t for an event that samples both loads and stores."""
     bits = FIELDS["mem_op"].words or {}
     return Filter.any_of(Comparison("mem_op", "&", bits[op]) for op in ops if len(ops) == 1)

@@ -1,26 +1,30 @@
-"""The bytes that the code round an access uses, and the word in which each sample carries that."""
+"""Which bytes of an object the code around an access uses, packed into one word of each sample.
+
+The timer derives this from the machine code, and `advise` uses it to find poorly used cache lines.
+"""
 
 from typing import NamedTuple
 
 LINE = 64
-IRREGULAR = 0  # the stride of an address that does not advance evenly
-SOME_STRIDE = (1 << 17) - 1  # and of one that does, by an amount that the code does not show
+IRREGULAR = 0  # the stride of an address that does not advance by a constant
+SOME_STRIDE = (1 << 17) - 1  # the stride is constant, but the code does not reveal it
 RUNS = 3
-REACH = 1024  # bytes on each side of the access
-# The bits of each run's start and length. They are a part of the recordings' format.
+REACH = 1024  # how far from the access a range may start, in bytes
+# The widths in bits of each range's start and length. Recordings store this layout.
 _RUN_BITS = ((6, 6), (11, 6), (11, 6))
 
 
 class Footprint(NamedTuple):
-    """What is used of one element of an array, or of one object."""
+    """The bytes that are used of one array element or object."""
 
     stride: int  # bytes from one element to the next, if a loop steps through them
-    is_whole: bool  # the access is in a loop that calls nothing, so no other code uses the element
-    # Up to RUNS ranges, relative to the access and at most a line long. The first holds it.
+    is_whole: bool  # The loop makes no calls, so no other code can use the element.
+    # Up to MAX_RANGES byte ranges, relative to the access and each at most a cache line long. The
+    # first contains the access itself.
     runs: tuple[range, ...]
 
     def pack(self) -> int:
-        """The word. If there are fewer runs, the first is repeated."""
+        """Encode it in 64 bits. Unused places are filled by repeating the first range."""
         word = self.stride << 1 | self.is_whole
         padded = (*self.runs, *self.runs[:1] * RUNS)
         for position, (start_bits, length_bits) in enumerate(_RUN_BITS):
@@ -42,5 +46,5 @@ class Footprint(NamedTuple):
 
     @property
     def offsets(self) -> list[int]:
-        """Each byte that is used."""
+        """The offset of every byte that is used."""
         return [offset for run in self.runs for offset in run]

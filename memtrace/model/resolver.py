@@ -1,4 +1,4 @@
-"""Adding columns to a batch, each from the provider that the field table names."""
+"""Adding columns to a batch on demand, by calling the providers that the field table names."""
 
 import importlib
 from collections.abc import Callable, Iterable
@@ -10,7 +10,11 @@ from memtrace.model.samples import NA, Samples, constant
 
 
 def function_at(path: str) -> Callable[..., Any]:
-    """A function that a table names by its path under memtrace. It is imported only now."""
+    """Import a function by its dotted path under memtrace.
+
+    The field and source tables name their functions in this way, so that a run imports only the
+    packages that it uses.
+    """
     module, _, name = path.rpartition(".")
     function: Callable[..., Any] = getattr(importlib.import_module(f"memtrace.{module}"), name)
     return function
@@ -23,10 +27,11 @@ def resolve(
     context: Context,
     lookup: object = None,
 ) -> None:
-    """Add those of `names` that `samples` lacks.
+    """Add the columns among `names` that `samples` lacks, resolving their inputs first.
 
-    A field is N/A if it is made from a sampled field that is not `available` in this run. One
-    that is available but missing is a bug, and raises. `lookup` goes to the providers of names.
+    A field is N/A if it depends on a sampled field that is not `available` in this run. A sampled
+    field that is available but absent is a bug, and raises LookupError. `lookup` is passed to the
+    providers of `Symbolized` fields.
     """
     for name in names:
         if name in samples:

@@ -1,4 +1,7 @@
-"""Samples: a batch of numpy columns, with a count and a weight per row."""
+"""`Samples`, the batch of numpy columns that flows from every source to every report.
+
+Python never loops over samples. Code works on whole columns, or once per distinct value.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
@@ -17,28 +20,28 @@ Number = TypeVar("Number", bound=np.generic)
 
 NA = (1 << 64) - 1  # "not available", in every column and in BPF
 
-# The columns that add up when rows merge. `weight` is the sum over `weighted_samples`, which
-# leaves out samples with no weight or a weight of 0. These are never NA.
+# Measures are the columns that are summed when rows are merged. They are never NA. `weight` is the
+# total weight of the `weighted_samples`, which are the samples that have a nonzero weight.
 MEASURES = ("samples", "period", "weight", "weighted_samples")
-# Those that only some runs have. They add up in the same way, and count as 0 where they are absent.
+# These measures exist only in runs with probes. Where they are absent, they count as 0.
 OPTIONAL_MEASURES = (
-    "wait_ns",  # CPU time that would go if the data were in the first-level cache
+    "wait_ns",  # the CPU time that would be saved if the data were in the L1 cache
     "wait_error_ns",
-    "tlb_wait_ns",  # and that which would go if they were on 2M pages
+    "tlb_wait_ns",  # the CPU time that would be saved if the data were on 2M pages
     "tlb_error_ns",
     "probe_ns",  # the sum of the latencies of the `probed_samples`
     "probed_samples",
-    "cpu_ns",  # all the CPU time that the samples' threads spent since their samples before
+    "cpu_ns",  # the CPU time of each sample's thread since that thread's previous sample
 )
 
 
 def constant(value: int, length: int) -> Column:
-    """A read-only column of one value, which takes no memory."""
+    """A read-only column that repeats one value. Its stride is 0, so it takes no memory."""
     return np.ndarray((length,), np.uint64, np.uint64(value).tobytes(), strides=(0,))
 
 
 def distinct_values(values: NDArray[Number]) -> NDArray[Number]:
-    """In order. A plain np.unique is slower, and spends 10 ms on importing numpy.ma."""
+    """The sorted distinct values. np.unique is slower, and takes 10 ms to import numpy.ma."""
     ordered = np.sort(values)
     return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
@@ -53,11 +56,11 @@ def map_distinct(column: Column, function: Callable[[int], int]) -> Column:
 
 
 class Samples:
-    """Equally long uint64 columns, named as in the field table, and always the MEASURES.
+    """uint64 columns of equal length, named as in the field table, and always the MEASURES.
 
-    A row is one sample, or several that were counted together. In the second case `time` is
-    that of the first and `last_time` that of the last. Columns may be read-only or shared with
-    other batches: replace them, never write into them.
+    A row is either one sample or several that were counted together. In the second case, `time` is
+    that of the first sample and `last_time` that of the last. Columns may be read-only or shared
+    with other batches, so replace them instead of writing into them.
     """
 
     def __init__(self, columns: dict[str, Column]) -> None:
@@ -65,7 +68,7 @@ class Samples:
 
     @classmethod
     def single(cls, columns: dict[str, Column], length: int) -> "Samples":
-        """Rows of one sample each; the measures follow from `period` and `local_weight`."""
+        """Make rows of one sample each, deriving the measures from `period` and `local_weight`."""
         samples = cls({"period": constant(1, length), **columns, "samples": constant(1, length)})
         if "local_weight" in columns:
             known = columns["local_weight"] != NA
@@ -77,17 +80,19 @@ class Samples:
 
     @classmethod
     def empty(cls, names: Iterable[str] = ()) -> "Samples":
-        """No rows."""
+        """Make a batch that has these columns and no rows."""
         return cls({name: constant(0, 0) for name in (*names, *MEASURES)})
 
     @classmethod
     def concatenate(cls, batches: Sequence["Samples"]) -> "Samples":
         """The rows of all `batches`. A column that one of them lacks is NA in its rows."""
         names = dict.fromkeys(name for batch in batches for name in batch.columns)
-        filled = [batch for batch in batches if len(batch)]
-        if not filled:
+        nonempty = [batch for batch in batches if len(batch)]
+        if not nonempty:
             return cls.empty(names)
-        return cls({name: _join([batch.get(name) for batch in filled]) for name in names})
+        return cls(
+            {name: _concatenate_columns([batch.get(name) for batch in nonempty]) for name in names}
+        )
 
     def __len__(self) -> int:
         return len(self.columns["samples"])
@@ -96,25 +101,25 @@ class Samples:
         return name in self.columns
 
     def __getitem__(self, name: str) -> Column:
-        """A column. Asking rows for one that they lack is a bug, and raises KeyError."""
+        """Return a column. If a batch with rows lacks it, that is a bug and raises KeyError."""
         return self.columns[name] if len(self) else self.get(name)
 
     def get(self, name: str) -> Column:
-        """A column that the batch may well lack: it is then all NA, or all 0 for a measure."""
+        """Return a column that may be absent. It is then all NA, or all 0 for a measure."""
         if name in self.columns:
             return self.columns[name]
         return constant(0 if name in OPTIONAL_MEASURES else NA, len(self))
 
     @property
     def measures(self) -> tuple[str, ...]:
-        """The names of the columns that add up."""
+        """The names of the measures that this batch has."""
         return (*MEASURES, *(name for name in OPTIONAL_MEASURES if name in self.columns))
 
     def __setitem__(self, name: str, column: Column) -> None:
         self.columns[name] = column
 
     def take(self, rows: Mask | Index | slice) -> "Samples":
-        """The chosen rows."""
+        """A new batch with only the chosen rows."""
         length = len(self.columns["samples"][rows])
         return Samples(
             {
@@ -124,7 +129,7 @@ class Samples:
         )
 
     def select(self, names: Iterable[str]) -> "Samples":
-        """The chosen columns and the measures."""
+        """A new batch with only the chosen columns and the measures."""
         return Samples({name: self[name] for name in (*names, *self.measures)})
 
     def total(self, measure: str = "samples") -> int:
@@ -137,7 +142,7 @@ def is_constant(column: Column) -> bool:
     return len(column) > 0 and column.strides == (0,)
 
 
-def _join(pieces: list[Column]) -> Column:
+def _concatenate_columns(pieces: list[Column]) -> Column:
     if all(is_constant(piece) and piece[0] == pieces[0][0] for piece in pieces):
         return constant(pieces[0][0], sum(map(len, pieces)))
     return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]

@@ -1,4 +1,8 @@
-"""The source table: for each source of samples, its events, its fields and what a sample means."""
+"""The source table: the ways to sample memory accesses, which -e chooses among.
+
+A row gives a source's events, the fields that it provides and what one of its samples means. The
+reports, `record` and `doctor` read all that they know about a source from here.
+"""
 
 import re
 from dataclasses import dataclass
@@ -7,51 +11,53 @@ from memtrace.model.allocations import BLOCK_FIELDS
 from memtrace.model.attr import SW_MAJOR_FAULTS, SW_MINOR_FAULTS, TYPE_SOFTWARE, Attr
 from memtrace.model.fields import SAMPLED
 
-# The fields that the kernel, or else our own walk, reads from the page tables.
+# The fields that come from the page tables, read by the kernel or by our own page walk.
 PAGE_FIELDS = frozenset({"phys_addr", "page_size", "code_page_size"})
-_OF_EVERY_SOURCE = PAGE_FIELDS.union(
+_COMMON_FIELDS = PAGE_FIELDS.union(
     BLOCK_FIELDS, ("frames", "folio_size"), (name for name in SAMPLED if SAMPLED[name].read)
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A source. Its part of the BPF program is bpf/NAME.c, which defines read_access()."""
+    """One source of samples. Its BPF code is bpf/NAME.c, which defines read_access()."""
 
     name: str
-    meaning: str  # what a sample is, for the head of every report
+    meaning: str  # what a sample is, for the header of every report
     summary: str = ""  # the same in a few words, for `doctor`
     why_none: str = "the event did not occur"  # the likely reason for a run with no samples
-    fields: tuple[str, ...] = ()  # those that its read_access() sets
-    attrs: tuple[Attr, ...] = ()  # the kernel's events that make it up, if they never vary
+    fields: tuple[str, ...] = ()  # the fields that its read_access() sets
+    attrs: tuple[Attr, ...] = ()  # its perf events, if they are the same on every machine
     planner: str = "sources.software.plan"  # the function that turns the options into a Plan
 
-    spellings: str = ""  # a pattern for what -e takes beside its name
+    spellings: str = ""  # a regular expression for the other -e values that select it
     spelling_help: str = ""
-    example: str = ""  # what to give -e, where its name alone is not enough
+    example: str = ""  # a sample -e value, if its name alone is not a valid one
     is_automatic: bool = False  # without -e, the first such source that works is used
     self_test: str = ""  # the job of doctor/workload.py that checks it
 
-    shares_of: str = "accesses"  # what a share of its samples is a share of
+    shares_of: str = "accesses"  # the quantity that its samples are proportional to
     weight_meaning: str = "weight"
-    weight_is_latency: bool = True  # otherwise it has no mean and no distribution
-    weight_is_exact: bool = False  # it takes few values, so the report has a row for each
-    uses_pmu: bool = False  # it tells cache levels and takes --ldlat; a hypervisor may refuse it
-    finds_own_address: bool = False  # the kernel has not seen the address, so we walk the pages
-    shows_faults: bool = False  # a sample is a page's first touch, and says nothing of its use
+    weight_is_latency: bool = True  # If not, a mean or a histogram of it is meaningless.
+    weight_is_exact: bool = False  # It has few values, so the report has a row for each.
+    uses_pmu: bool = False  # It gives cache levels and takes --ldlat. A hypervisor may hide it.
+    finds_own_address: bool = (
+        False  # BPF computes the address, so it must walk the page tables too.
+    )
+    shows_faults: bool = False  # A sample is a page's first touch, and says nothing of later use.
 
     @property
     def gives(self) -> frozenset[str]:
-        """All the sampled fields that it can give."""
-        return _OF_EVERY_SOURCE.union(self.fields)
+        """All the sampled fields that it can provide."""
+        return _COMMON_FIELDS.union(self.fields)
 
     @property
     def has_probes(self) -> bool:
-        """Whether it can time reads of its own, to estimate the wait for memory."""
+        """Whether it can time memory reads of its own, to estimate the wait for memory."""
         return "probe" in self.fields
 
     def is_spelled(self, event: str) -> bool:
-        """Whether this is the source that `-e event` means."""
+        """Whether `-e event` selects this source."""
         is_its_name = event == self.name and not self.example
         return is_its_name or bool(self.spellings and re.match(self.spellings, event))
 
@@ -96,7 +102,7 @@ _TABLE = (
         summary="page faults, with their duration",
         why_none="the target had no page faults; a warmed-up program has few, so try -e timer",
         fields=("addr", "local_weight"),
-        # These two occur once a fault has been handled, so that the new page is known.
+        # These two fire after the fault has been handled, when the new page is known.
         attrs=tuple(Attr(TYPE_SOFTWARE, config=c) for c in (SW_MINOR_FAULTS, SW_MAJOR_FAULTS)),
         planner="sources.faults.plan",
         is_automatic=True,
@@ -121,18 +127,20 @@ _TABLE = (
 )
 
 SOURCES = {source.name: source for source in _TABLE}
-# Stands in for the source in a recording that perf made of some other event.
+# The pseudo-source of a perf recording whose event is none of the above.
 OTHER_EVENT = Source(
     name="",
     meaning="A sample is an occurrence of the event, which need not be a memory access.",
     weight_is_exact=True,
 )
 
-if _orphans := set(SAMPLED).difference(*(source.gives for source in _TABLE)):
-    raise TypeError(f"the field {min(_orphans)} has no provider: no `read`, and no source lists it")
+if _unprovided := set(SAMPLED).difference(*(source.gives for source in _TABLE)):
+    raise TypeError(
+        f"the field {min(_unprovided)} has no provider: no `read`, and no source lists it"
+    )
 
 
 def event_choices() -> list[str]:
-    """What -e takes."""
+    """The values that -e accepts, for help and error messages."""
     names = [source.name for source in _TABLE if not source.example]
     return ["auto", *names, *(source.spelling_help for source in _TABLE if source.spelling_help)]

@@ -1,4 +1,4 @@
-"""What a live capture and a file both yield: a description, then batches."""
+"""What a run yields, live or from a file: one `RunInfo`, and then a stream of `Batch` objects."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -17,7 +17,7 @@ from memtrace.model.topology import Topology
 
 @dataclass(frozen=True)
 class Event:
-    """Something sampled. The samples of different events are never added together."""
+    """A perf event that is sampled. Samples of different events are never added together."""
 
     name: str  # unique in its run; the `event` column holds its label
     weight_unit: str | None  # "cycles" or "ns"; None where no weight was sampled
@@ -26,32 +26,32 @@ class Event:
 
 @dataclass
 class Info:
-    """What is known of a run before its first sample."""
+    """The description of a run, which is available before its first sample."""
 
     source: Source
     events: list[Event]
     fields: frozenset[str]  # the sampled fields (those with no inputs) that rows can have
-    missing: dict[str, str] = field(default_factory=dict)  # why a wanted one is not among them
+    missing: dict[str, str] = field(default_factory=dict)  # why a requested field is absent
     topology: Topology = field(default_factory=Topology)
     build_ids: dict[str, bytes] = field(default_factory=dict)  # of a file's binaries, by path
-    why_empty: str | None = None  # why there was no sample, if the course of the run tells
-    is_filtered: bool = False  # whether a filter has taken out some of the target's own samples
+    why_empty: str | None = None  # why there were no samples, if the run found out
+    is_filtered: bool = False  # whether a filter dropped some of the target's own samples
     allocations: Allocations | None = None  # for a run that tracks them, or a file that has them
     caches: Caches = field(default_factory=Caches)  # of the sampled machine, for recordings
 
     def withdraw(self, names: frozenset[str], reason: str) -> None:
-        """Note that some sampled fields cannot be had after all."""
+        """Record that some sampled fields have turned out to be unavailable."""
         self.fields -= names
         self.missing |= dict.fromkeys(names, reason)
 
     def why_not(self, name: str) -> str | None:
-        """Why a field is N/A in every row; None if it need not be."""
-        for lacking in sorted(sampled_inputs([name], optional=False) - self.fields):
-            return self.missing.get(lacking, f"the {self.source.name} source does not give it")
+        """Why a field is N/A in every row, or None if it is available."""
+        for absent in sorted(sampled_inputs([name], optional=False) - self.fields):
+            return self.missing.get(absent, f"the {self.source.name} source does not give it")
         return None
 
     def require(self, names: Iterable[str]) -> None:
-        """Refuse a filter on fields that are always N/A: it would keep nothing."""
+        """Reject a filter on unavailable fields, since it would drop every sample."""
         for name in names:
             if reason := self.why_not(name):
                 raise MemtraceError(f"cannot filter by {name}: {reason}")
@@ -59,7 +59,7 @@ class Info:
 
 @dataclass
 class Accounting:
-    """Where every sample went: seen = counted + filtered + not_memory + all of lost."""
+    """The fate of every sample: seen = counted + filtered + not_memory + total_lost."""
 
     seen: int = 0
     counted: int = 0
@@ -68,17 +68,17 @@ class Accounting:
     # map_full: the counting map had no row free. ring_full: a perf buffer had no room.
     # missed: the event counted it but the kernel did not run the program.
     lost: dict[str, int] = field(default_factory=lambda: {"map_full": 0})
-    # Beside the identity:
+    # These are reported too, but are not terms of the equation.
     throttled: int = 0  # times that the kernel paused an event for sampling too fast
     lost_records: int = 0  # mmap, comm and task records
     lost_stacks: int = 0  # counted samples whose call stack is N/A
-    deferred: int = 0  # timer samples that were settled in Python, not in the kernel
-    time_enabled: int = 0  # ns that hardware events were to sample; 0 if that is not known
-    time_running: int = 0  # how much of that they were on the PMU, on average
+    deferred: int = 0  # timer samples that BPF passed to Python to finish
+    time_enabled: int = 0  # nanoseconds for which hardware events were enabled, or 0 if unknown
+    time_running: int = 0  # the part of that time for which they were on the PMU, on average
 
     @property
     def multiplexed_share(self) -> float | None:
-        """The share of the time that was sampled; None unless the events had to share the PMU."""
+        """The share of the time that was sampled, or None if the PMU was not multiplexed."""
         # A hybrid CPU's events are read one after another, so their times never quite agree.
         if self.time_running < 0.99 * self.time_enabled:
             return self.time_running / self.time_enabled
@@ -90,18 +90,18 @@ class Accounting:
         return sum(self.lost.values())
 
     def add(self, other: "Accounting") -> None:
-        """Take in the counts of `other`."""
+        """Add the counts of `other` in place."""
         for name in (f.name for f in fields(self) if f.name != "lost"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for reason, count in other.lost.items():
             self.lost[reason] = self.lost.get(reason, 0) + count
 
     def subtract(self, other: "Accounting") -> None:
-        """Give up the counts of `other`."""
+        """Subtract the counts of `other` in place."""
         self.add(other.part(-1, 1))
 
     def part(self, numerator: int, denominator: int) -> "Accounting":
-        """A fraction of each count, rounded down so that the identity still holds."""
+        """A fraction of each count, rounded down so that the equation still holds."""
         names = (f.name for f in fields(self) if f.name != "lost")
         counts: dict[str, Any] = {n: getattr(self, n) * numerator // denominator for n in names}
         lost = {reason: count * numerator // denominator for reason, count in self.lost.items()}
@@ -116,7 +116,7 @@ class Accounting:
 
 
 class TimedCounts(NamedTuple):
-    """Samples that a file only counts, and the times between which they were taken."""
+    """Samples of which a recording stores only the number, and the period in which they fell."""
 
     begin: int
     end: int
@@ -125,10 +125,10 @@ class TimedCounts(NamedTuple):
 
 @dataclass
 class Batch:
-    """Some samples, after the records needed to name them.
+    """Some samples, with the sideband records that are needed to symbolize them.
 
-    Records are in time order, and may run ahead of the samples. The batches' accountings add
-    up to the run's, and the `samples` of all rows add up to its `counted`.
+    Records are in time order, and may be newer than the samples. The accountings of all batches add
+    up to the run's, and the `samples` measures of all rows add up to its `counted`.
     """
 
     samples: Samples = field(default_factory=Samples.empty)
@@ -136,14 +136,14 @@ class Batch:
     accounting: Accounting = field(default_factory=Accounting)
     ends_interval: bool = False  # true for the last batch of each interval asked for
     time: int = 0  # no later batch has a sample from before this; 0 if that is not known
-    span: tuple[int, int] = (0, 0)  # live: from the drain before to this one, in samples' time
+    span: tuple[int, int] = (0, 0)  # live: the times of the previous drain and of this one
     # From a file: those parts of `accounting` whose time is known, and the number of empty
     # intervals that are left out after this batch.
     timed_counts: list[TimedCounts] = field(default_factory=list)
     skipped_intervals: int = 0
 
     def keep(self, rows: Mask) -> None:
-        """Drop the other rows, and count their samples as filtered."""
+        """Keep only `rows`, and account for the other samples as filtered."""
         dropped = int(self.samples["samples"][~rows].sum())
         self.samples = self.samples.take(rows)
         self.accounting.counted -= dropped

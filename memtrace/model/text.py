@@ -1,4 +1,8 @@
-"""Other people's text: interned so that it fits in a column, and made safe to show."""
+"""Interning strings and stacks so that they fit in integer columns, and escaping them for display.
+
+Symbols, paths and thread names come from the target, so they can hold any bytes and there is no
+limit to how many a long run meets. Such values are interned as *evictable*.
+"""
 
 import threading
 from collections.abc import Hashable, Iterable
@@ -12,38 +16,38 @@ T = TypeVar("T", bound=Hashable)
 
 
 class Pin:
-    """While it exists, its codes are not forgotten."""
+    """Protects some codes from eviction for as long as this object is alive."""
 
     def __init__(self, codes: Iterable[int]) -> None:
         self.codes = frozenset(codes)
 
 
 class Interner(Generic[T]):
-    """Numbers each distinct value, so that columns of values are columns of integers.
+    """Gives each distinct value an integer code. Codes are never reused.
 
-    A value stays for ever, unless it was only ever asked for as `passing`. No code is used twice.
+    A value is permanent unless it has only ever been interned as evictable.
     """
 
     def __init__(self) -> None:
-        self.sweeps = 0  # Whoever keeps passing codes must ask again once this has changed.
+        self.sweeps = 0  # When this changes, cached evictable codes must be interned again.
         self._codes: dict[T, int] = {}
         self._values: dict[int, T] = {}
-        self._passing: dict[int, int] = {}  # when each was last asked for
+        self._last_used: dict[int, int] = {}  # when each evictable code was last interned
         self._pins: WeakSet[Pin] = WeakSet()
-        self._issued = self._survivors = 0
+        self._next_code = self._survivors = 0
         self._lock = threading.Lock()
 
     def code(self, value: T, passing: bool = False) -> int:
-        """The number of `value`, which is given one if it is new."""
+        """Return the code of `value`, assigning one if it is new."""
         with self._lock:
-            code = self._codes.setdefault(value, self._issued)
-            if is_new := code == self._issued:
+            code = self._codes.setdefault(value, self._next_code)
+            if is_new := code == self._next_code:
                 self._values[code] = value
-                self._issued += 1
+                self._next_code += 1
             if not passing:
-                self._passing.pop(code, None)
-            elif is_new or code in self._passing:
-                self._passing[code] = kernel_time()
+                self._last_used.pop(code, None)
+            elif is_new or code in self._last_used:
+                self._last_used[code] = kernel_time()
             return code
 
     def __getitem__(self, code: int) -> T:
@@ -53,21 +57,21 @@ class Interner(Generic[T]):
         return len(self._values)
 
     def pin(self, codes: Iterable[int]) -> Pin:
-        """Keep some codes. This is for the thread that calls `forget_before`."""
+        """Protect codes from eviction. Call this only in the thread that evicts."""
         pin = Pin(codes)
         self._pins.add(pin)
         return pin
 
     def forget_before(self, time: int) -> None:
-        """Drop the passing values last asked for by then, once there are enough to be worth it."""
-        if len(self._passing) <= 2 * self._survivors + _FEW_VALUES:
+        """Evict the values last used before `time`, if their number has doubled since last time."""
+        if len(self._last_used) <= 2 * self._survivors + _FEW_VALUES:
             return
         pinned = set[int]().union(*(pin.codes for pin in self._pins))
         with self._lock:
-            for code in [code for code, asked in self._passing.items() if asked < time]:
+            for code in [code for code, used in self._last_used.items() if used < time]:
                 if code not in pinned:
-                    del self._passing[code], self._codes[self._values.pop(code)]
-            self._survivors = len(self._passing)
+                    del self._last_used[code], self._codes[self._values.pop(code)]
+            self._survivors = len(self._last_used)
             self.sweeps += 1
 
 
@@ -76,36 +80,38 @@ LABELS: Interner[str] = Interner()
 FRAMES: Interner[tuple[int, ...]] = Interner()  # call stacks as addresses, innermost first
 CALLS: Interner[tuple[str, ...]] = Interner()  # call stacks as names, innermost first
 
-AMBIGUOUS = "[ambiguous]"  # an address that two mappings held while a row was being counted
+AMBIGUOUS = "[ambiguous]"  # Two mappings held the address during the time that the row covers.
 ANONYMOUS = "anon"
 SHARED_ANONYMOUS = "shared_anon"
 KERNEL = "[kernel.kallsyms]"
-CUT, CUT_FRAME = "[cut]", (1 << 63) - 1  # the last name and address of an unfinished stack
+CUT, CUT_FRAME = "[cut]", (1 << 63) - 1  # the outermost name and address of a truncated stack
 UNKNOWN = "[unknown]"  # how a name that is N/A is shown
 
 
-def _spelled(text: str) -> str:
+def _escape_invalid_utf8(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def label(text: str) -> int:
-    r"""The code of `text` in LABELS. Bytes that were not UTF-8 are spelled \xNN."""
-    return LABELS.code(_spelled(text))
+    r"""Intern `text` permanently in LABELS. Bytes that were not valid UTF-8 become \xNN."""
+    return LABELS.code(_escape_invalid_utf8(text))
 
 
 def passing_label(text: str) -> int:
-    """The same, for the names of which a long run meets ever more: see `forget_names`."""
-    return LABELS.code(_spelled(text), passing=True)
+    """Intern a name from the target in LABELS, so that `evict_names` may drop it later."""
+    return LABELS.code(_escape_invalid_utf8(text), passing=True)
 
 
 def forget_names(time: int) -> None:
-    """Let passing names go. The caller has done with all batches up to one with this `time`."""
+    """Evict unused names. The caller must be done with all batches up to the one with
+    this `time`.
+    """
     LABELS.forget_before(time)
     CALLS.forget_before(time)
 
 
 def printable(text: str) -> str:
-    """Spell out every character that a terminal would obey or hide."""
+    """Escape every character that a terminal would interpret or hide."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,4 +1,8 @@
-"""How much of a target's CPU time is spent waiting for memory, from rows that were probed."""
+"""The share of a target's CPU time that is spent waiting for memory.
+
+With *probes*, the timer's BPF program times its own reads of sampled addresses. From those times
+each row is given a `wait_ns`, and this module sums them into one estimate with an error.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,42 +11,42 @@ from enum import IntEnum
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting
 
-# The sampled fields that hold the probes, and what is needed to make sense of them.
+# The sampled fields that hold the probes, and what is needed to interpret them.
 PROBE_FIELDS = (
     *("probe", "probe_addr", "thread_samples", "loop_shape"),
     *("calibration_low", "calibration_high"),
 )
-# With those that the estimate reads beside them.
+# All the fields that the estimate reads.
 PROBE_INPUTS = (*PROBE_FIELDS, "pid", "tid", "time", "ip", "addr", "page_size", "data_src")
-# The fields whose values change when the probes have been judged.
+# The fields whose values change once the probes have been classified.
 PROBED_PARTS = ("data_src", "mem_lvl", "mem_dtlb", "mem_snoop", "mem_remote")
-# Those that the timer gives only with probes.
+# The fields that the timer can provide only with probes.
 PROBED_KEYS = frozenset({"mem", "tlb", "snoop", "mem_lvl", "mem_dtlb", "mem_snoop"})
 
 MIN_SAMPLES = 200
-_MAX_ERROR = 0.3  # an estimate that is less sure than this says nothing
-_LEAST_ERROR = 0.04  # for what no probe sees, such as waiting that shows at other instructions
+_MAX_ERROR = 0.3  # An estimate with a larger error is reported as unknown.
+_ERROR_FLOOR = 0.04  # for what probes miss, such as stalls that appear at other instructions
 
 
 class ProbeFlag(IntEnum):
-    """The bits of `probe_addr` that no aligned user address has."""
+    """Flags in the bits of `probe_addr` that are always 0 in an aligned user address."""
 
-    LATE = 1  # the address is that of an earlier sample
-    NEIGHBOUR_FIRST = 2  # it was read after the line half a page away, and not before
-    POINTS_NEAR = 4  # the word that was read last holds an address close to its own
-    CHANGED = 1 << 62  # the sample's line changed while its thread stood still
+    LATE = 1  # The probed address is that of an earlier sample.
+    NEIGHBOUR_FIRST = 2  # The line half a page away was read first.
+    POINTS_NEAR = 4  # The last word that was read holds an address close to its own.
+    CHANGED = 1 << 62  # The cache line changed while the sampled thread was interrupted.
 
 
 @dataclass(frozen=True)
 class Waiting:
-    """Shares of CPU time, each with half its 95% interval. None is what cannot be told."""
+    """Shares of CPU time, each with the half-width of its 95% interval. None means unknown."""
 
     method: str = "probe"
-    wait_share: float | None = None  # would go if all the data were in the first-level cache
+    wait_share: float | None = None  # saved if all the data were in the L1 cache
     wait_error: float | None = None
-    tlb_share: float | None = None  # would go if all the data were on 2M pages
+    tlb_share: float | None = None  # saved if all the data were on 2M pages
     tlb_error: float | None = None
-    is_partial: bool = False  # only the waiting at the samples that a filter kept
+    is_partial: bool = False  # It covers only the samples that a filter kept.
     has_enough_samples: bool = True
 
 
@@ -50,16 +54,16 @@ def _share(
     part_ns: int, error_ns: int, cpu_ns: float, samples: float
 ) -> tuple[float, float] | tuple[None, None]:
     share = min(part_ns / cpu_ns, 1)
-    by_chance = 2 * math.sqrt(share * (1 - share) / samples)
-    error = math.hypot(error_ns / cpu_ns, by_chance, _LEAST_ERROR)
+    sampling_error = 2 * math.sqrt(share * (1 - share) / samples)
+    error = math.hypot(error_ns / cpu_ns, sampling_error, _ERROR_FLOOR)
     return (share, error) if error <= _MAX_ERROR else (None, None)
 
 
 def waiting_of(rows: Samples, accounting: Accounting | None = None) -> Waiting:
-    """The estimate for any rows of a probed run, grouped or not.
+    """Estimate the waiting in some rows of a run with probes, whether aggregated or not.
 
-    Give the `accounting` if the rows are all those of a run or an interval. Without it, the CPU
-    time that a thread spent after its last sample at an access is not known.
+    Pass `accounting` if they are all the rows of a run or an interval. Without it, the CPU time
+    that a thread spent after its last sampled access is not known.
     """
 
     def total(measure: str) -> int:

@@ -4,9 +4,9 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from memtrace.cli import options, values
-from memtrace.cli.sizing import WorkingSetCollector
 from memtrace.cli.output import names_stdout, open_output, refuse_partial
 from memtrace.cli.session import session
+from memtrace.cli.sizing import WorkingSetCollector
 from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Query
 from memtrace.model.text import printable

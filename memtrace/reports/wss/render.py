@@ -30,7 +30,8 @@ def point_text(point: CurvePoint) -> str:
     """Format an estimate with its interval, or N/A with the lower bound that is still known."""
     if point.bytes is None or point.low is None or point.high is None:
         return f"N/A (>{approximate_size(point.at_least)})" if point.at_least else "N/A"
-    return f"{approximate_size(point.bytes)} ({approximate_size(point.low)}-{approximate_size(point.high)})"
+    size, low, high = map(approximate_size, (point.bytes, point.low, point.high))
+    return f"{size} ({low}-{high})"
 
 
 def main_points(curve: list[CurvePoint]) -> list[CurvePoint]:
