@@ -25,10 +25,8 @@ class Loops:
         # it, each with the address that it comes from, and the strides that are added to them.
         self.sources: dict[Merged, tuple[list[tuple[Value, int]], set[int]]] = {}
         # Removing one trivial phi function can make another trivial.
-        while len(remaining := [each for each in phis if not self._remove_if_trivial(each)]) < len(
-            phis
-        ):
-            phis = remaining
+        while len(kept := [phi for phi in phis if not self._remove_if_trivial(phi)]) < len(phis):
+            phis = kept
 
     def _without_trivial(self, value: Value) -> Value:
         """Replace the trivial phi functions in a value, compressing chains of them on the way."""
@@ -111,10 +109,8 @@ class Loops:
         # The starts differ only by integers, so their differences act as further strides.
         result = common.shifted(first.constant)
         factors = {abs(factor) for remainder, _ in remainders for _, factor in remainder.terms}
-        differences = {
-            *factors,
-            math.gcd(*(remainder.constant - first.constant for remainder, _ in remainders)),
-        } - {0}
+        spacing = math.gcd(*(remainder.constant - first.constant for remainder, _ in remainders))
+        differences = {*factors, spacing} - {0}
         is_index = len(strides) == 1 and not differences and not common.bases
         for stride in strides | differences:
             result = result.plus(just(Turns(first.constant / stride if is_index else 0)), stride)
@@ -123,9 +119,9 @@ class Loops:
     def simple(self, value: Value) -> Value:
         """The same value, with every phi function that can be solved replaced by its solution."""
         if value not in self._cache:
-            unmerged = self._without_trivial(value)
-            result = ZERO.shifted(unmerged.constant)
-            for term, factor in unmerged.terms:
+            reduced = self._without_trivial(value)
+            result = ZERO.shifted(reduced.constant)
+            for term, factor in reduced.terms:
                 if isinstance(term, Merged) and term not in self._solved:
                     self._solved[term] = just(term)  # This ends the recursion of `p = 2 * p`.
                     self._solved[term] = self._solve(term)

@@ -103,11 +103,9 @@ def node_heat_maps(scope: ViewScope, topology: Topology, width: int) -> Iterator
     for node in sorted({node for _, _, node in topology.memory}):
         starts, ends = np.array([r[:2] for r in topology.memory if r[2] == node], np.uint64).T
         on_node = rows.take((rows["node"] == node) & (rows["block"] != NA))
-        ranges = np.maximum(np.searchsorted(starts, on_node["block"], side="right") - 1, 0)
+        index = np.maximum(np.searchsorted(starts, on_node["block"], side="right") - 1, 0)
         bytes_before = np.concatenate([[0], np.cumsum(ends - starts)])
-        offsets = (
-            bytes_before[ranges] + np.maximum(on_node["block"], starts[ranges]) - starts[ranges]
-        )
+        offsets = bytes_before[index] + np.maximum(on_node["block"], starts[index]) - starts[index]
         heat.append(
             np.histogram(offsets, width, (0, bytes_before[-1]), weights=on_node["period"])[0]
         )

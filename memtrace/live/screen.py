@@ -57,7 +57,7 @@ class ViewState:
 
 
 class Screen:
-    """Lays out a frame. `view_stack` is a stack of views, to which drilling down adds one.
+    """Lays out a frame. Drilling down into a row pushes a view on `view_stack`.
 
     `obstacles` returns the reasons why some statistics are unavailable.
     """
