@@ -1,4 +1,7 @@
-"""memtrace.read and memtrace.sample: a row for each sample, in columns that pandas takes."""
+"""The Python API: `memtrace.read` and `memtrace.sample`, as documented in docs/python.md.
+
+Both drive a `Run` to its end, and return a row for each sample in columns that pandas accepts.
+"""
 
 import math
 import os
@@ -26,20 +29,20 @@ from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 
 _FIELDS = KEYS | {name: entry for name, entry in FIELDS.items() if entry.in_python}
-_PROBED = ("wait_ns", "latency_ns")
-_USUAL = (
+_PROBE_MEASURES = ("wait_ns", "latency_ns")
+_DEFAULT_FIELDS = (
     *("time", "event", "comm", "pid", "tid", "cpu", "period", "ip", "sym", "dso"),
     *("addr", "mapping", "op", "mem", "weight"),
 )
-_IF_RECORDED = ("phys_addr", "page_size", "code_page_size")
-_OF_BLOCKS = ("alloc_site", "alloc_line", "alloc_size")
+_PAGE_FIELDS = ("phys_addr", "page_size", "code_page_size")
+_ALLOCATION_FIELDS = ("alloc_site", "alloc_line", "alloc_size")
 _EXACT_IN_FLOAT = 1 << 53
 
 Path = str | os.PathLike[str]
 
 
 class Columns(dict[str, NDArray[Any]]):
-    """Equally long arrays by name, and what the run says of them."""
+    """Arrays of equal length by field name. The attributes describe the run as a whole."""
 
     source: str | None
     weight_units: dict[str, str | None]
@@ -49,7 +52,8 @@ class Columns(dict[str, NDArray[Any]]):
     memory: dict[str, object] | None
 
 
-def _array(column: Column, field: Field) -> NDArray[Any]:
+def _to_array(column: Column, field: Field) -> NDArray[Any]:
+    """Convert a column: labels become strings or None, and NA among numbers is masked."""
     if field.kind.is_text:
         table = CALLS if field.kind is Kind.STACK else LABELS
         codes, inverse = np.unique(column, return_inverse=True)
@@ -57,7 +61,7 @@ def _array(column: Column, field: Field) -> NDArray[Any]:
         return np.fromiter(texts, object, len(codes))[inverse]
     unknown = column == NA
     values = np.where(unknown, np.uint64(0), column)
-    # pandas turns integers with gaps into floats, which are no use as addresses, and round.
+    # pandas converts integers with missing values to floats, which would round large ones.
     if unknown.any() and (field.kind is Kind.ADDRESS or values.max() > _EXACT_IN_FLOAT):
         return np.ma.masked_array(values.astype(object), unknown)
     return np.ma.masked_array(values != 0 if field.kind is Kind.FLAG else values, unknown)
@@ -68,22 +72,23 @@ def _collect(
     sampling: Sampling,
     fields: str | Iterable[str] | None,
     expression: str | None,
-    usual: Sequence[str],
+    defaults: Sequence[str],
     may_probe: bool = True,
 ) -> Columns:
+    """Run to the end. A default field that is unavailable is left out; a named one is an error."""
     words = fields.replace(",", " ").split() if isinstance(fields, str) else fields
-    names = list(usual if words is None else words)
+    names = list(defaults if words is None else words)
     for name in names:
-        if name not in _FIELDS and name not in _PROBED:
-            raise UsageError(unknown_name("field", str(name), (*_FIELDS, *_PROBED)))
-    measures = [name for name in names if name in _PROBED]
+        if name not in _FIELDS and name not in _PROBE_MEASURES:
+            raise UsageError(unknown_name("field", str(name), (*_FIELDS, *_PROBE_MEASURES)))
+    measures = [name for name in names if name in _PROBE_MEASURES]
     names = [name for name in names if name in _FIELDS]
     wanted = tuple(dict.fromkeys(_FIELDS[name].name for name in names))
     selection = parse_filter(expression) if expression else Filter()
     accounting, pieces = Accounting(), [Samples.empty(wanted)]
     with Run(target, sampling) as run:
-        is_needed = bool(measures) or not PROBED_KEYS.isdisjoint((*wanted, *selection.fields))
-        probe = may_probe and is_needed
+        needs_probes = bool(measures) or not PROBED_KEYS.isdisjoint((*wanted, *selection.fields))
+        probe = may_probe and needs_probes
         weight = "local_weight" in wanted
         info = run.start(Query(wanted, selection, weight, each=True, ordered=True, probe=probe))
         if measures and not run.probes:
@@ -104,7 +109,9 @@ def _collect(
         warnings.warn(note, RuntimeWarning, stacklevel=3)
     samples = Samples.concatenate(pieces)
     del pieces
-    columns = Columns({name: _array(samples[_FIELDS[name].name], _FIELDS[name]) for name in names})
+    columns = Columns(
+        {name: _to_array(samples[_FIELDS[name].name], _FIELDS[name]) for name in names}
+    )
     for name in measures:
         column = waiting.row_columns(samples)[name]
         columns[name] = np.ma.masked_equal(column, NA)
@@ -134,7 +141,13 @@ def read(
     if not os.fspath(path):
         raise UsageError("the path is empty; name a perf.data file")
     target = Target(file=os.fspath(path), symfs=os.fspath(symfs) if symfs else None)
-    return _collect(target, Sampling(event), fields, filter, (*_USUAL, *_IF_RECORDED, *_OF_BLOCKS))
+    return _collect(
+        target,
+        Sampling(event),
+        fields,
+        filter,
+        (*_DEFAULT_FIELDS, *_PAGE_FIELDS, *_ALLOCATION_FIELDS),
+    )
 
 
 def sample(
@@ -172,6 +185,8 @@ def sample(
         raise UsageError(f"cannot sample {target!r}; give a pid, or a command such as ['ls', '-l']")
     sampling = Sampling(event, period=period and int(period), freq=freq and int(freq))
     if allocations is None:
-        return _collect(chosen, sampling, fields, filter, _USUAL, probe)
+        return _collect(chosen, sampling, fields, filter, _DEFAULT_FIELDS, probe)
     sampling = replace(sampling, allocations=int(allocations))
-    return _collect(chosen, sampling, fields, filter, (*_USUAL, *_OF_BLOCKS), probe)
+    return _collect(
+        chosen, sampling, fields, filter, (*_DEFAULT_FIELDS, *_ALLOCATION_FIELDS), probe
+    )

@@ -1,4 +1,7 @@
-"""A perf.data file, read as if it were being captured: the same targets, filters and intervals."""
+"""Replays a perf.data file as if it were being captured, with the same targets and filters.
+
+In a live run the kernel and BPF select the samples. Here `Replay.mask` does that instead.
+"""
 
 import contextlib
 import os
@@ -17,9 +20,9 @@ from memtrace.model.samples import Mask, Samples, map_distinct
 from memtrace.model.stream import Batch, Event, Info
 from memtrace.model.text import LABELS, label
 from memtrace.model.waiting import PROBE_FIELDS, PROBE_INPUTS
-from memtrace.perfdata.intervals import Intervals
+from memtrace.perfdata.intervals import IntervalSplitter
 from memtrace.perfdata.reader import Reader
-from memtrace.perfdata.stackcopies import HeldCopies, register_names
+from memtrace.perfdata.stackcopies import PendingStackCopies, register_names
 from memtrace.sources.plan import Sampling
 from memtrace.symbols.cache import caches
 from memtrace.symbols.clock import Clock, Lead
@@ -34,7 +37,7 @@ _KERNEL_MODES = (1, 4)  # of the host and of a guest
 
 
 def _chosen_events(info: Info, wanted: str) -> list[Event]:
-    """By their whole name, by a list of names, or by a part such as mem-loads."""
+    """The events that -e selects: by a whole name, a list, or a part such as mem-loads."""
     if wanted in ("auto", info.source.name):
         return info.events
     names = [event.name for event in info.events]
@@ -48,7 +51,7 @@ def _chosen_events(info: Info, wanted: str) -> list[Event]:
 
 
 class Replay:
-    """The run.Origin for a file."""
+    """The `run.Origin` for a recording."""
 
     exit_status = 0
     followed: tuple[int, ...] = ()
@@ -65,23 +68,23 @@ class Replay:
             raise MemtraceError(f"--symfs {target.symfs} is not a folder")
         self._target, self._sampling = target, sampling
         self.reader = Reader(target.file)
-        self.namer = Namer((), self._binaries(perf_clock_lead))
+        self.namer = Namer((), self._find_binaries(perf_clock_lead))
         self.attrs = [event.attr for event in self.reader.info.events]
         self.source = self.reader.info.source
-        self._family = Family(target.pids, target.tids) if target.pids or target.tids else None
+        self._descendants = Family(target.pids, target.tids) if target.pids or target.tids else None
         self._query = Query(())
         self._unwinder: RecordedUnwinder | None = None
         self._stopped = False
         self.filter = Filter()
         self.selects_by: tuple[str, ...] = ()
 
-    def _binaries(self, lead: Lead) -> RecordedBinaries:
+    def _find_binaries(self, lead: Lead) -> RecordedBinaries:
         def all_mappings() -> Iterator[Mmap]:
             if self.reader.path != "-" and os.path.isfile(self.reader.path):
-                again = Reader(self.reader.path)
+                second_pass = Reader(self.reader.path)
                 # Damage is reported when the main pass comes to it.
-                with contextlib.closing(again), contextlib.suppress(MemtraceError):
-                    yield from again.mappings()
+                with contextlib.closing(second_pass), contextlib.suppress(MemtraceError):
+                    yield from second_pass.mappings()
 
         build_ids, symfs = self.reader.info.build_ids, self._target.symfs
         clock = Clock.of_recording(self.reader.path, self.reader.info.events[0].attr, lead)
@@ -97,22 +100,22 @@ class Replay:
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether it was stopped before the end. A pipe has none to wait for."""
+        """Whether it was stopped before the end of a file. Stopping is a pipe's normal end."""
         return self._stopped and self.reader.size is not None
 
     @property
     def progress(self) -> tuple[int, int | None]:
-        """Bytes that have been read, and the file's size where that is known."""
+        """The bytes that have been read, and the file's size if that is known."""
         return self.reader.position, self.reader.size
 
     def start(self, query: Query) -> Info:
-        """Check that the file can answer `query`."""
+        """Check that the file can answer `query`, and return the description of its events."""
         target, sampling, info = self._target, self._sampling, self.reader.info
         events = _chosen_events(info, sampling.event)
         self.filter = query.filter & ops_filter(sampling.ops)
         if len(events) < len(info.events):
             self.filter &= Filter.any_of(Comparison("event", "==", label(e.name)) for e in events)
-        asked = {
+        selectors = {
             "pid": target.pids,
             "tid": target.tids,
             "comm": target.comms,
@@ -121,7 +124,7 @@ class Replay:
             "cpu": target.cpus,
             "cpumode": not (sampling.user and sampling.kernel),
         }
-        self.selects_by = (*self.filter.fields, *(name for name in asked if asked[name]))
+        self.selects_by = (*self.filter.fields, *(name for name in selectors if selectors[name]))
         info.require(self.selects_by)
         if query.interval and (reason := info.why_not("time")):
             raise MemtraceError(f"intervals need each sample's time, but {reason}")
@@ -131,24 +134,27 @@ class Replay:
         return replace(info, events=events)
 
     def batches(self) -> Iterator[Batch]:
-        """The file's samples, not yet filtered."""
+        """Yield the file's samples, which have yet to be filtered by `mask`."""
         query = self._query
         names = (*query.all_fields, *self.selects_by)
         if query.probe and self.reader.info.fields.issuperset(PROBE_FIELDS):
             names = (*names, *PROBE_INPUTS)
-        needs_records = bool(self._family or query.recording or named_inputs(names))
+        needs_records = bool(self._descendants or query.recording or named_inputs(names))
         wanted = sampled_inputs((*names, "event", "period"))
         if needs_records or query.interval or query.ordered:
             wanted |= {"time"}
         if "frames" in wanted and any(map(register_names, self.attrs)):
             from memtrace.unwind.recorded import RecordedUnwinder
 
-            self.reader.copies, self._unwinder = HeldCopies(), RecordedUnwinder(self.namer.spaces)
+            self.reader.copies, self._unwinder = (
+                PendingStackCopies(),
+                RecordedUnwinder(self.namer.spaces),
+            )
         batches = self.reader.batches(wanted, needs_records, query.ordered or bool(query.interval))
-        if self._family:
-            batches = self._family.following(batches)
+        if self._descendants:
+            batches = self._descendants.follow(batches)
         if query.interval:
-            batches = Intervals(query.interval, self.reader.notes).cut(batches)
+            batches = IntervalSplitter(query.interval, self.reader.notes).cut(batches)
         for batch in batches:
             self.namer.learn(batch.records)
             if self._unwinder and self.reader.copies and "frames" in batch.samples:
@@ -158,17 +164,19 @@ class Replay:
                 return
 
     def mask(self, samples: Samples) -> Mask:
-        """The rows to keep."""
+        """The rows that match the target, the chosen events and the filter."""
         target, keep = self._target, self.filter.mask(samples)
-        if self._family:
-            keep &= self._family.mask(samples)
+        if self._descendants:
+            keep &= self._descendants.mask(samples)
         if target.comms:
             names = np.array([label(as_comm(name)) for name in target.comms], np.uint64)
             keep &= np.isin(samples["comm"], names) | np.isin(samples["process_comm"], names)
         if target.cgroup:
-            top = os.path.join(as_cgroup(target.cgroup), "")
-            below = map_distinct(samples["cgroup"], lambda c: f"{LABELS[c]}/".startswith(top))
-            keep &= below == 1
+            prefix = os.path.join(as_cgroup(target.cgroup), "")
+            is_inside = map_distinct(
+                samples["cgroup"], lambda c: f"{LABELS[c]}/".startswith(prefix)
+            )
+            keep &= is_inside == 1
         if target.cpus:
             keep &= np.isin(samples["cpu"], np.array(list(target.cpus), np.uint64))
         if "cpumode" in self.selects_by:
@@ -176,10 +184,10 @@ class Replay:
         return keep
 
     def set_interval(self, seconds: float) -> None:
-        """A file's intervals stay as they are."""
+        """Do nothing: the intervals of a file cannot be changed while it is read."""
 
     def stop(self) -> None:
-        """End after the batch at hand."""
+        """Stop after the current batch."""
         self._stopped = True
 
     def close(self) -> None:

@@ -1,4 +1,8 @@
-"""One run, live or from a file: batches that are filtered, and have the columns asked for."""
+"""A Run is the pipeline that every command and the Python API iterate over.
+
+It takes batches from a live capture or a recording, symbolizes and filters them, and adds the
+columns that the query asked for. Reports therefore need not know where the samples came from.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,19 +21,21 @@ from memtrace.sources.plan import Sampling
 from memtrace.symbolize.lookup import ImageOfRows, Lookup
 from memtrace.symbolize.symbolizer import Namer
 
-_PLACES = {"sym": "sym_or_place", "stack": "stack_with_places"}  # see Query.places
-_PLACES["alloc_site"] = "alloc_site_or_place"
+# With Query.places, a file and offset stand in for a missing symbol.
+_FALLBACK_FIELDS = {"sym": "sym_or_place", "stack": "stack_with_places"}
+_FALLBACK_FIELDS["alloc_site"] = "alloc_site_or_place"
 
 
 class Origin(Protocol):
-    """Where batches come from: a live capture.Capture, or the replay.Replay of a file."""
+    """The source of a run's batches: a live `capture.Capture`, or the `replay.Replay` of a file."""
 
     source: Source
-    namer: Namer  # made by `start`; it learns each batch's records before the batch is yielded
+    # Made by `start`; it has learnt a batch's records by the time that the batch is yielded.
+    namer: Namer
     attrs: list[Attr]  # the events that were opened, or that the file holds
     selects_by: tuple[str, ...]  # the columns that `mask` reads
     followed: tuple[int, ...]  # the pid of a launched command that is the target
-    exit_status: int  # that of the launched command, after `close`; otherwise 0
+    exit_status: int  # the launched command's, after `close`; otherwise 0
 
     @property
     def notes(self) -> list[str]:
@@ -37,20 +43,20 @@ class Origin(Protocol):
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether it was stopped before the end of a file."""
+        """Whether the run was stopped before the end of its file."""
 
     @property
     def progress(self) -> tuple[int, int | None]:
-        """Bytes of the file that have been read, and its size where that is known."""
+        """The bytes of the file that have been read, and its size if that is known."""
 
     def start(self, query: Query) -> Info:
-        """Begin to sample or read. A launched command starts with `batches`."""
+        """Start sampling or reading. A launched command is released only by `batches`."""
 
     def batches(self) -> Iterator[Batch]:
-        """The samples, which `mask` has yet to filter."""
+        """Yield the samples, which have yet to be filtered by `mask`."""
 
     def mask(self, samples: Samples) -> Mask:
-        """The rows to keep."""
+        """The rows that pass the filters that could not be applied earlier."""
 
     def set_interval(self, seconds: float) -> None:
         """Change the length of a live run's intervals, from the current one on."""
@@ -63,13 +69,13 @@ class Origin(Protocol):
 
 
 def _perf_clock_lead() -> int | None:
-    from memtrace.kernel.clock import perf_clock_lead  # which few files need
+    from memtrace.kernel.clock import perf_clock_lead  # Few recordings need it.
 
     return perf_clock_lead()
 
 
-def _origin(target: Target, sampling: Sampling, limits: Limits) -> Origin:
-    """Each is imported here, so that a run does not pay for the other."""
+def _open_origin(target: Target, sampling: Sampling, limits: Limits) -> Origin:
+    """Each origin is imported only here, so that a run does not pay for loading the other."""
     if target.file:
         from memtrace.replay import Replay
 
@@ -80,19 +86,22 @@ def _origin(target: Target, sampling: Sampling, limits: Limits) -> Origin:
 
 
 class Run:
-    """Made in two steps, since what to ask for can depend on `source`."""
+    """One run: create it, call `start`, and iterate over its batches.
+
+    Starting is a separate step, because what a command asks for can depend on `source`.
+    """
 
     def __init__(
         self, target: Target, sampling: Sampling | None = None, limits: Limits | None = None
     ) -> None:
         self.target, self._sampling = target, sampling or Sampling()
-        self.origin = _origin(target, self._sampling, limits or Limits())
+        self.origin = _open_origin(target, self._sampling, limits or Limits())
         self.source, self.stop, self.close = self.origin.source, self.origin.stop, self.origin.close
         self._query, self._context = Query(()), Context()
         self._available: frozenset[str] = frozenset()
         self._info: Info | None = None
         self._is_filtered = False
-        self._shown_as: dict[str, str] = {}
+        self._substitutes: dict[str, str] = {}
 
     def __enter__(self) -> "Run":
         return self
@@ -107,12 +116,12 @@ class Run:
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether it was stopped before the end of a file."""
+        """Whether the run was stopped before the end of its file."""
         return self.origin.is_cut_short
 
     @property
     def exit_status(self) -> int:
-        """That of the launched command, after `close`; otherwise 0."""
+        """The exit status of the launched command, after `close`; otherwise 0."""
         return self.origin.exit_status
 
     @property
@@ -121,18 +130,28 @@ class Run:
         return self._query.probe and self._available.issuperset(PROBE_FIELDS)
 
     def waiting(self, rows: Samples, accounting: Accounting) -> Waiting | None:
-        """The estimate for all rows of the run or of an interval; None if there can be none."""
+        """Estimate the time spent waiting for memory, from all rows of the run or an interval.
+
+        Returns None if there can be no estimate.
+        """
         if not self.probes or (self._is_filtered and self.target.drops_others):
-            return None  # in the second case nothing tells how much CPU time the target took
-        if accounting.filtered and not self._is_filtered:  # Those are other programs' samples.
+            return None  # In the second case, the target's total CPU time is unknown.
+        # The filtered samples are other programs'.
+        if accounting.filtered and not self._is_filtered:
             return waiting_of(rows)
         taken = Accounting(counted=accounting.seen - accounting.total_lost)
         return replace(waiting_of(rows, taken), is_partial=self._is_filtered)
 
     def start(self, query: Query) -> Info:
-        """Begin to sample or read. A launched command starts with the iteration."""
-        self._shown_as = {n: _PLACES[n] for n in query.fields if query.places and n in _PLACES}
-        query = replace(query, fields=tuple(self._shown_as.get(n, n) for n in query.fields))
+        """Start sampling or reading. A launched command is released by the iteration."""
+        self._substitutes = {
+            name: _FALLBACK_FIELDS[name]
+            for name in query.fields
+            if query.places and name in _FALLBACK_FIELDS
+        }
+        query = replace(
+            query, fields=tuple(self._substitutes.get(name, name) for name in query.fields)
+        )
         info = self.origin.start(query)
         self._query, self._context = query, Context(info.topology, query.bucket)
         info.is_filtered |= bool(query.filter.clauses) or len(self._sampling.ops) == 1
@@ -148,31 +167,37 @@ class Run:
     def resolve(
         self, samples: Samples, fields: Iterable[str], image: ImageOfRows | None = None
     ) -> None:
-        """Add computed and named columns to samples of the batch at hand."""
+        """Add the columns of `fields` to samples of the current batch.
+
+        Older samples need their `image`, because their process may have been evicted.
+        """
         lookup = Lookup(self.origin.namer, samples, self._info, image)
         resolve(samples, fields, self._available, self._context, lookup)
 
     def __iter__(self) -> Iterator[Batch]:
         origin = self.origin
-        batches, late = origin.batches(), None
+        batches, deferred = origin.batches(), None
         if self.probes:
             from memtrace.timer.waiting.stage import with_waiting
 
             batches = with_waiting(batches, self._query)
         if not (self.target.file or self._query.each):
-            from memtrace.symbols.late import Late  # which a file has no use for
+            # Reading a recording does not need it.
+            from memtrace.symbols.late import DeferredJitRows
 
-            late = Late(origin.namer, (*origin.selects_by, *self._query.fields), self.resolve)
+            deferred = DeferredJitRows(
+                origin.namer, (*origin.selects_by, *self._query.fields), self.resolve
+            )
         for batch in batches:
             Lookup(origin.namer, batch.samples).archive_sampled_files()
-            if late:
-                late.exchange(batch)
+            if deferred:
+                deferred.exchange(batch)
             if origin.selects_by:
                 self.resolve(batch.samples, origin.selects_by)
                 batch.keep(origin.mask(batch.samples))
             self.resolve(batch.samples, self._query.fields)
-            for name, shown in self._shown_as.items():
-                batch.samples[name] = batch.samples.columns.pop(shown)
+            for name, substitute in self._substitutes.items():
+                batch.samples[name] = batch.samples.columns.pop(substitute)
             origin.namer.diagnostics.is_result_due |= batch.ends_interval
             yield batch
             if batch.time:

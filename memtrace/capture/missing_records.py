@@ -1,4 +1,4 @@
-"""Records that the kernel does not send, made up for once samples turn out to need them."""
+"""Synthesizes records that the kernel does not send, once samples turn out to need them."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,8 +16,8 @@ from memtrace.symbols.spaces import AddressSpaces
 _REREAD_SECONDS = 0.5
 
 
-def _first_heaps(samples: Samples, spaces: AddressSpaces) -> Iterator[Record]:
-    """The kernel's record of a program's first brk says //anon. Add one that says [heap]."""
+def _initial_heaps(samples: Samples, spaces: AddressSpaces) -> Iterator[Record]:
+    """The kernel's record of a program's first brk() says //anon. Add one that says [heap]."""
     for pid, image, rows in spaces.by_image(samples) if "heap_start" in samples else ():
         start = samples["heap_start"][rows][-1]
         heaps = [
@@ -35,33 +35,41 @@ class MissingRecords:
     def __init__(self, snapshot: Callable[[int, int], list[Record]], names_cgroups: bool) -> None:
         self._snapshot = snapshot
         self._unknown_cgroups: set[int] = set()  # those that the last search did not find
-        # A cgroup can be gone by the time that its first sample is read.
+        # A cgroup can have been removed by the time that its first sample is read.
         self._cgroups_at_start = cgroups.paths_by_id() if names_cgroups else {}
-        self._reread: dict[int, float] = {}
+        self._last_read: dict[int, float] = {}
 
-    def _old_cgroups(self, samples: Samples, known: CgroupPaths) -> list[Record]:
-        """A cgroup that was made before the run has no record, so look for its id in /sys."""
-        ids = {number for number, _ in groups(samples.get("cgroup_id")) if number not in known}
+    def _existing_cgroups(self, samples: Samples, known: CgroupPaths) -> list[Record]:
+        """A cgroup that was created before the run has no record, so look for its id in /sys."""
+        ids = {
+            cgroup_id for cgroup_id, _ in groups(samples.get("cgroup_id")) if cgroup_id not in known
+        }
         ids -= {NA}
         paths = self._cgroups_at_start
         if not ids - self._unknown_cgroups <= paths.keys():
             paths = paths | cgroups.paths_by_id()
             self._unknown_cgroups = ids - paths.keys()
-        return [Cgroup(0, number, paths[number]) for number in ids if number in paths]
+        return [Cgroup(0, cgroup_id, paths[cgroup_id]) for cgroup_id in ids if cgroup_id in paths]
 
-    def _moved_mappings(self, samples: Samples, spaces: AddressSpaces) -> Iterator[Record]:
-        """mremap has no record, so look in /proc for addresses that lie in no known mapping."""
+    def _unreported_mappings(self, samples: Samples, spaces: AddressSpaces) -> Iterator[Record]:
+        """Look in /proc for the addresses that lie in no known mapping.
+
+        That happens after lost records, and after an mremap() that could not be traced. A mapping
+        is dated by the first sample that hit it.
+        """
         now = time.monotonic()
-        self._reread = {pid: at for pid, at in self._reread.items() if at > now - _REREAD_SECONDS}
+        self._last_read = {
+            pid: at for pid, at in self._last_read.items() if at > now - _REREAD_SECONDS
+        }
         column = next((name for name in ("small_page", "addr", "ip") if name in samples), None)
         if not (column and "pid" in samples and "time" in samples):
             return
-        strays = samples.take(spaces.uncovered(samples, column) & (samples[column] >> 63 == 0))
-        for pid, rows in groups(strays["pid"]):
-            if pid not in self._reread:
-                self._reread[pid] = now
-                order = np.argsort(strays[column][rows])
-                addresses, times = strays[column][rows][order], strays["time"][rows][order]
+        unmapped = samples.take(spaces.uncovered(samples, column) & (samples[column] >> 63 == 0))
+        for pid, rows in groups(unmapped["pid"]):
+            if pid not in self._last_read:
+                self._last_read[pid] = now
+                order = np.argsort(unmapped[column][rows])
+                addresses, times = unmapped[column][rows][order], unmapped["time"][rows][order]
                 for record in self._snapshot(pid, 0):
                     if isinstance(record, Mmap):
                         bounds = np.array([record.start, record.start + record.length], np.uint64)
@@ -69,7 +77,7 @@ class MissingRecords:
                             yield replace(record, time=int(hits.min()))
 
     def find(self, samples: Samples, namer: Namer) -> list[Record]:
-        """What `samples` need beyond what `namer` has learnt."""
+        """The records that `samples` need and that the symbolizer has not had."""
         spaces = namer.spaces
-        mappings = (*self._moved_mappings(samples, spaces), *_first_heaps(samples, spaces))
-        return [*self._old_cgroups(samples, namer.cgroups), *mappings]
+        mappings = (*self._unreported_mappings(samples, spaces), *_initial_heaps(samples, spaces))
+        return [*self._existing_cgroups(samples, namer.cgroups), *mappings]

@@ -1,4 +1,4 @@
-"""The cgroup v2 hierarchy, in which a cgroup's id is its folder's inode number."""
+"""The cgroup v2 hierarchy: paths and ids. A cgroup's id is the inode number of its folder."""
 
 import contextlib
 import os
@@ -8,19 +8,19 @@ from memtrace.model.errors import MemtraceError
 
 
 def mount_point() -> Path | None:
-    """Where the hierarchy is mounted."""
+    """Where the cgroup v2 hierarchy is mounted, or None."""
     mounts = (line.split() for line in os.fsdecode(Path("/proc/mounts").read_bytes()).splitlines())
     return next((Path(mount[1]) for mount in mounts if mount[2:3] == ["cgroup2"]), None)
 
 
 def relative(name: str) -> str:
-    """A cgroup's path in the hierarchy, given with or without the mount point."""
+    """A cgroup's path within the hierarchy. `name` may include the mount point."""
     path, root = Path("/", name), mount_point()
     return str("/" / path.relative_to(root) if root and path.is_relative_to(root) else path)
 
 
 def folder(name: str) -> Path:
-    """The folder of a cgroup."""
+    """The folder of a cgroup. Raises MemtraceError if there is none."""
     root = mount_point()
     if not root:
         raise MemtraceError("cgroup v2 is not mounted; mount -t cgroup2 none /sys/fs/cgroup")
@@ -31,7 +31,7 @@ def folder(name: str) -> Path:
 
 
 def paths_by_id() -> dict[int, str]:
-    """Every cgroup that exists now."""
+    """The path of every cgroup that exists now, by its id."""
     root, found = mount_point(), {}
     if root:
         for path, _, _ in os.walk(root):

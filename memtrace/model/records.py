@@ -1,8 +1,10 @@
-"""The records that come beside samples and say what addresses and ids mean.
+"""Sideband records: the perf records that give meaning to the addresses and ids in samples.
 
-Pids are those of the recorder's namespace; the kernel's own mappings have pid KERNEL_PID. A
-time of 0 means "since before the run". Names and paths are decoded with os.fsdecode.
-A record is never changed. They are not frozen only because that makes them slow to build.
+They come from the kernel, from /proc or from a recording. Pids are those of the recorder's pid
+namespace, and the kernel's own mappings have the pid KERNEL_PID. A time of 0 means "since before
+the run". Names and paths are decoded with os.fsdecode.
+
+Records are immutable by convention. They are not frozen dataclasses, which are slow to create.
 """
 
 import functools
@@ -21,7 +23,7 @@ PROT_READ, PROT_WRITE, PROT_EXEC = 1, 2, 4
 
 @dataclass(slots=True, unsafe_hash=True)
 class Mmap:
-    """A mapping appeared, hiding whatever was at its addresses. Unmapping has no record."""
+    """A new mapping, which hides whatever was at its addresses. munmap has no record."""
 
     time: int
     pid: int
@@ -35,7 +37,7 @@ class Mmap:
     device: tuple[int, int] = (0, 0)
     inode: int = 0
     generation: int = 0
-    build_id: bytes = b""  # in place of device and inode
+    build_id: bytes = b""  # if set, the record has no device and inode
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -52,7 +54,7 @@ class Remap(Mmap):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Comm:
-    """A thread got a name. With `exec`, its process also got an empty address space."""
+    """A thread was given a name. With `exec`, its process also got an empty address space."""
 
     time: int
     pid: int
@@ -63,19 +65,19 @@ class Comm:
 
 @dataclass(slots=True, unsafe_hash=True)
 class Fork:
-    """A thread was born; a process, with a copy of its parent's mappings, if pid != ppid."""
+    """A new thread. If pid != ppid it is a new process, with a copy of its parent's mappings."""
 
     time: int
     pid: int
     ppid: int
     tid: int
     ptid: int
-    copies_mappings: bool = True  # False where perf describes a task that was already running
+    copies_mappings: bool = True  # False if it describes a task that was already running
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Exit:
-    """A thread ended."""
+    """A thread exited."""
 
     time: int
     pid: int
@@ -86,7 +88,7 @@ class Exit:
 
 @dataclass(slots=True, unsafe_hash=True)
 class Cgroup:
-    """The path of a cgroup id."""
+    """A cgroup was created, or was found to exist."""
 
     time: int
     id: int
@@ -96,27 +98,27 @@ class Cgroup:
 Record = Mmap | Comm | Fork | Exit | Cgroup
 
 
-_decoded = functools.lru_cache(256)(os.fsdecode)  # so that like records share one string
+_cached_fsdecode = functools.lru_cache(256)(os.fsdecode)  # so that equal paths share one string
 
 
-def _string(data: bytes) -> str:
-    return _decoded(data.partition(b"\0")[0])
+def _c_string(data: bytes) -> str:
+    return _cached_fsdecode(data.partition(b"\0")[0])
 
 
 def parse_record(kind: int, misc: int, body: bytes, time: int, order: str = "=") -> Record | None:
-    """Decode what follows a record's 8-byte header; None for the kinds not listed here.
+    """Parse the body of a record, which follows its 8-byte header; None for other types.
 
     `time` comes from the record's sample_id trailer. Raises struct.error if `body` is too short.
     """
     if kind == MMAP:
         prot = PROT_READ if misc & MISC_MMAP_DATA else PROT_READ | PROT_EXEC
         pid, tid, start, length, offset = struct.unpack_from(order + "IIQQQ", body)
-        return Mmap(time, pid, tid, start, length, offset, _string(body[32:]), prot)
+        return Mmap(time, pid, tid, start, length, offset, _c_string(body[32:]), prot)
     if kind == MMAP2:
         pid, tid, start, length, offset, major, minor, inode, generation, prot, flags = (
             struct.unpack_from(order + "IIQQQIIQQII", body)
         )
-        path = _string(body[64:])
+        path = _c_string(body[64:])
         if misc & MISC_MMAP_BUILD_ID:
             build_id = body[36 : 36 + min(body[32], 20)]
             return Mmap(time, pid, tid, start, length, offset, path, prot, flags, build_id=build_id)
@@ -136,12 +138,12 @@ def parse_record(kind: int, misc: int, body: bytes, time: int, order: str = "=")
         )
     if kind == COMM:
         pid, tid = struct.unpack_from(order + "II", body)
-        return Comm(time, pid, tid, _string(body[8:]), bool(misc & MISC_COMM_EXEC))
+        return Comm(time, pid, tid, _c_string(body[8:]), bool(misc & MISC_COMM_EXEC))
     if kind in (FORK, EXIT):
         pid, ppid, tid, ptid = struct.unpack_from(order + "IIII", body)
         if kind == EXIT:
             return Exit(time, pid, ppid, tid, ptid)
         return Fork(time, pid, ppid, tid, ptid, not misc & MISC_FORK_EXEC)
     if kind == CGROUP:
-        return Cgroup(time, struct.unpack_from(order + "Q", body)[0], _string(body[8:]))
+        return Cgroup(time, struct.unpack_from(order + "Q", body)[0], _c_string(body[8:]))
     return None

@@ -1,4 +1,8 @@
-"""Columns from the samples of a block, for any sample_type."""
+"""Decodes the sample records of a block into columns, for any sample_type.
+
+The fields of a sample come in a fixed order, but some have a variable length. So a cursor walks
+through the fields of all samples in step, with one numpy operation for each field.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,14 +11,14 @@ import numpy as np
 from memtrace.model.attr import Attr, Sample
 from memtrace.model.samples import NA, Column, Index, constant
 from memtrace.perfdata.format import SAMPLE_ORDER, Damaged
-from memtrace.perfdata.framing import Block
+from memtrace.perfdata.framing import RecordBlock
 from memtrace.perfdata.stackcopies import register_names
 from memtrace.perfdata.stacks import CallChains
 
-_WORDS = {Sample.IP: "ip", Sample.TIME: "time", Sample.PERIOD: "period"}
-_WORDS |= {Sample.ID: "id", Sample.IDENTIFIER: "id", Sample.TRANSACTION: "txn"}
-# Every spelling of "not available" in data_src is N/A in all its parts, so it stays as it is.
-_WORDS |= {Sample.DATA_SRC: "data_src"}
+_WORD_FIELDS = {Sample.IP: "ip", Sample.TIME: "time", Sample.PERIOD: "period"}
+_WORD_FIELDS |= {Sample.ID: "id", Sample.IDENTIFIER: "id", Sample.TRANSACTION: "txn"}
+# data_src is left as it is: each way to say "not available" already decodes to N/A.
+_WORD_FIELDS |= {Sample.DATA_SRC: "data_src"}
 _ZERO_IS_UNKNOWN = {
     Sample.ADDR: "addr",
     Sample.WEIGHT: "local_weight",
@@ -24,35 +28,36 @@ _ZERO_IS_UNKNOWN = {
     Sample.CODE_PAGE_SIZE: "code_page_size",
 }
 WEIGHT_PARTS = {"local_weight": (0, 32), "ins_lat": (32, 16), "retire_lat": (48, 16)}
-# The first release kept the attribution in the unused half of the CPU word. Now it is raw data.
-_HALVES = {Sample.TID: ("pid", "tid"), Sample.CPU: ("cpu", "attribution_code")}
+# Recordings of release 0.1.0 have the attribution in the unused half of the CPU word.
+_HALF_WORD_FIELDS = {Sample.TID: ("pid", "tid"), Sample.CPU: ("cpu", "attribution_code")}
 _READ_TIMES, _READ_PER_VALUE, _READ_GROUP = 0b11, 0b10100, 0b1000
 _BRANCH_HW_INDEX, _BRANCH_COUNTERS = 1 << 17, 1 << 19
 _NO_ID = 0xFFFFFFFF
 
 
-def _unless(column: Column, unknown: int) -> Column:
+def _with_na(column: Column, unknown: int) -> Column:
+    """Replace the value `unknown` by NA, in place."""
     column[column == unknown] = NA
     return column
 
 
 class _SampleCursor:
-    """The same place in many samples."""
+    """Points at the same field in many samples."""
 
-    def __init__(self, block: Block, starts: Index) -> None:
+    def __init__(self, block: RecordBlock, starts: Index) -> None:
         self.block, self._starts, self._offset = block, starts, 1
 
     @property
-    def places(self) -> Index:
+    def positions(self) -> Index:
         return self._starts + self._offset
 
     def word(self, ahead: int = 0) -> Column:
-        """The word here. One past a sample's end is garbage, which `decode` finds out later."""
+        """The current word of each sample. `decode` later checks that none was past the end."""
         words = self.block.words
         return words[min(self._offset + ahead, len(words) - 1) :].take(self._starts, mode="clip")
 
     def count(self) -> Index:
-        """The word here, as a number of things that must fit in a record."""
+        """The current word as a number of items, capped at more than a record can hold."""
         return np.minimum(self.word(), 1 << 16).astype(np.intp)
 
     def skip(self, words: Index | int) -> None:
@@ -62,8 +67,8 @@ class _SampleCursor:
             self._starts = self._starts + words
 
 
-def _length(part: Sample, attr: Attr, cursor: _SampleCursor) -> Index | int:
-    """The words that a part takes."""
+def _part_length(part: Sample, attr: Attr, cursor: _SampleCursor) -> Index | int:
+    """The number of words that one PERF_SAMPLE_* part takes in each sample."""
     if part == Sample.READ:
         times = (attr.read_format & _READ_TIMES).bit_count()
         value = 1 + (attr.read_format & _READ_PER_VALUE).bit_count()
@@ -91,57 +96,63 @@ def _length(part: Sample, attr: Attr, cursor: _SampleCursor) -> Index | int:
 def _columns(
     part: Sample, cursor: _SampleCursor, wanted: frozenset[str]
 ) -> Iterator[tuple[str, Column]]:
-    if _WORDS.get(part) in wanted:
-        yield _WORDS[part], cursor.word()
+    """Yield the `wanted` fields that one part holds."""
+    if _WORD_FIELDS.get(part) in wanted:
+        yield _WORD_FIELDS[part], cursor.word()
     elif _ZERO_IS_UNKNOWN.get(part) in wanted:
-        yield _ZERO_IS_UNKNOWN[part], _unless(cursor.word(), 0)
-    elif wanted.intersection(_HALVES.get(part, ())):
-        for name, half in zip(_HALVES[part], cursor.block.halves(cursor.word()), strict=True):
+        yield _ZERO_IS_UNKNOWN[part], _with_na(cursor.word(), 0)
+    elif wanted.intersection(_HALF_WORD_FIELDS.get(part, ())):
+        for name, half in zip(
+            _HALF_WORD_FIELDS[part], cursor.block.halves(cursor.word()), strict=True
+        ):
             if name in wanted:
-                yield name, _unless(half, 0 if name == "attribution_code" else _NO_ID)
+                yield name, _with_na(half, 0 if name == "attribution_code" else _NO_ID)
     elif part == Sample.WEIGHT_STRUCT:
         for name in wanted.intersection(WEIGHT_PARTS):
             shift, width = WEIGHT_PARTS[name]
-            yield name, _unless(cursor.word() >> np.uint64(shift) & np.uint64((1 << width) - 1), 0)
+            yield name, _with_na(cursor.word() >> np.uint64(shift) & np.uint64((1 << width) - 1), 0)
 
 
 def decode(
-    block: Block,
+    block: RecordBlock,
     rows: Index,
     attr: Attr,
     wanted: frozenset[str],
     stacks: CallChains,
     raw: Sequence[str],
 ) -> dict[str, Column]:
-    """Those of the `wanted` fields that the samples at `rows`, all laid out by `attr`, have.
+    """Decode the `wanted` fields of the samples at `rows`, which all have the layout of `attr`.
 
-    `raw` names the words of their raw data, where memtrace wrote it.
+    Fields that they lack are left out. `raw` names the words of their raw data, if memtrace wrote
+    them.
     """
     starts = block.starts[rows]
     cursor = _SampleCursor(block, starts)
     columns: dict[str, Column] = {}
     chains = None
-    copied: list[Index] = []  # where the user registers and the copy of the stack are
+    stack_copy_positions: list[Index] = []  # of the user registers, and of the copied stack
     for part in SAMPLE_ORDER:
         if attr.sample_type & part:
             if part == Sample.WEIGHT_STRUCT and attr.sample_type & Sample.WEIGHT:
-                continue  # two views of one word
+                continue  # WEIGHT and WEIGHT_STRUCT are two views of one word.
             if part == Sample.CALLCHAIN and "frames" in wanted:
-                chains = cursor.places + 1, cursor.count()
+                chains = cursor.positions + 1, cursor.count()
             if part in (Sample.REGS_USER, Sample.STACK_USER):
-                copied.append(cursor.places)
+                stack_copy_positions.append(cursor.positions)
             if part == Sample.RAW:
                 columns |= {
                     name: cursor.word(at) for at, name in enumerate(raw, 1) if name in wanted
                 }
             columns.update(_columns(part, cursor, wanted))
-            cursor.skip(_length(part, attr, cursor))
-    if (cursor.places - starts > block.sizes[rows] >> 3).any():
+            cursor.skip(_part_length(part, attr, cursor))
+    if (cursor.positions - starts > block.sizes[rows] >> 3).any():
         raise Damaged("a sample's fields would end outside its record")
     if chains:
         columns["frames"] = stacks.codes(block.words, *chains)
         if stacks.copies and register_names(attr):
-            columns["frames"] = stacks.copies.hold(columns["frames"], block.words, attr, *copied)
+            columns["frames"] = stacks.copies.hold(
+                columns["frames"], block.words, attr, *stack_copy_positions
+            )
     if "cpumode" in wanted:
         columns["cpumode"] = (block.miscs[rows] & 7).astype(np.uint64)
     columns.setdefault("period", constant(attr.sample_period, len(starts)))

@@ -1,4 +1,7 @@
-"""What a recording says of itself, from its header or from the records that replace one."""
+"""A recording's metadata: its events, their names, its build ids and the machine's topology.
+
+A file has these in its header and feature sections. A pipe has them in perf's own records.
+"""
 
 import struct
 from collections import Counter
@@ -19,17 +22,17 @@ from memtrace.perfdata.format import RECORD_HEADER, UPDATE_NAME, Damaged, Featur
 
 MAX_EVENTS, MAX_IDS = 4096, 1 << 20
 ARM_SPE = "Arm SPE"
-_TRACES = {1: "Intel PT", 2: "Intel BTS", 3: "Arm CoreSight", 4: ARM_SPE}
+_AUX_TRACES = {1: "Intel PT", 2: "Intel BTS", 3: "Arm CoreSight", 4: ARM_SPE}
 _WHY_SPE_LACKS = {
     "page_size": "Arm SPE does not record page sizes",
     "code_page_size": "Arm SPE does not record page sizes",
     "phys_addr": "it was not recorded; give the arm_spe event the term pa_enable=1",
 }
-_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
-def fields_of(attr: Attr) -> frozenset[str]:
-    """The sampled fields in an event's samples."""
+def sampled_fields(attr: Attr) -> frozenset[str]:
+    """The sampled fields that an event's samples have."""
     names = {name for name, sampled in SAMPLED.items() if sampled.bit & attr.sample_type}
     if attr.sample_type & Sample.WEIGHT:
         names.add("local_weight")
@@ -39,6 +42,7 @@ def fields_of(attr: Attr) -> frozenset[str]:
 
 
 def _why_missing(name: str) -> str:
+    """Tell the user how to record a field that the recording lacks."""
     sampled = SAMPLED[name]
     if sampled.option and not sampled.bit:
         return f"it was not recorded; record with `memtrace record {sampled.option}`"
@@ -46,14 +50,14 @@ def _why_missing(name: str) -> str:
         return f"it was not recorded; record with {sampled.option}"
     if sampled.perf_option:
         return f"it was not recorded; record with `perf record {sampled.perf_option}`"
-    givers = [source.name for source in SOURCES.values() if name in source.gives]
-    if len(givers) == 1:
-        return f"only the {givers[0]} gives it; record with -e {givers[0]}"
+    sources = [source.name for source in SOURCES.values() if name in source.gives]
+    if len(sources) == 1:
+        return f"only the {sources[0]} gives it; record with -e {sources[0]}"
     return "the recording does not hold it"
 
 
-class Description:
-    """Gathers events, their names, build ids and nodes."""
+class RecordingMetadata:
+    """Accumulates the metadata as it is read. `order` is the file's byte order for `struct`."""
 
     def __init__(self, order: str) -> None:
         self.order = order
@@ -61,19 +65,21 @@ class Description:
         self.ids: dict[int, int] = {}  # the index in `attrs` of each event id
         self.build_ids: dict[str, bytes] = {}
         self.extras = Extras()
-        self.trace: str | None = None  # the kind of hardware trace among the records
+        self.trace: str | None = None  # the kind of AUX trace among the records, if any
         self.is_part_of_directory = False
-        self.unreadable: dict[str, str] = {}  # features that were passed over, and why
+        self.unreadable: dict[str, str] = {}  # the damaged feature sections, with the reasons
         self._names: dict[int, str] = {}
         self._topology = Topology()
         self._caches = Caches()
         self._spe_ids: dict[int, int] = {}  # the id of each event made from Arm SPE, by its index
 
     def add_event(self, packed: bytes, ids: bytes) -> None:
-        """Take in an attr of any size, and the ids that its samples carry."""
+        """Add an event, from a perf_event_attr of any size and the ids that its samples carry."""
         attr = Attr.unpack(packed, self.order)
-        if self.order == ">":  # where bit fields start from the top of each byte
-            attr = replace(attr, flags=int.from_bytes(packed[40:48].translate(_MIRRORED), "little"))
+        if self.order == ">":  # Big-endian bit fields start from the top of each byte.
+            attr = replace(
+                attr, flags=int.from_bytes(packed[40:48].translate(_REVERSED_BITS), "little")
+            )
         numbers = np.frombuffer(ids, self.order + "u8", len(ids) // 8)
         if len(self.attrs) == MAX_EVENTS or len(self.ids) + len(numbers) > MAX_IDS:
             raise Damaged(f"it has more than {MAX_EVENTS} events or {MAX_IDS} event ids")
@@ -87,7 +93,7 @@ class Description:
         self.attrs.append(attr)
 
     def add_feature(self, feature: int, data: bytes) -> None:
-        """Take in a feature section. The samples can be read without one that is damaged."""
+        """Parse a feature section. A damaged one is skipped, as the samples can do without it."""
         cursor = Cursor(data, self.order)
         try:
             if feature == Feature.EVENT_DESC:
@@ -105,7 +111,7 @@ class Description:
             self.unreadable[Feature(feature).name] = str(error)
 
     def add_record(self, record: bytes) -> None:
-        """Take in one of perf's own records. Raises struct.error if it is too short."""
+        """Parse one of perf's own records. Raises struct.error if it is too short."""
         kind, body = struct.unpack_from(self.order + RECORD_HEADER, record)[0], record[8:]
         if kind == User.ATTR:
             size = struct.unpack_from(self.order + "I", body, 4)[0] or 64
@@ -119,14 +125,14 @@ class Description:
         elif kind == User.EVENT_TYPE:
             self.extras.add(body)
         elif kind == User.AUXTRACE_INFO:
-            self.trace = _TRACES.get(struct.unpack_from(self.order + "I", body)[0], "hardware")
+            self.trace = _AUX_TRACES.get(struct.unpack_from(self.order + "I", body)[0], "hardware")
         elif kind == User.EVENT_UPDATE:
             what, number = struct.unpack_from(self.order + "QQ", body)
             if what == UPDATE_NAME and number in self.ids:
                 self._names[self.ids[number]] = features.c_string(body[16:])
 
     def names(self) -> list[str]:
-        """A distinct name for each attr."""
+        """A unique name for each event in `attrs`."""
         names: dict[str, None] = {}
         repeats: Counter[str] = Counter()
         for index, attr in enumerate(self.attrs):
@@ -145,7 +151,7 @@ class Description:
         return naming.source_of(attr, name) or OTHER_EVENT
 
     def info(self) -> Info:
-        """The description in the model's terms. Its `build_ids` grow as records bring more."""
+        """Summarize the metadata as an Info, whose `build_ids` grow as more records are read."""
         everything = dict(enumerate(zip(self.attrs, self.names(), strict=True)))
         # A converted file still lists the event that took the trace, which has no samples.
         tracers = {self.ids.get(n - naming.SYNTHESIZED_ID_OFFSET) for n in self._spe_ids.values()}
@@ -157,7 +163,7 @@ class Description:
         named = events.values()
         sources = {self._source_of(index, *event) for index, event in events.items()}
         sources.discard(OTHER_EVENT)
-        present = frozenset().union(*(fields_of(attr) for attr, _ in named))
+        present = frozenset().union(*(sampled_fields(attr) for attr, _ in named))
         reasons = _WHY_SPE_LACKS if self._spe_ids else {}
         info = Info(
             sources.pop() if len(sources) == 1 else OTHER_EVENT,

@@ -1,8 +1,8 @@
-"""What memtrace stores beyond perf's format: lines of JSON, in records that perf skips.
+"""memtrace's extension of perf.data: lines of JSON, in records that perf skips.
 
-EVENT_TYPE records have been obsolete since 3.11, and perf passes over them in files and pipes
-alike, whereas it refuses a type that it does not know. They stand among the data, so a recording
-that was cut short has them too.
+The lines are carried by EVENT_TYPE records. Those have been obsolete since Linux 3.11, and perf
+ignores them in files and pipes alike, whereas it rejects a type that it does not know. They are
+part of the data section, so a truncated recording has them too. docs/recordings.md describes them.
 """
 
 import json
@@ -30,7 +30,8 @@ _LONGEST_SPAN = 1_000_000_000  # release 0.1.0 wrote its counts at least each se
 _MIN_PIECE = 64
 
 
-def _pack(**content: object) -> bytes:
+def _pack_line(**content: object) -> bytes:
+    """Encode one line of JSON, in as many records as it needs."""
     line = json.dumps(content, separators=(",", ":")).encode() + b"\n"
     step = MAX_RECORD_SIZE - 16
     packed = b""
@@ -43,13 +44,13 @@ def _pack(**content: object) -> bytes:
 
 
 def raw_fields(info: Info) -> list[str]:
-    """The fields that perf has no place for. They are the words of each sample's raw data."""
+    """The fields that perf has no place for, which are stored as each sample's raw data."""
     return [name for name in SAMPLED if name in info.fields and not SAMPLED[name].bit]
 
 
 def pack_info(info: Info) -> bytes:
-    """The first line."""
-    return _pack(
+    """Encode the first line, which describes the recording."""
+    return _pack_line(
         version=VERSION,
         source=info.source.name or None,
         weight_units=[event.weight_unit for event in info.events],
@@ -65,47 +66,51 @@ def pack_info(info: Info) -> bytes:
 
 
 def pack_accounting(accounting: Accounting, span: tuple[int, int] = (0, 0)) -> bytes:
-    """The counts since the last such line. Those of no sample in the file arose within `span`."""
+    """Encode the counts since the last such line.
+
+    `span` is the time in which the samples that are only counted, and not stored, were taken.
+    """
     if span[1]:
-        return _pack(accounting=accounting.as_json(), span=span)
-    return _pack(accounting=accounting.as_json())
+        return _pack_line(accounting=accounting.as_json(), span=span)
+    return _pack_line(accounting=accounting.as_json())
 
 
 def pack_sites(codes: Iterable[int]) -> bytes:
-    """What these values of `alloc_origin` stand for, ahead of the first samples that have them."""
-    return b"".join(_pack(site=[code, *SITES[code]]) for code in codes)
+    """Encode the allocation sites with these codes. They must precede their first samples."""
+    return b"".join(_pack_line(site=[code, *SITES[code]]) for code in codes)
 
 
 def pack_allocations(allocations: Allocations) -> bytes:
-    """The totals so far."""
-    return _pack(allocations=vars(allocations))
+    """Encode the totals of allocation tracking so far."""
+    return _pack_line(allocations=vars(allocations))
 
 
 def pack_end() -> bytes:
-    """The last line, which tells a whole recording from one that was cut short."""
-    return _pack(end=True)
+    """Encode the last line, which distinguishes a complete recording from a truncated one."""
+    return _pack_line(end=True)
 
 
-def _count(value: object) -> int:
+def _checked_int(value: object) -> int:
     if type(value) is not int or abs(value) >> 63:
         raise ValueError(value)
     return value
 
 
 def _one_of(value: str | None, known: tuple[str | None, ...]) -> str | None:
+    """Return `value`, or raise ValueError if it is not among `known`."""
     return known[known.index(value)]
 
 
 class Extras:
-    """The lines read so far."""
+    """Parses the lines of the extension, and holds what they have said so far."""
 
     def __init__(self) -> None:
         self._line = bytearray()
         self._info: Info | None = None
         self._units: list[str | None] = []
-        self._counts: list[tuple[Accounting, tuple[int, int] | None]] = []
-        self._counted = self._passed = 0  # samples that the lines tell of, and that were read
-        self._sites: dict[int, int] = {}  # our code for each of the file's
+        self._pending_counts: list[tuple[Accounting, tuple[int, int] | None]] = []
+        self._samples_counted = self._samples_read = 0  # according to the lines, and in fact
+        self._sites: dict[int, int] = {}  # from the file's number for a site to its code in SITES
         self._allocations = Allocations()
         self.ended = False
         self.raw_fields: tuple[str, ...] = ()
@@ -116,7 +121,7 @@ class Extras:
         return self._info is not None
 
     def add(self, body: bytes) -> None:
-        """Take in an EVENT_TYPE record, which may be perf's own."""
+        """Parse the body of an EVENT_TYPE record. One that perf itself wrote is ignored."""
         if not body.startswith(_TAG):
             return
         self._line += body[len(_TAG) :].rstrip(b"\0")
@@ -124,36 +129,40 @@ class Extras:
             raise Damaged("memtrace's description in it has no end")
         if self._line.endswith(b"\n"):
             try:
-                self._take_in(json.loads(self._line))
+                self._parse_line(json.loads(self._line))
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
                 raise Damaged("memtrace's description in it cannot be read") from None
             self._line.clear()
 
-    def _take_in(self, line: dict[str, Any]) -> None:
+    def _parse_line(self, line: dict[str, Any]) -> None:
         self.ended |= "end" in line
         if "accounting" in line:
             stored = line["accounting"]
             names = [entry.name for entry in fields(Accounting) if entry.name != "lost"]
-            counts: dict[str, Any] = {name: _count(stored.get(name, 0)) for name in names}
-            counts["lost"] = {reason: _count(count) for reason, count in stored["lost"].items()}
-            begin, end = (abs(_count(time)) for time in line.get("span", (0, 0)))
-            self._counts.append((Accounting(**counts), (begin, end) if end else None))
+            counts: dict[str, Any] = {name: _checked_int(stored.get(name, 0)) for name in names}
+            counts["lost"] = {
+                reason: _checked_int(count) for reason, count in stored["lost"].items()
+            }
+            begin, end = (abs(_checked_int(time)) for time in line.get("span", (0, 0)))
+            self._pending_counts.append((Accounting(**counts), (begin, end) if end else None))
         if "site" in line:
             code, *texts = line["site"]
             site = Site(*(None if text is None else str(text) for text in texts[:3]))
-            self._sites[_count(code)] = SITES.code(site)
+            self._sites[_checked_int(code)] = SITES.code(site)
         if "allocations" in line:
             for name in vars(self._allocations):
-                setattr(self._allocations, name, abs(_count(line["allocations"].get(name, 0))))
+                setattr(
+                    self._allocations, name, abs(_checked_int(line["allocations"].get(name, 0)))
+                )
         if "version" in line:
-            if _count(line["version"]) > VERSION:
+            if _checked_int(line["version"]) > VERSION:
                 raise MemtraceError(
                     f"the recording has version {line['version']} of memtrace's format, and this "
                     f"memtrace reads up to {VERSION}; upgrade it"
                 )
             self._units = [_one_of(unit, ("cycles", "ns", None)) for unit in line["weight_units"]]
-            cpus = {_count(cpu): abs(_count(node)) for cpu, node in line["cpu_nodes"]}
-            memory = [[abs(_count(number)) for number in entry] for entry in line["memory"]]
+            cpus = {_checked_int(cpu): abs(_checked_int(node)) for cpu, node in line["cpu_nodes"]}
+            memory = [[abs(_checked_int(number)) for number in entry] for entry in line["memory"]]
             self.raw_fields = tuple(map(str, line.get("raw_fields", ())))
             self._info = Info(
                 SOURCES.get(line["source"], OTHER_EVENT),
@@ -163,13 +172,19 @@ class Extras:
                 Topology(cpus, tuple(sorted((start, end, node) for start, end, node in memory))),
                 is_filtered=bool(line.get("filtered")),
                 caches=Caches(
-                    {level: abs(_count(size)) for level, size in line.get("caches", {}).items()},
-                    {abs(_count(k)): abs(_count(v)) for k, v in line.get("tlb_reach", ())},
+                    {
+                        level: abs(_checked_int(size))
+                        for level, size in line.get("caches", {}).items()
+                    },
+                    {
+                        abs(_checked_int(k)): abs(_checked_int(v))
+                        for k, v in line.get("tlb_reach", ())
+                    },
                 ),
             )
 
     def refine(self, info: Info) -> None:
-        """Replace what was inferred from the attrs with what the recorder knew."""
+        """Correct what was inferred from the attrs with what the recorder knew."""
         if self._info and len(self._units) == len(info.events):
             info.source, info.topology = self._info.source, self._info.topology
             units = zip(info.events, self._units, strict=True)
@@ -184,33 +199,38 @@ class Extras:
                 info.allocations = self._allocations
 
     def site_codes(self, stored: Column) -> Column:
-        """The `alloc_origin` column, from the file's numbers."""
+        """Translate the stored `alloc_origin` column into codes in SITES."""
         return map_distinct(stored, lambda code: self._sites.get(code, NA))
 
     def _span_of_samples(self, times: Column, first: int, last: int) -> tuple[int, int]:
-        """For a line with no span, that of the samples which it counts, by their numbers."""
-        rows = (min(max(number - self._passed, 0), len(times) - 1) for number in (first, last))
+        """For a line without a span, the times of the first and last sample that it counts."""
+        rows = (
+            min(max(number - self._samples_read, 0), len(times) - 1) for number in (first, last)
+        )
         begin, end = (int(times[row]) for row in rows)
         return min(max(begin, end - _LONGEST_SPAN), end), end
 
     def take_counts(self, times: Column | None) -> tuple[Accounting, list[TimedCounts]]:
-        """The stored counts since the last call, less the samples that are in the file.
+        """The stored counts since the last call, without the samples that are in the file.
 
-        With the `times` of the samples that were read since then, also when the counts arose.
+        Given the `times` of the samples read since then, it also returns when those counts arose.
         """
         total, timed = Accounting(), []
-        for counts, span in self._counts:
-            before, self._counted = self._counted, self._counted + counts.counted
+        for counts, span in self._pending_counts:
+            before, self._samples_counted = (
+                self._samples_counted,
+                self._samples_counted + counts.counted,
+            )
             counts.seen -= counts.counted
             counts.counted = 0
             total.add(counts)
             if times is None or counts == Accounting():
                 continue
             if not span and len(times):
-                span = self._span_of_samples(times, before - 1, self._counted - 1)
+                span = self._span_of_samples(times, before - 1, self._samples_counted - 1)
             if span:
                 timed.append(TimedCounts(*span, counts))
-        self._counts = []
+        self._pending_counts = []
         if times is not None:
-            self._passed += len(times)
+            self._samples_read += len(times)
         return total, timed

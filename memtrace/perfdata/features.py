@@ -1,4 +1,7 @@
-"""The feature sections that memtrace reads or writes, each beside its inverse."""
+"""Parses and encodes the feature sections (HEADER_*) that memtrace uses.
+
+Each `pack_` function is the inverse of the parser before it.
+"""
 
 import math
 import os
@@ -19,29 +22,29 @@ _MAX_RANGES = 1 << 16
 
 
 class Cursor:
-    """Reads a section from its start. Going past its end raises ValueError."""
+    """Reads a section sequentially. Reading past its end raises ValueError."""
 
     def __init__(self, data: bytes, order: str) -> None:
         self._data, self._at, self.order = data, 0, order
 
     @property
     def left(self) -> int:
-        """Bytes not yet read."""
+        """The number of bytes not yet read."""
         return len(self._data) - self._at
 
     def take(self, size: int) -> bytes:
-        """The next bytes."""
+        """Read `size` bytes."""
         if not 0 <= size <= self.left:
             raise ValueError("a size points outside it")
         self._at += size
         return self._data[self._at - size : self._at]
 
     def numbers(self, layout: str) -> tuple[int, ...]:
-        """The next integers."""
+        """Read the integers of a `struct` format."""
         return struct.unpack(self.order + layout, self.take(struct.calcsize("=" + layout)))
 
     def string(self) -> str:
-        """A length, and that many bytes of padded text."""
+        """Read a string, which is stored as a length and that many bytes of padded text."""
         return c_string(self.take(*self.numbers("I")))
 
 
@@ -51,18 +54,18 @@ def c_string(data: bytes) -> str:
 
 
 def padded(text: str) -> bytes:
-    """The text, ended with NULs up to a multiple of 8 bytes."""
+    """Encode text, terminated and padded with NULs to a multiple of 8 bytes."""
     data = os.fsencode(text)
     return data + bytes(8 - len(data) % 8)
 
 
 def pack_string(text: str) -> bytes:
-    """What Cursor.string reads."""
+    """Encode text as SectionCursor.string reads it."""
     return struct.pack("=I", len(padded(text))) + padded(text)
 
 
 def event_names(cursor: Cursor) -> Iterator[str]:
-    """EVENT_DESC: the name of each event, in the order of the attrs."""
+    """Parse HEADER_EVENT_DESC: the name of each event, in the order of the attrs."""
     count, attr_size = cursor.numbers("II")
     for _ in range(count):
         cursor.take(attr_size)
@@ -72,7 +75,7 @@ def event_names(cursor: Cursor) -> Iterator[str]:
 
 
 def pack_event_names(events: Sequence[tuple[Attr, str, int]]) -> bytes:
-    """EVENT_DESC for events given as (attr, name, id)."""
+    """Encode HEADER_EVENT_DESC for events given as (attr, name, id)."""
     return struct.pack("=II", len(events), Attr.size) + b"".join(
         attr.pack() + struct.pack("=I", 1) + pack_string(name) + struct.pack("=Q", number)
         for attr, name, number in events
@@ -80,9 +83,9 @@ def pack_event_names(events: Sequence[tuple[Attr, str, int]]) -> bytes:
 
 
 def build_ids(cursor: Cursor) -> Iterator[tuple[str, bytes]]:
-    """BUILD_ID, a run of records: (path, build id) for the host's binaries.
+    """Parse HEADER_BUILD_ID, a series of records: (path, build id) for the host's binaries.
 
-    Before 5.11 the size is not stored, and a shorter id is padded to 20 bytes with zeros.
+    Before perf 5.11 the size is not stored, and a shorter id is padded to 20 bytes with zeros.
     """
     while cursor.left:
         _, misc, size = cursor.numbers(RECORD_HEADER)
@@ -92,7 +95,7 @@ def build_ids(cursor: Cursor) -> Iterator[tuple[str, bytes]]:
 
 
 def pack_build_id(path: str, build_id: bytes) -> bytes:
-    """One record of BUILD_ID, which can also stand among the data."""
+    """Encode one record of HEADER_BUILD_ID, which is also valid in the data section."""
     in_kernel = (path.startswith("[") and path != "[vdso]") or ".ko" in path[-7:]
     misc = MISC_BUILD_ID_SIZE | (MODE_KERNEL if in_kernel else MODE_USER)
     body = struct.pack("=i20sB3x", -1, build_id, min(len(build_id), 20)) + padded(path) + bytes(4)
@@ -100,7 +103,7 @@ def pack_build_id(path: str, build_id: bytes) -> bytes:
 
 
 def cpu_nodes(cursor: Cursor) -> dict[int, int]:
-    """NUMA_TOPOLOGY: the node of each CPU."""
+    """Parse HEADER_NUMA_TOPOLOGY: the node of each CPU."""
     nodes: dict[int, int] = {}
     listed = 0
     for _ in range(*cursor.numbers("I")):
@@ -114,10 +117,15 @@ def cpu_nodes(cursor: Cursor) -> dict[int, int]:
 
 
 def pack_cpu_nodes(nodes: dict[int, int], memory: Ranges) -> bytes:
-    """NUMA_TOPOLOGY. Free memory is not known, and is written as 0."""
+    """Encode HEADER_NUMA_TOPOLOGY. Free memory is unknown, and is written as 0."""
     numbers = sorted({*nodes.values(), *(node for _, _, node in memory)})
     return struct.pack("=I", len(numbers)) + b"".join(
-        struct.pack("=IQQ", number, sum(b - a for a, b, n in memory if n == number) >> 10, 0)
+        struct.pack(
+            "=IQQ",
+            number,
+            sum(end - start for start, end, owner in memory if owner == number) >> 10,
+            0,
+        )
         + pack_string(",".join(str(cpu) for cpu in sorted(nodes) if nodes[cpu] == number))
         for number in numbers
     )
@@ -138,7 +146,10 @@ def cache_sizes(cursor: Cursor) -> dict[str, int]:
 
 
 def memory_ranges(cursor: Cursor) -> Ranges:
-    """MEM_TOPOLOGY, a map of blocks for each node. A block that two nodes claim is left out."""
+    """Parse HEADER_MEM_TOPOLOGY, a bitmap of memory blocks per node, into (start, end, node).
+
+    A block that two nodes claim is left out.
+    """
     version, block_size, count = cursor.numbers("QQQ")
     if version != 1 or count > 4096:
         raise ValueError(f"it has version {version} and {count} nodes")
@@ -157,11 +168,13 @@ def memory_ranges(cursor: Cursor) -> Ranges:
     if len(edges) > _MAX_RANGES:
         raise ValueError("it has too many ranges")
     runs = zip(edges[:-1].tolist(), edges[1:].tolist(), owners[edges[:-1]].tolist(), strict=True)
-    return tuple((a * block_size, b * block_size, node) for a, b, node in runs if node >= 0)
+    return tuple(
+        (start * block_size, end * block_size, node) for start, end, node in runs if node >= 0
+    )
 
 
 def pack_memory_ranges(memory: Ranges) -> bytes:
-    """MEM_TOPOLOGY, in the largest blocks that fit the ranges."""
+    """Encode HEADER_MEM_TOPOLOGY, with the largest block size that fits the ranges."""
     block_size = math.gcd(*(edge for start, end, _ in memory for edge in (start, end)))
     block_size = max(block_size, _SMALLEST_BLOCK)
     maps: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""The constants of the perf.data container, which perf adds to those of the kernel."""
+"""The constants of the perf.data format, which perf defines on top of the kernel's ABI."""
 
 from enum import IntEnum
 
@@ -17,7 +17,7 @@ UPDATE_NAME = 2  # the kind of EVENT_UPDATE that names an event
 
 
 class User(IntEnum):
-    """The record types that come from perf and not from the kernel."""
+    """The record types that perf itself writes (perf_user_event_type), not the kernel."""
 
     ATTR = 64
     EVENT_TYPE = 65
@@ -34,7 +34,7 @@ class User(IntEnum):
 
 
 class Feature(IntEnum):
-    """The sections that describe a recording."""
+    """The feature sections (HEADER_*) that describe a recording."""
 
     BUILD_ID = 2
     HOSTNAME = 3
@@ -56,11 +56,11 @@ SAMPLE_ORDER = (
     *(Sample.WEIGHT_STRUCT, Sample.DATA_SRC, Sample.TRANSACTION, Sample.REGS_INTR),
     *(Sample.PHYS_ADDR, Sample.CGROUP, Sample.DATA_PAGE_SIZE, Sample.CODE_PAGE_SIZE, Sample.AUX),
 )
-# Those that end every other kernel record, with sample_id_all.
+# The parts of the sample_id trailer, which ends every other kernel record with sample_id_all.
 TRAILER_ORDER = (
     *(Sample.TID, Sample.TIME, Sample.ID, Sample.STREAM_ID, Sample.CPU, Sample.IDENTIFIER),
 )
 
 
 class Damaged(Exception):
-    """The file contradicts itself. The reader adds the file's name and the cure."""
+    """The file is inconsistent. PerfDataReader adds the file's name and advice to the message."""

@@ -1,4 +1,4 @@
-"""What an attr says of its event, for recordings that say no more."""
+"""Infers an event's name, source and weight unit from its attr, for files that perf wrote."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from memtrace.model import attr as abi
 from memtrace.model.attr import Attr, Flag, Sample
 from memtrace.model.sources import SOURCES, Source
 
-_GENERIC = {
+_GENERIC_NAMES = {
     abi.TYPE_HARDWARE: (
         *("cycles", "instructions", "cache-references", "cache-misses", "branches"),
         *("branch-misses", "bus-cycles", "stalled-cycles-frontend", "stalled-cycles-backend"),
@@ -20,7 +20,7 @@ _GENERIC = {
     ),
 }
 _FAULTS = (abi.SW_PAGE_FAULTS, abi.SW_MINOR_FAULTS, abi.SW_MAJOR_FAULTS)
-_LEVELS = {"k": Flag.EXCLUDE_KERNEL, "u": Flag.EXCLUDE_USER, "h": Flag.EXCLUDE_HV}
+_PRIVILEGE_MODIFIERS = {"k": Flag.EXCLUDE_KERNEL, "u": Flag.EXCLUDE_USER, "h": Flag.EXCLUDE_HV}
 _MEMORY_EVENT = re.compile(r"mem|ibs_op|load|store", re.IGNORECASE)
 WEIGHTS = Sample.WEIGHT | Sample.WEIGHT_STRUCT
 SYNTHESIZED_ID_OFFSET = 1_000_000_000  # from the id of a trace event to the first one made from it
@@ -30,7 +30,7 @@ _OPENED_EVENT_FLAGS = Flag.DISABLED | Flag.INHERIT | Flag.FREQ | Flag.MMAP | Fla
 
 def default_name(attr: Attr) -> str:
     """A name in perf's style, such as cycles:upp or raw 0x1cd."""
-    generic = _GENERIC.get(attr.type, ())
+    generic = _GENERIC_NAMES.get(attr.type, ())
     if attr.config < len(generic):
         name = generic[attr.config]
     elif attr.type == abi.TYPE_BREAKPOINT:
@@ -39,7 +39,9 @@ def default_name(attr: Attr) -> str:
     else:
         kinds = {abi.TYPE_RAW: "raw", abi.TYPE_TRACEPOINT: "tracepoint"}
         name = f"{kinds.get(attr.type, f'type {attr.type}')} {attr.config:#x}"
-    levels = "".join(letter for letter, flag in _LEVELS.items() if not attr.flags & flag)
+    levels = "".join(
+        letter for letter, flag in _PRIVILEGE_MODIFIERS.items() if not attr.flags & flag
+    )
     modifiers = (levels if len(levels) < 3 else "") + "p" * attr.precise_ip
     return f"{name}:{modifiers}" if modifiers else name
 
@@ -61,7 +63,7 @@ def is_from_arm_spe(attr: Attr, ids: Sequence[int]) -> bool:
 
 
 def is_dummy(attr: Attr) -> bool:
-    """Whether the event only brings records."""
+    """Whether it is the dummy event, which has sideband records but no samples."""
     return (attr.type, attr.config) == (abi.TYPE_SOFTWARE, abi.SW_DUMMY)
 
 
@@ -70,21 +72,22 @@ def _on_pmu(attr: Attr) -> bool:
 
 
 def source_of(attr: Attr, name: str) -> Source | None:
-    """Which of memtrace's sources the event amounts to.
+    """The source of memtrace that the event is equivalent to, if any.
 
-    DATA_SRC alone does not make a memory event: -d and --call-graph dwarf set it on any.
+    DATA_SRC alone does not make it a memory event: perf's -d and --call-graph dwarf set that on any
+    event.
     """
     if attr.type == abi.TYPE_SOFTWARE and attr.config in _FAULTS:
         return SOURCES["faults"]
     if attr.type == abi.TYPE_BREAKPOINT:
         return SOURCES["watchpoint"]
-    specific = _on_pmu(attr) and attr.type != abi.TYPE_HARDWARE
-    about_memory = attr.sample_type & WEIGHTS or _MEMORY_EVENT.search(name)
-    if specific and about_memory and attr.sample_type & Sample.DATA_SRC:
+    is_pmu_specific = _on_pmu(attr) and attr.type != abi.TYPE_HARDWARE
+    is_about_memory = attr.sample_type & WEIGHTS or _MEMORY_EVENT.search(name)
+    if is_pmu_specific and is_about_memory and attr.sample_type & Sample.DATA_SRC:
         return SOURCES["hardware"]
     return None
 
 
 def weight_unit(attr: Attr) -> str | None:
-    """Only a PMU fills in a weight."""
+    """The unit of the event's weights. Only a PMU fills them in."""
     return "cycles" if attr.sample_type & WEIGHTS and _on_pmu(attr) else None

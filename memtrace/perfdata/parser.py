@@ -1,4 +1,8 @@
-"""A block's samples, records and losses, whichever events they belong to."""
+"""Parses a block of records into samples, sideband records and loss counts.
+
+A recording can have several events with different sample layouts. Each sample's id tells its event,
+and the samples of each layout are then decoded together by `decode`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +16,7 @@ from memtrace.model.samples import NA, Column, Index, Samples, constant
 from memtrace.model.stream import Accounting, TimedCounts
 from memtrace.model.text import label
 from memtrace.perfdata.decode import decode
-from memtrace.perfdata.description import Description
+from memtrace.perfdata.description import RecordingMetadata
 from memtrace.perfdata.format import (
     FLAG_DEFER_CALLCHAIN,
     MISC_LOST_TO_FILTER,
@@ -21,85 +25,100 @@ from memtrace.perfdata.format import (
     Damaged,
     User,
 )
-from memtrace.perfdata.framing import Block
-from memtrace.perfdata.stackcopies import HeldCopies
+from memtrace.perfdata.framing import RecordBlock
+from memtrace.perfdata.stackcopies import PendingStackCopies
 from memtrace.perfdata.stacks import CallChains
 
-_NAMING = (records.MMAP, records.MMAP2, records.COMM, records.FORK, records.EXIT, records.CGROUP)
-_LOSSES = (records.LOST, records.LOST_SAMPLES, records.THROTTLE)
+_SIDEBAND_TYPES = (
+    records.MMAP,
+    records.MMAP2,
+    records.COMM,
+    records.FORK,
+    records.EXIT,
+    records.CGROUP,
+)
+_LOSS_TYPES = (records.LOST, records.LOST_SAMPLES, records.THROTTLE)
 _GUEST_MODES = (4, 5)
 _E_CORE_STORES = 0x6D0  # the config of mem-stores on Intel's E-cores
 
 
 @dataclass
-class Parsed:
-    """What a block holds, in the file's order."""
+class ParsedBlock:
+    """The contents of a block, in the file's order."""
 
     samples: Samples
     records: list[Record]
     accounting: Accounting
-    rounds: Index  # how many of the samples come before each FINISHED_ROUND
+    rounds: Index  # the number of samples before each FINISHED_ROUND record
     timed_counts: list[TimedCounts]  # those parts of `accounting` whose time is known
 
 
-def _place(attr: Attr, order: tuple[Sample, ...], *parts: Sample) -> int | None:
-    """Which word, counting from 1, holds the first of `parts` that the event has."""
+def _word_index(attr: Attr, order: tuple[Sample, ...], *parts: Sample) -> int | None:
+    """The word, counting from 1 in `order`, that holds the first of `parts` that `attr` has."""
     present = [part for part in order if attr.sample_type & part]
     return next((present.index(part) + 1 for part in parts if part in present), None)
 
 
-def _layout(attr: Attr) -> Attr:
-    """An attr with only what decoding depends on, so that like events are decoded together."""
+def _layout_key(attr: Attr) -> Attr:
+    """Reduce an attr to what decoding depends on, so that similar events are decoded together."""
     period = 0 if attr.sample_type & Sample.PERIOD else attr.sample_period
     return replace(attr, type=0, config=0, config1=0, config2=0, flags=0, sample_period=period)
 
 
-class Parser:
-    """Decodes the `wanted` fields; with `naming`, also the records that give names.
+class BlockParser:
+    """Decodes the `wanted` fields of samples and, with `sideband`, the sideband records.
 
-    Where a recording has no times, a record's number in the file stands in for one, so that
+    If a recording has no timestamps, each record's number in the file is used as its time, so that
     mappings still apply in order.
     """
 
     def __init__(
         self,
-        description: Description,
+        description: RecordingMetadata,
         wanted: frozenset[str],
-        naming: bool,
+        sideband: bool,
         times_losses: bool = False,
-        copies: HeldCopies | None = None,
+        copies: PendingStackCopies | None = None,
     ) -> None:
-        self._wanted, self._naming = wanted | {"period"}, naming
-        self.only_code = False  # whether the records of all but mappings of code are left out
+        self._wanted, self._wants_sideband = wanted | {"period"}, sideband
+        self.only_code = False  # whether to skip all sideband records but executable mappings
         self._attrs = attrs = list(description.attrs)
         self._labels = np.array([label(name) for name in description.names()], np.uint64)
         self._ids = np.array(sorted({0, *description.ids}), np.uint64)  # perf's own records use 0
-        self._owners = np.array([description.ids.get(n, 0) for n in self._ids.tolist()], np.intp)
-        layouts = {layout: at for at, layout in enumerate(dict.fromkeys(map(_layout, attrs)))}
+        self._event_of_id = np.array(
+            [description.ids.get(n, 0) for n in self._ids.tolist()], np.intp
+        )
+        layouts = {layout: at for at, layout in enumerate(dict.fromkeys(map(_layout_key, attrs)))}
         self._layouts = list(layouts)
-        self._layout_of = np.array([layouts[_layout(attr)] for attr in attrs])
-        id_places = {_place(attr, SAMPLE_ORDER, Sample.IDENTIFIER, Sample.ID) for attr in attrs}
-        if len(attrs) > 1 and (len(id_places) > 1 or None in id_places):
+        self._layout_of = np.array([layouts[_layout_key(attr)] for attr in attrs])
+        id_indexes = {
+            _word_index(attr, SAMPLE_ORDER, Sample.IDENTIFIER, Sample.ID) for attr in attrs
+        }
+        if len(attrs) > 1 and (len(id_indexes) > 1 or None in id_indexes):
             raise Damaged("its samples do not say which of its events they belong to")
-        self._id_place = id_places.pop() or 0
+        self._id_index = id_indexes.pop() or 0
         backwards = TRAILER_ORDER[::-1]
-        self._trailer_id = _place(attrs[0], backwards, Sample.IDENTIFIER, Sample.ID) or 0
-        self._trailer_times = np.array([_place(a, backwards, Sample.TIME) or 0 for a in attrs])
+        self._trailer_id = _word_index(attrs[0], backwards, Sample.IDENTIFIER, Sample.ID) or 0
+        self._trailer_times = np.array([_word_index(a, backwards, Sample.TIME) or 0 for a in attrs])
         self._has_trailers = bool(attrs[0].flags & Flag.SAMPLE_ID_ALL)
         self.timed = all(attr.sample_type & Sample.TIME for attr in attrs)
         precise_configs = [attr.config & 0xFFFF if attr.precise_ip else 0 for attr in attrs]
         self._e_core_stores = self._labels[np.array(precise_configs) == _E_CORE_STORES]
         self._stacks, self._raw = CallChains(copies), description.extras.raw_fields
         self._times_losses = times_losses and self.timed
-        self._records_before = self._latest = self._unexplained_loss = 0
+        self._records_before = self._latest = self._loss_not_in_totals = 0
 
-    def prepared(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        """The blocks, each as soon as it can be parsed."""
+    def prepared(self, blocks: Iterator[RecordBlock]) -> Iterator[RecordBlock]:
+        """Yield each block once it can be parsed, which is later if call chains are deferred."""
         defers = any(attr.flags & FLAG_DEFER_CALLCHAIN for attr in self._attrs)
-        return self._stacks.reading_ahead(blocks) if defers and "frames" in self._wanted else blocks
+        return (
+            self._stacks.with_deferred_frames(blocks)
+            if defers and "frames" in self._wanted
+            else blocks
+        )
 
-    def _mark_stores(self, samples: Samples) -> None:
-        """Before commit 89dc568e8c0b, the stores of Intel's E-cores come marked as loads."""
+    def _fix_e_core_stores(self, samples: Samples) -> None:
+        """Before Linux commit 89dc568e8c0b, the stores of Intel's E-cores are marked as loads."""
         if len(self._e_core_stores) and "data_src" in samples:
             stored = samples["data_src"]
             is_load = (stored != NA) & (stored & np.uint64(datasrc.LOAD) != 0)
@@ -108,17 +127,17 @@ class Parser:
             samples["data_src"] = np.where(wrong, as_store, stored)
 
     def _events(self, ids: Column) -> Index:
-        """The index of each id's event, or -1."""
+        """The index of each id's event, or -1 for an unknown id."""
         at = np.minimum(self._ids.searchsorted(ids), len(self._ids) - 1)
-        return np.where(self._ids[at] == ids, self._owners[at], -1)
+        return np.where(self._ids[at] == ids, self._event_of_id[at], -1)
 
-    def _samples(self, block: Block, rows: Index) -> tuple[Samples, Index]:
-        """The samples at `rows`, and those rows, without any of an unknown event."""
+    def _samples(self, block: RecordBlock, rows: Index) -> tuple[Samples, Index]:
+        """Decode the samples at `rows`. Returns them and their rows, without unknown events."""
         if len(self._attrs) == 1:
             columns = decode(block, rows, self._attrs[0], self._wanted, self._stacks, self._raw)
             columns["event"] = constant(self._labels[0], len(rows))
             return Samples.single(columns, len(rows)), rows
-        events = self._events(block.words.take(block.starts[rows] + self._id_place, mode="clip"))
+        events = self._events(block.words.take(block.starts[rows] + self._id_index, mode="clip"))
         rows, events = rows[events >= 0], events[events >= 0]
         layouts = self._layout_of[events]
         groups = [np.flatnonzero(layouts == at) for at in np.flatnonzero(np.bincount(layouts))]
@@ -133,18 +152,20 @@ class Parser:
         samples["event"] = self._labels[events]
         return samples, rows
 
-    def _stamps(self, block: Block, rows: Index) -> Column:
-        """The times in the trailers of records; 0 where there is none."""
+    def _trailer_timestamps(self, block: RecordBlock, rows: Index) -> Column:
+        """The time in each record's sample_id trailer, or 0 if it has none."""
         lengths = (block.sizes[rows] >> 3).astype(np.intp)
         ends = block.starts[rows] + lengths
         events = np.zeros(len(rows), np.intp)
         if len(self._attrs) > 1:
             events = self._events(block.words.take(ends - self._trailer_id, mode="clip"))
         back = self._trailer_times[np.maximum(events, 0)]
-        stamps = block.words.take(ends - back, mode="clip")
-        return np.where(self._has_trailers & (back > 0) & (back < lengths), stamps, np.uint64(0))
+        timestamps = block.words.take(ends - back, mode="clip")
+        return np.where(
+            self._has_trailers & (back > 0) & (back < lengths), timestamps, np.uint64(0)
+        )
 
-    def _records(self, block: Block, rows: Index, times: Column) -> list[Record]:
+    def _records(self, block: RecordBlock, rows: Index, times: Column) -> list[Record]:
         found, data, order = [], bytes(block.data) if len(rows) else b"", block.order
         columns = (block.starts[rows], block.kinds[rows], block.miscs[rows], block.sizes[rows])
         for start, kind, misc, size, time in zip(
@@ -155,74 +176,83 @@ class Parser:
                 found.append(record)
         return found
 
-    def _record_times(self, block: Block, rows: Index, samples: Samples, at: Index) -> Column:
+    def _record_times(self, block: RecordBlock, rows: Index, samples: Samples, at: Index) -> Column:
+        """The time of each sideband record at `rows`. `at` has the rows of `samples`."""
         if not self.timed:
             return (rows + self._records_before).astype(np.uint64)
         if self._has_trailers:
-            return self._stamps(block, rows)
+            return self._trailer_timestamps(block, rows)
         # Such a record takes effect just after the samples that come before it in the file.
         latest = np.maximum.accumulate(np.append(np.uint64(self._latest), samples["time"] + 1))
         self._latest = int(latest[-1])
         return latest[at.searchsorted(rows)]
 
-    def _losses(self, block: Block, others: Index, accounting: Accounting) -> None:
+    def _count_losses(self, block: RecordBlock, others: Index, accounting: Accounting) -> None:
+        """Add the LOST, LOST_SAMPLES and THROTTLE records among `others` to `accounting`."""
+
         def counts(rows: Index, word: int) -> int:
             return sum(block.words.take(block.starts[rows] + word, mode="clip").tolist())
 
         kinds = block.kinds[others]
         accounting.throttled = int((kinds == records.THROTTLE).sum())
         overflowed = counts(others[kinds == records.LOST], 2)
-        self._unexplained_loss += overflowed
+        self._loss_not_in_totals += overflowed
         rows = others[kinds == records.LOST_SAMPLES]
         to_filter = block.miscs[rows] & MISC_LOST_TO_FILTER != 0
         accounting.filtered = counts(rows[to_filter], 1)
         rows = rows[~to_filter]
-        # Since 6.1, perf ends with each event's total, without a time. It includes what the LOST
-        # records told, and what was lost too late for one.
-        is_total = (self._stamps(block, rows) == 0) & self.timed & self._has_trailers
+        # Since 6.1, perf ends a file with each event's total of lost samples, without a time. The
+        # total includes what the LOST records reported, and what was lost too late for one.
+        is_total = (self._trailer_timestamps(block, rows) == 0) & self.timed & self._has_trailers
         total = counts(rows[is_total], 1)
-        overflowed += max(total - self._unexplained_loss, 0)
-        self._unexplained_loss = max(self._unexplained_loss - total, 0)
+        overflowed += max(total - self._loss_not_in_totals, 0)
+        self._loss_not_in_totals = max(self._loss_not_in_totals - total, 0)
         lost = {"ring_full": overflowed, "missed": counts(rows[~is_total], 1)}
         accounting.lost |= {reason: count for reason, count in lost.items() if count}
 
-    def earliest(self, block: Block) -> int:
-        """The first time in a block, of a sample or of a record that gives names."""
+    def earliest(self, block: RecordBlock) -> int:
+        """The earliest time of any sample or sideband record in a block."""
         rows = np.flatnonzero(block.kinds == records.SAMPLE)
         times = [self._samples(block, rows)[0].get("time")]
         if self._has_trailers:
-            times.append(self._stamps(block, np.flatnonzero(np.isin(block.kinds, _NAMING))))
+            times.append(
+                self._trailer_timestamps(
+                    block, np.flatnonzero(np.isin(block.kinds, _SIDEBAND_TYPES))
+                )
+            )
         return int(np.concatenate(times).min(initial=NA))
 
-    def _timed_losses(self, block: Block, others: Index) -> list[TimedCounts]:
-        """Each loss by itself, at its record's time, which is 0 if it has none."""
-        rows = others[np.isin(block.kinds[others], _LOSSES)]
+    def _timed_losses(self, block: RecordBlock, others: Index) -> list[TimedCounts]:
+        """Count each loss separately, at the time of its record, which is 0 if it has none."""
+        rows = others[np.isin(block.kinds[others], _LOSS_TYPES)]
         found = []
-        for at, time in enumerate(self._stamps(block, rows).tolist()):
+        for at, time in enumerate(self._trailer_timestamps(block, rows).tolist()):
             counts = Accounting()
-            self._losses(block, rows[at : at + 1], counts)
+            self._count_losses(block, rows[at : at + 1], counts)
             counts.seen = counts.filtered + counts.total_lost
             found.append(TimedCounts(time, time, counts))
         return found
 
-    def parse(self, block: Block, count_losses: bool) -> Parsed:
-        """Decode a block. Its accounting leaves out the samples that it returns."""
+    def parse(self, block: RecordBlock, count_losses: bool) -> ParsedBlock:
+        """Parse a block. The accounting in the result does not count the samples in it."""
         is_sample = block.kinds == records.SAMPLE
         others = np.flatnonzero(~is_sample)
         samples, rows = self._samples(block, np.flatnonzero(is_sample))
-        for name in self._wanted:  # which only the events of other blocks may have
+        for name in self._wanted:  # Some may belong only to events that are not in this block.
             samples[name] = samples.get(name)
-        self._mark_stores(samples)
-        if self._naming and not self.timed:
+        self._fix_e_core_stores(samples)
+        if self._wants_sideband and not self.timed:
             samples["time"] = (rows + self._records_before).astype(np.uint64)
         found: list[Record] = []
-        if self._naming:
-            wanted = np.isin(block.kinds[others], _NAMING)
+        if self._wants_sideband:
+            wanted = np.isin(block.kinds[others], _SIDEBAND_TYPES)
             if self.only_code:
                 is_mapping = np.isin(block.kinds[others], (records.MMAP, records.MMAP2))
                 wanted = is_mapping & (block.miscs[others] & records.MISC_MMAP_DATA == 0)
-            naming = others[wanted & ~np.isin(block.miscs[others] & 7, _GUEST_MODES)]
-            found = self._records(block, naming, self._record_times(block, naming, samples, rows))
+            sideband = others[wanted & ~np.isin(block.miscs[others] & 7, _GUEST_MODES)]
+            found = self._records(
+                block, sideband, self._record_times(block, sideband, samples, rows)
+            )
         self._records_before += len(block.starts)
         accounting = Accounting(lost_stacks=self._stacks.lost)
         self._stacks.lost = 0
@@ -230,9 +260,9 @@ class Parser:
         for each in timed:
             accounting.add(each.counts)
         if count_losses and not self._times_losses:
-            self._losses(block, others, accounting)
-        if orphans := len(block.starts) - len(others) - len(rows):
-            accounting.lost["unknown_event"] = orphans
+            self._count_losses(block, others, accounting)
+        if unknown := len(block.starts) - len(others) - len(rows):
+            accounting.lost["unknown_event"] = unknown
         accounting.seen = accounting.filtered + accounting.total_lost
         rounds = rows.searchsorted(others[block.kinds[others] == User.FINISHED_ROUND.value])
-        return Parsed(samples, found, accounting, rounds, [each for each in timed if each.end])
+        return ParsedBlock(samples, found, accounting, rounds, [each for each in timed if each.end])

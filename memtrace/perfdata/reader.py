@@ -1,4 +1,4 @@
-"""Reading a perf.data file or stream, whoever wrote it, as batches of samples."""
+"""Reads a perf.data file or stream, written by memtrace or by perf, as batches of samples."""
 
 import struct
 from collections import deque
@@ -13,67 +13,69 @@ from memtrace.model.records import Mmap
 from memtrace.model.stream import Accounting, Batch
 from memtrace.perfdata.blocks import read_blocks
 from memtrace.perfdata.description import ARM_SPE
-from memtrace.perfdata.directory import Parts, header_file
+from memtrace.perfdata.directory import DirectoryParts, header_file
 from memtrace.perfdata.format import Damaged
-from memtrace.perfdata.framing import Block
+from memtrace.perfdata.framing import RecordBlock
 from memtrace.perfdata.header import read_header
-from memtrace.perfdata.input import Input
-from memtrace.perfdata.parser import Parser
-from memtrace.perfdata.rounds import MAX_HELD, Rounds
-from memtrace.perfdata.stackcopies import HeldCopies
+from memtrace.perfdata.input import RecordingInput
+from memtrace.perfdata.parser import BlockParser
+from memtrace.perfdata.rounds import MAX_HELD, ReorderBuffer
+from memtrace.perfdata.stackcopies import PendingStackCopies
 
-MAX_ROWS = 1 << 18  # in a batch
+MAX_ROWS = 1 << 18  # the most in one batch
 _MAX_LOOK_AHEAD = 32 << 20  # bytes of records held while looking for the first sample
 
 
 class Reader:
-    """A recording; "-" is standard input. Its batches can be gone through once."""
+    """An open recording, where the path "-" is standard input. It can be iterated only once."""
 
     def __init__(self, path: str) -> None:
         self.path = header_file(path)
         self._only_code = False
-        self._input = Input(self.path)
+        self._input = RecordingInput(self.path)
         self._stack = ExitStack()
         self._stack.callback(self._input.close)
-        self._parts: Parts | None = None
-        self.copies: HeldCopies | None = None  # to be set by a caller that will unwind them
+        self._parts: DirectoryParts | None = None
+        # Set by a caller that will unwind copied stacks.
+        self.copies: PendingStackCopies | None = None
         try:
-            with self._explained():
+            with self._user_errors():
                 self._header = read_header(self._input)
-                self._description = self._header.description
+                self._metadata = self._header.description
                 self.notes = self._header.notes
                 self._blocks = read_blocks(self._input, self._header)
-                self._ahead: deque[Block] = deque()
-                if self._description.is_part_of_directory:
-                    self._parts = Parts(self.path, self._header, self._stack)
+                self._read_ahead: deque[RecordBlock] = deque()
+                if self._metadata.is_part_of_directory:
+                    self._parts = DirectoryParts(self.path, self._header, self._stack)
                 self._check(self._look_ahead())
-                self.info = self._description.info()
+                self.info = self._metadata.info()
         except BaseException:
             self.close()
             raise
 
     @property
     def size(self) -> int | None:
-        """The file's size; None for a stream."""
+        """The size of the recording in bytes, or None for a stream."""
         if self._input.size is None:
             return None
-        return sum(source.size or 0 for source in self._inputs)
+        return sum(each.size or 0 for each in self._inputs)
 
     @property
-    def _inputs(self) -> list[Input]:
+    def _inputs(self) -> list[RecordingInput]:
         return [self._input, *(self._parts.inputs if self._parts else ())]
 
     @property
     def position(self) -> int:
-        """The bytes read so far."""
-        return sum(source.position for source in self._inputs)
+        """The number of bytes read so far."""
+        return sum(each.position for each in self._inputs)
 
     def close(self) -> None:
-        """Release the file."""
+        """Close the recording's files."""
         self._stack.close()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _user_errors(self) -> Iterator[None]:
+        """Turn low-level errors into messages that name the file."""
         name = self._input.name
         try:
             yield
@@ -84,10 +86,10 @@ class Reader:
             raise MemtraceError(f"cannot read {name}: {error.strerror}") from None
 
     def _look_ahead(self) -> bool:
-        """Read up to the first sample, since what describes them comes first. Is there one?"""
+        """Read up to the first sample, as the metadata precedes it. Returns whether one came."""
         size = 0
         for block in self._blocks:
-            self._ahead.append(block)
+            self._read_ahead.append(block)
             if (block.kinds == records.SAMPLE).any():
                 return True
             if (size := size + len(block.data) + 1024) > _MAX_LOOK_AHEAD:
@@ -95,7 +97,8 @@ class Reader:
         return False
 
     def _check(self, has_samples: bool) -> None:
-        name, description = self._input.name, self._description
+        """Reject a recording that cannot be read, and warn of the parts that are skipped."""
+        name, description = self._input.name, self._metadata
         if not description.attrs:
             raise Damaged("it describes no event")
         if description.is_part_of_directory and len(self._inputs) == 1 and not has_samples:
@@ -119,11 +122,12 @@ class Reader:
     def batches(self, fields: frozenset[str], records: bool, ordered: bool) -> Iterator[Batch]:
         """Yield the samples, with those of the sampled `fields` that the recording has.
 
-        With `records`, each batch comes with all that is needed to name its samples, and has a
-        `time` column to look them up by: the file's order, if it has no times. With `ordered`,
-        rows are in time order. `data_src` does not become NA where it says "not available".
+        With `records`, each batch has the sideband records needed to symbolize its samples, and a
+        `time` column to look them up by. If the file has no times, that column is the order in the
+        file. With `ordered`, rows are in time order. A `data_src` that says "not available" is not
+        changed to NA.
         """
-        with self._explained():
+        with self._user_errors():
             for batch in self._batches(fields, records, ordered):
                 samples = batch.samples
                 while len(samples) > MAX_ROWS:
@@ -132,49 +136,53 @@ class Reader:
                     part.time = min(int(samples["time"].min()), batch.time)
                     part.timed_counts, batch.timed_counts = batch.timed_counts, []
                     part.accounting, batch.accounting = batch.accounting, Accounting()
-                    yield _counted(part)
+                    yield _count_samples(part)
                 batch.samples = samples
-                yield _counted(batch)
+                yield _count_samples(batch)
 
     def mappings(self) -> Iterator[Mmap]:
-        """Every mapping of code, in place of `batches`."""
+        """Yield every executable mapping. Use this instead of `batches`, not as well."""
         self._only_code = True
         for batch in self.batches(frozenset(), records=True, ordered=False):
             yield from (record for record in batch.records if isinstance(record, Mmap))
 
-    def _all_blocks(self) -> Iterator[Block]:
-        while self._ahead:
-            yield self._ahead.popleft()
+    def _all_blocks(self) -> Iterator[RecordBlock]:
+        while self._read_ahead:
+            yield self._read_ahead.popleft()
         yield from self._blocks
 
-    def _all_parts(self, in_order: bool) -> Iterator[tuple[Block, int]]:
-        """Each block, with a time that nothing after it comes before, or 0."""
+    def _blocks_with_watermarks(self, in_order: bool) -> Iterator[tuple[RecordBlock, int]]:
+        """Yield each block with a time that nothing after it precedes, or 0 if none is known."""
         yield from ((block, 0) for block in self._all_blocks())
         if self._parts and in_order:
-            timer = Parser(self._description, frozenset({"time"}), naming=False)
-            yield from self._parts.in_time_order(timer.earliest)
+            time_parser = BlockParser(self._metadata, frozenset({"time"}), sideband=False)
+            yield from self._parts.in_time_order(time_parser.earliest)
         elif self._parts:
             yield from ((block, 0) for block in self._parts.in_any_order())
 
-    def _batches(self, fields: frozenset[str], naming: bool, ordered: bool) -> Iterator[Batch]:
-        extras = self._description.extras
-        wanted = (fields | {"time"} if naming or ordered else fields) & self.info.fields
-        parser = Parser(self._description, wanted, naming, times_losses=ordered, copies=self.copies)
+    def _batches(self, fields: frozenset[str], sideband: bool, ordered: bool) -> Iterator[Batch]:
+        extras = self._metadata.extras
+        wanted = (fields | {"time"} if sideband or ordered else fields) & self.info.fields
+        parser = BlockParser(
+            self._metadata, wanted, sideband, times_losses=ordered, copies=self.copies
+        )
         parser.only_code = self._only_code
-        rounds = Rounds(ordered, self.size is None) if parser.timed and "time" in wanted else None
-        promises: deque[int] = deque()
+        rounds = (
+            ReorderBuffer(ordered, self.size is None) if parser.timed and "time" in wanted else None
+        )
+        watermarks: deque[int] = deque()
 
-        def blocks() -> Iterator[Block]:
-            for block, promise in self._all_parts(in_order=bool(rounds)):
-                promises.append(promise)
+        def blocks() -> Iterator[RecordBlock]:
+            for block, watermark in self._blocks_with_watermarks(in_order=bool(rounds)):
+                watermarks.append(watermark)
                 yield block
 
         for block in parser.prepared(blocks()):
-            parsed, promise = parser.parse(block, not extras.present), promises.popleft()
+            parsed, watermark = parser.parse(block, not extras.present), watermarks.popleft()
             if "alloc_origin" in parsed.samples:
                 parsed.samples["alloc_origin"] = extras.site_codes(parsed.samples["alloc_origin"])
             if rounds:
-                rounds.promise(promise)
+                rounds.advance_watermark(watermark)
                 batch = rounds.add(parsed.samples, parsed.records, parsed.rounds)
             else:
                 batch = Batch(parsed.samples, parsed.records)
@@ -191,6 +199,6 @@ class Reader:
         yield last
 
 
-def _counted(batch: Batch) -> Batch:
+def _count_samples(batch: Batch) -> Batch:
     batch.accounting.add(Accounting(seen=len(batch.samples), counted=len(batch.samples)))
     return batch

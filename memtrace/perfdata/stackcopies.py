@@ -1,7 +1,8 @@
-"""The copies of user stacks that `perf record --call-graph dwarf` puts in its samples.
+"""Buffers the copies of user stacks that `perf record --call-graph dwarf` puts in its samples.
 
-They can be unwound only once the mappings of their time are known. Until then they are held here,
-and their samples have a ticket in place of a code in `frames`.
+They can be unwound only once the mappings at their time are known, which is after the samples were
+put in time order. Until then the `frames` column holds a handle for each copy, instead of the code
+of a stack. A handle is a flag bit, the number of the block, and the row within it.
 """
 
 import itertools
@@ -11,14 +12,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from memtrace.model.attr import Attr, Sample
+from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Column, Index, distinct_values, groups
 from memtrace.model.stackcopies import StackCopies
 from memtrace.model.text import CUT_FRAME, FRAMES
 
-MAX_HELD = 512 << 20  # bytes of records; past this, stacks are cut after their first user frame
-_TICKET, _ROW_BITS = np.uint64(1 << 62), np.uint64(32)
+MAX_PENDING = 512 << 20  # bytes of records; past this, stacks are cut after their first user frame
+_HANDLE_FLAG, _ROW_BITS = np.uint64(1 << 62), np.uint64(32)
 _ABI_64 = 2
-# By their bits in sample_regs_user. x86-64 refuses the four that have no name here.
+# The registers by their bit in sample_regs_user. x86-64 rejects the four unnamed ones.
 _REGISTERS = [
     *("AX", "BX", "CX", "DX", "SI", "DI", "BP", "SP", "IP", "FLAGS", "CS", "SS", "", "", "", ""),
     *(f"R{number}" for number in range(8, 16)),
@@ -26,40 +28,42 @@ _REGISTERS = [
 
 
 def register_names(attr: Attr) -> list[str]:
-    """Those in an event's samples, in order; none unless it copies the stacks of x86-64."""
+    """The user registers in an event's samples, in order; empty unless it copies x86-64 stacks."""
     mask, parts = attr.sample_regs_user, Sample.CALLCHAIN | Sample.REGS_USER | Sample.STACK_USER
     names = [name for bit, name in enumerate(_REGISTERS) if mask >> bit & 1]
     is_x86_64 = not mask >> len(_REGISTERS) and all(names) and {"IP", "SP"} <= set(names)
     return names if is_x86_64 and attr.sample_type & parts == parts else []
 
 
-def _extended(codes: Column, ips: Column, end: tuple[int, ...] = ()) -> Column:
-    """Each chain with its user ip after it, and then `end`."""
-    pairs, inverse = np.unique(np.stack([codes, ips], axis=1), axis=0, return_inverse=True)
-    stacks = ((*(() if code == NA else FRAMES[code]), ip, *end) for code, ip in pairs.tolist())
-    return np.array([FRAMES.code(stack) for stack in stacks], np.uint64)[inverse.ravel()]
+def _append_user_ip(codes: Column, ips: Column, end: tuple[int, ...] = ()) -> Column:
+    """The codes of call chains, each extended by its user ip and then by `end`."""
+    by_pair = GroupBy(codes, ips)
+    pairs = zip(*(key.tolist() for key in by_pair.keys), strict=True)
+    stacks = ((*(() if code == NA else FRAMES[code]), ip, *end) for code, ip in pairs)
+    return np.array([FRAMES.code(stack) for stack in stacks], np.uint64)[by_pair.ids]
 
 
 @dataclass
-class _Held:
+class _PendingBlock:
     copies: StackCopies
-    waiting: int  # rows
+    rows_left: int  # rows
 
 
-class HeldCopies:
-    """Each is kept until its ticket is handed in."""
+class PendingStackCopies:
+    """Keeps each block's copies until all of their handles have been redeemed."""
 
     def __init__(self) -> None:
-        self._held: dict[int, _Held] = {}
+        self._pending: dict[int, _PendingBlock] = {}
         self._numbers = itertools.count()
         self._size = 0
 
     def hold(
         self, frames: Column, words: Column, attr: Attr, registers_at: Index, stack_at: Index
     ) -> Column:
-        """`frames`, with a ticket wherever a chain lacks its user half.
+        """Return `frames`, with a handle wherever a call chain lacks its user frames.
 
-        The two parts of each sample start at these places in `words`, and are known to fit.
+        Each sample's registers and stack start at the given positions in `words`. The caller has
+        checked that they lie within their record.
         """
         names = register_names(attr)
         has_user_half = [
@@ -72,32 +76,34 @@ class HeldCopies:
         ips = words[registers_at[rows] + 1 + names.index("IP")]
         rows, ips = rows[ips != 0], ips[ips != 0]  # A worker of io_uring runs no user code.
         frames = frames.copy()
-        fits = (words[registers_at[rows]] == _ABI_64) & (self._size + words.nbytes <= MAX_HELD)
-        frames[rows[~fits]] = _extended(frames[rows[~fits]], ips[~fits], (CUT_FRAME,))
+        fits = (words[registers_at[rows]] == _ABI_64) & (self._size + words.nbytes <= MAX_PENDING)
+        frames[rows[~fits]] = _append_user_ip(frames[rows[~fits]], ips[~fits], (CUT_FRAME,))
         rows, ips = rows[fits], ips[fits]
         if not len(rows):
             return frames
         registers = {name: words[registers_at[rows] + at] for at, name in enumerate(names, 1)}
-        # The room's size in bytes, the room, and how many of those bytes the kernel filled.
+        # The part holds its capacity in bytes, the data, and how many bytes the kernel filled.
         starts = stack_at[rows] + 1
-        room = np.minimum(words[starts - 1], 1 << 16).astype(np.intp) // 8
-        filled = words.take(starts + room, mode="clip") // np.uint64(8)
-        lengths = np.minimum(filled.astype(np.intp), room)
-        inner = _extended(frames[rows], ips)
+        capacity = np.minimum(words[starts - 1], 1 << 16).astype(np.intp) // 8
+        filled = words.take(starts + capacity, mode="clip") // np.uint64(8)
+        lengths = np.minimum(filled.astype(np.intp), capacity)
+        inner = _append_user_ip(frames[rows], ips)
         copies = StackCopies(registers, inner, registers["SP"], starts, lengths, words)
         number = next(self._numbers)
-        self._held[number] = _Held(copies, len(rows))
+        self._pending[number] = _PendingBlock(copies, len(rows))
         self._size += words.nbytes
-        frames[rows] = _TICKET | np.uint64(number) << _ROW_BITS | np.arange(len(rows), dtype="u8")
+        frames[rows] = (
+            _HANDLE_FLAG | np.uint64(number) << _ROW_BITS | np.arange(len(rows), dtype="u8")
+        )
         return frames
 
     def redeem(self, frames: Column) -> Iterator[tuple[Index, StackCopies]]:
-        """Rows that have tickets, with their copies."""
-        rows = np.flatnonzero((frames & _TICKET != 0) & (frames != NA))
-        numbers, places = np.divmod(frames[rows] - _TICKET, np.uint64(1) << _ROW_BITS)
+        """Yield the rows of `frames` that hold handles, with their stack copies."""
+        rows = np.flatnonzero((frames & _HANDLE_FLAG != 0) & (frames != NA))
+        numbers, block_rows = np.divmod(frames[rows] - _HANDLE_FLAG, np.uint64(1) << _ROW_BITS)
         for number, chosen in groups(numbers):
-            held = self._held[number]
-            yield rows[chosen], held.copies.take(places[chosen].astype(np.intp))
-            held.waiting -= len(places[chosen])
-            if not held.waiting:
-                self._size -= self._held.pop(number).copies.words.nbytes
+            block = self._pending[number]
+            yield rows[chosen], block.copies.take(block_rows[chosen].astype(np.intp))
+            block.rows_left -= len(block_rows[chosen])
+            if not block.rows_left:
+                self._size -= self._pending.pop(number).copies.words.nbytes

@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Column, Index, Samples
 from memtrace.model.stream import Info
 from memtrace.model.text import CUT_FRAME, FRAMES
 from memtrace.symbolize.symbolizer import Namer
-from memtrace.symbols.broods import Brood, Member, broods_among
+from memtrace.symbols.broods import ForkGroup, ImageRows, find_fork_groups
 from memtrace.symbols.image import Image
 from memtrace.symbols.resolve import Addresses
-from memtrace.symbols.spaces import times_of
+from memtrace.symbols.spaces import time_ranges
 
 ImageOfRows = tuple[int, Image]  # the pid and the image that all rows of some samples belong to
 # The signature of Run.resolve, which adds the columns of some fields to samples.
@@ -65,28 +66,28 @@ class Lookup:
         return "addr" if "addr" in self.samples else "small_page"
 
     @cached_property
-    def _images(self) -> list[Member]:
+    def _images(self) -> list[ImageRows]:
         if self._image:
             return [(*self._image, slice(None))]
         return list(self.namer.spaces.by_image(self.samples))
 
     @cached_property
-    def _fork_groups(self) -> tuple[list[Brood], list[Member]]:
-        return broods_among(self._images)
+    def _fork_groups(self) -> tuple[list[ForkGroup], list[ImageRows]]:
+        return find_fork_groups(self._images)
 
-    def _look_up_image(self, column: str, member: Member) -> tuple[Index | slice, Addresses]:
+    def _look_up_image(self, column: str, member: ImageRows) -> tuple[Index | slice, Addresses]:
         pid, image, rows = member
         if (column, image) not in self._cache:
-            first, last = times_of(self.samples)
+            first, last = time_ranges(self.samples)
             began = first[rows]
             ended = began if last is first else last[rows]  # One object for both is a fast path.
             values = self.samples[column][rows]
             self._cache[column, image] = self.namer.addresses(pid, image, values, began, ended)
         return rows, self._cache[column, image]
 
-    def _look_up_group(self, column: str, group: Brood) -> tuple[Index, Addresses]:
+    def _look_up_group(self, column: str, group: ForkGroup) -> tuple[Index, Addresses]:
         if (column, group.image) not in self._cache:
-            first, last = (times[group.rows] for times in times_of(self.samples))
+            first, last = (times[group.rows] for times in time_ranges(self.samples))
             values = self.samples[column][group.rows]
             found = self.namer.addresses(group.pid, group.image, values, group.forked, group.forked)
             found.sampled = last
@@ -129,11 +130,9 @@ class Lookup:
         Rows share their frames if they have the same stack and saw the same mappings.
         """
         image, first, last = frames.image, frames.first, frames.last
-        epochs = [image.view.timeline.epoch(times).astype(np.uint64) for times in (first, last)]
-        epoch_count = np.uint64(len(image.view.mappings) + 1)
-        _, state = np.unique(epochs[0] * epoch_count + epochs[1], return_inverse=True)
-        keys = (frames.values + np.uint64(1)) * np.uint64(len(first)) + state.astype(np.uint64)
-        _, rows, stack_of_row = np.unique(keys, return_index=True, return_inverse=True)
+        epoch = image.view.timeline.epoch
+        distinct = GroupBy(frames.values, epoch(first), epoch(last), method="hash")
+        rows = distinct.first_rows
         stacks = [() if code == NA else FRAMES[code] for code in frames.values[rows].tolist()]
         sites = np.array([site for stack in stacks for site in _call_addresses(stack)], np.uint64)
         depths = list(map(len, stacks))
@@ -141,7 +140,7 @@ class Lookup:
         code = self.namer.addresses(frames.pid, image, sites, first[row_of_site], last[row_of_site])
         if frames.sampled is not None:
             code.sampled = frames.sampled[row_of_site]
-        return CallSites(code, depths, stack_of_row)
+        return CallSites(code, depths, distinct.ids)
 
     def archive_sampled_files(self) -> None:
         """If a recording is being made, archive the files that the batch's addresses lie in."""

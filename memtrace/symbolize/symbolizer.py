@@ -15,9 +15,9 @@ from memtrace.process.cgroups import CgroupPaths
 from memtrace.symbolize.warning_log import WarningLog
 from memtrace.symbols.gaps import Gaps
 from memtrace.symbols.image import Image
-from memtrace.symbols.jitfinder import JitFinder
+from memtrace.symbols.jitfinder import JitRegistry
 from memtrace.symbols.kallsyms import kernel_mappings
-from memtrace.symbols.kernel import KernelNames
+from memtrace.symbols.kernel import KernelSymbols
 from memtrace.symbols.locate import LiveBinaries
 from memtrace.symbols.objects import Objects
 from memtrace.symbols.recorded import RecordedBinaries
@@ -53,8 +53,10 @@ class Namer:
         # Where symbols come from.
         self.remains = LatestRemains() if is_live and reads_files else None
         self._binaries = recorded or LiveBinaries(reads_files, self.remains)
-        self._kernel = KernelNames(recorded.build_ids if recorded else None)
-        self._jits = JitFinder(recorded, self.remains) if recorded or self.remains else None
+        self._kernel = KernelSymbols(recorded.build_ids if recorded else None)
+        self._jit_registry = (
+            JitRegistry(recorded, self.remains) if recorded or self.remains else None
+        )
         self.keeper = None
         if gather:
             from memtrace.symbols.keeper import Keeper  # Only `record` needs it.
@@ -81,7 +83,7 @@ class Namer:
     @property
     def has_jit_code(self) -> bool:
         """Whether any process so far may have JIT code."""
-        return bool(self._jits and self._jits.has_any)
+        return bool(self._jit_registry and self._jit_registry.has_any)
 
     def learn(self, records: Iterable[Record]) -> list[Record]:
         """Apply records, which should be in time order.
@@ -100,8 +102,8 @@ class Namer:
                 self.cgroups.add(record)
             else:
                 self.spaces.follow(record)
-                if self._jits:
-                    self._jits.follow(record, self.spaces)
+                if self._jit_registry:
+                    self._jit_registry.follow(record, self.spaces)
                 if not self._is_live:
                     self.threads.follow(record)
         return applied
@@ -113,8 +115,8 @@ class Namer:
             return
         binary = self._binaries.of(record)
         image = self.spaces.map(record, binary)
-        if self._jits:
-            self._jits.map(record, binary, image)
+        if self._jit_registry:
+            self._jit_registry.map(record, binary, image)
         if self.keeper and binary:
             self.keeper.map(record, binary)
 

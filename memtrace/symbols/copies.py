@@ -1,9 +1,11 @@
-"""Code that a program has copied onto huge pages, in the place where its file had it.
+"""Recognising code that a program has copied onto huge pages, at its original addresses.
 
-The kernel then calls the range anonymous, or gives it the name of a file on hugetlbfs. Unmapping
-has no record, so the same records could mean that a library went and JIT code took its place. A
-library's code therefore counts as copied only if the copy is aligned for huge pages and the
-rest of the library is still there. The program itself never goes.
+Some programs remap their text to reduce iTLB misses. The kernel then reports the range as
+anonymous, or as a file on hugetlbfs, but its symbols are still those of the original binary.
+
+munmap has no record, so the same records could also mean that a library was unloaded and JIT code
+took its place. A library's code therefore counts as copied only if the copy is aligned for huge
+pages and the rest of the library is still mapped. The main program is never unloaded.
 """
 
 import numpy as np
@@ -13,17 +15,20 @@ from memtrace.model.samples import NA
 from memtrace.symbols.elf import Elf
 from memtrace.symbols.image import Mapping, View
 
-_HUGE = 2 << 20
-_REACH = 1 << 32  # from a program's first mapping to the end of its code
+_HUGE_PAGE = 2 << 20
+_MAX_PROGRAM_SPAN = 1 << 32  # from a program's first mapping to the end of its code
 
 
-def program_of(view: View) -> Mapping | None:
-    """The first mapping of the program, which the kernel makes before any other."""
+def main_program(view: View) -> Mapping | None:
+    """The first mapping of the main program, which the kernel maps before any other file."""
     return next((mapping for mapping in view.mappings if mapping.binary), None)
 
 
-def _biases(elf: Elf, record: Mmap, page_size: int) -> set[int]:
-    """The load biases that would explain a mapping. Two segments can share a page of the file."""
+def _possible_biases(elf: Elf, record: Mmap, page_size: int) -> set[int]:
+    """The load biases that would explain a mapping.
+
+    There can be several, because two segments can share a page of the file.
+    """
     offset = record.offset - elf.base
     return {
         record.start - (load.address - load.offset + offset)
@@ -33,36 +38,39 @@ def _biases(elf: Elf, record: Mmap, page_size: int) -> set[int]:
     }
 
 
-def _is_in_code(elf: Elf, start: int, end: int) -> bool:
+def _is_in_code_segment(elf: Elf, start: int, end: int) -> bool:
+    """Whether a range of link-time addresses lies in a code segment, rounded out to huge pages."""
     for load in elf.loads:
         low, high = load.address, load.address + load.size
         overlaps = load.is_code and start < high and low < end
-        if overlaps and low & -_HUGE <= start and end <= high + _HUGE - 1 & -_HUGE:
+        if overlaps and low & -_HUGE_PAGE <= start and end <= high + _HUGE_PAGE - 1 & -_HUGE_PAGE:
             return True
     return False
 
 
-def _is_whole(view: View, original: Mapping, elf: Elf, bias: int, time: int) -> bool:
-    """Whether both ends of each segment are still the file's or, for code, some other code."""
+def _is_still_loaded(view: View, original: Mapping, elf: Elf, bias: int, time: int) -> bool:
+    """Whether both ends of each segment still map the file, or other code for a code segment."""
     for load in (load for load in elf.loads if load.file_size):
         ends = [load.address + bias & NA, load.address + load.file_size - 1 + bias & NA]
         times = np.full(len(ends), time, np.uint64)
         for position in view.find(np.array(ends, np.uint64), times, times).tolist():
-            holder = view.mappings[position] if position >= 0 else original
-            if holder.name != original.name and not (
-                load.is_code and holder.record.prot & PROT_EXEC
+            current = view.mappings[position] if position >= 0 else original
+            if current.name != original.name and not (
+                load.is_code and current.record.prot & PROT_EXEC
             ):
                 return False
     return True
 
 
-def original_of(view: View, copy: Mapping) -> tuple[Mapping, int] | None:
-    """A mapping of the file whose code `copy` holds, and that file's load bias."""
-    start, end, program = copy.record.start, copy.end, program_of(view)
-    is_aligned = start % _HUGE == 0
-    if not program or not (is_aligned or abs(start - program.record.start) < _REACH):
+def find_original(view: View, copy: Mapping) -> tuple[Mapping, int] | None:
+    """A mapping of the file that `copy` holds the code of, and its load bias; or None."""
+    start, end, program = copy.record.start, copy.end, main_program(view)
+    is_aligned = start % _HUGE_PAGE == 0
+    if not program or not (is_aligned or abs(start - program.record.start) < _MAX_PROGRAM_SPAN):
         return None
-    near = (view.starts <= min(end + _HUGE, NA - 1)) & (view.ends >= max(start - _HUGE, 0))
+    near = (view.starts <= min(end + _HUGE_PAGE, NA - 1)) & (
+        view.ends >= max(start - _HUGE_PAGE, 0)
+    )
     by_file: dict[str, list[Mapping]] = {}
     for position in np.flatnonzero(near & (view.times <= copy.record.time)).tolist():
         mapping = view.mappings[position]
@@ -74,10 +82,14 @@ def original_of(view: View, copy: Mapping) -> tuple[Mapping, int] | None:
         original = (code or mappings)[-1]
         if not (original.binary and (elf := original.binary.elf)):
             continue
-        each = (_biases(elf, it.record, view.page_size) for it in code[-1:] or mappings)
-        biases = set.intersection(*each)
-        if len(biases) != 1 or not _is_in_code(elf, start - (bias := biases.pop()), end - bias):
+        candidates = (
+            _possible_biases(elf, it.record, view.page_size) for it in code[-1:] or mappings
+        )
+        biases = set.intersection(*candidates)
+        if len(biases) != 1 or not _is_in_code_segment(
+            elf, start - (bias := biases.pop()), end - bias
+        ):
             continue
-        if name == program.name or _is_whole(view, original, elf, bias, copy.record.time):
+        if name == program.name or _is_still_loaded(view, original, elf, bias, copy.record.time):
             return original, bias & NA
     return None

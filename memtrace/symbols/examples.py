@@ -1,7 +1,8 @@
-"""Keeping instructions, so that debug information is read only at the end, and only for a few.
+"""Lets the first screen read debug information only at the end, and for only a few instructions.
 
-By then their processes may have been forgotten. So one process is kept as the example of each
-binary, and every other's addresses are moved to where that one had the binary.
+By the end of a run, the processes that ran those instructions may have been evicted. So one process
+image is kept as the reference for each binary, and the addresses of every other process are
+relocated to where the reference had that binary loaded.
 """
 
 import re
@@ -17,13 +18,15 @@ from memtrace.symbols.namer import Lookup, Namer
 from memtrace.symbols.resolve import Addresses
 
 MAX_BINARIES = 64
-# Which example, and the instruction and any static variable in it. All NA without DWARF.
+# The number of the reference image, and the relocated addresses of the instruction and of any
+# static variable that it accessed. All three are NA for a binary without DWARF.
 COLUMNS = ("example", "example_ip", "example_addr")
-# Its debug package is often installed, takes seconds to read, and has no line of the user's.
+# glibc is left out: its debug package is often installed, takes seconds to read, and holds none of
+# the user's lines.
 _GLIBC = re.compile(r"/(libc\.so|libm\.so|ld-linux|ld64\.so)[^/]*$")
 
 
-class _Example(NamedTuple):
+class _ReferenceImage(NamedTuple):
     number: int
     pid: int
     image: Image
@@ -32,51 +35,58 @@ class _Example(NamedTuple):
 
 
 class Examples:
-    """Those of one run. Nothing is kept of a binary that has no debug information."""
+    """The reference images of one run. None is kept for a binary without debug information."""
 
     def __init__(self, namer: Namer, resolve: Resolve) -> None:
-        self._namer, self._resolve = namer, resolve
-        self._known: dict[Binary, _Example] = {}
-        self.lacking: set[str] = set()  # the paths of those that have none
+        self._symbolizer, self._resolve = namer, resolve
+        self._references: dict[Binary, _ReferenceImage] = {}
+        self.lacking: set[str] = set()  # the paths of the binaries without DWARF
 
-    def _of(self, binary: Binary, bias: int, code: Addresses, time: int) -> _Example | None:
-        if binary in self._known or _GLIBC.search(binary.path):
-            return self._known.get(binary)
+    def _reference_for(
+        self, binary: Binary, bias: int, code: Addresses, time: int
+    ) -> _ReferenceImage | None:
+        if binary in self._references or _GLIBC.search(binary.path):
+            return self._references.get(binary)
         if not binary.dwarf_file:
             self.lacking.add(binary.path)
-        elif len(self._known) < MAX_BINARIES:
+        elif len(self._references) < MAX_BINARIES:
             image = code.image.frozen()
-            self._known[binary] = _Example(len(self._known), code.pid, image, bias, time)
-        return self._known.get(binary)
+            self._references[binary] = _ReferenceImage(
+                len(self._references), code.pid, image, bias, time
+            )
+        return self._references.get(binary)
 
     def place(self, samples: Samples) -> dict[str, Column]:
-        """The COLUMNS for the batch at hand, which has `dso`, and perhaps `mapping`."""
+        """Compute COLUMNS for the current batch, which must have `dso` and may have `mapping`."""
         numbers, ips, statics = np.full((len(COLUMNS), len(samples)), NA, np.uint64)
         is_static = samples.get("mapping") == samples.get("dso")
-        found = Lookup(self._namer, samples).by_program("ip") if "ip" in samples else []
+        found = Lookup(self._symbolizer, samples).by_program("ip") if "ip" in samples else []
         for rows, addresses in found:
             for code in addresses.code:
                 if not code.origin.binary or code.bias is None:
                     continue
                 time = int(addresses.last[code.rows][0])
-                if example := self._of(code.origin.binary, code.bias, addresses, time):
-                    own = np.arange(len(samples))[rows][code.rows]
-                    shift = np.uint64(example.bias - code.bias & NA)
-                    numbers[own], ips[own] = example.number, samples["ip"][own] + shift
-                    own = own[is_static[own]]
-                    statics[own] = samples["addr"][own] + shift
+                if reference := self._reference_for(code.origin.binary, code.bias, addresses, time):
+                    selected = np.arange(len(samples))[rows][code.rows]
+                    shift = np.uint64(reference.bias - code.bias & NA)
+                    numbers[selected], ips[selected] = (
+                        reference.number,
+                        samples["ip"][selected] + shift,
+                    )
+                    selected = selected[is_static[selected]]
+                    statics[selected] = samples["addr"][selected] + shift
         return dict(zip(COLUMNS, (numbers, ips, statics), strict=True))
 
     def describe(self, rows: Samples, chosen: Index, fields: tuple[str, ...]) -> None:
-        """Add `fields` to rows that have the COLUMNS. All but the `chosen` get N/A."""
+        """Resolve `fields` for the `chosen` rows, using their COLUMNS. Other rows get N/A."""
         columns = {name: np.full(len(rows), NA, np.uint64) for name in fields}
-        for example in self._known.values():
-            own = chosen[rows["example"][chosen] == example.number]
-            part = rows.select(["event"]).take(own)
-            part["ip"], part["addr"] = rows["example_ip"][own], rows["example_addr"][own]
-            part["pid"] = constant(example.pid, len(own))
-            part["time"] = constant(example.time, len(own))
-            self._resolve(part, fields, (example.pid, example.image))
+        for reference in self._references.values():
+            selected = chosen[rows["example"][chosen] == reference.number]
+            part = rows.select(["event"]).take(selected)
+            part["ip"], part["addr"] = rows["example_ip"][selected], rows["example_addr"][selected]
+            part["pid"] = constant(reference.pid, len(selected))
+            part["time"] = constant(reference.time, len(selected))
+            self._resolve(part, fields, (reference.pid, reference.image))
             for name in fields:
-                columns[name][own] = part[name]
+                columns[name][selected] = part[name]
         rows.columns.update(columns)

@@ -1,4 +1,9 @@
-"""One program's address space, from its fork or exec to the next."""
+"""A process image: one address space with all its mappings, from a fork or exec to the next.
+
+Mappings are only ever added, because munmap has no record: a newer mapping hides older ones at the
+same addresses. A MappingHistory stores them, and a MappingView is its indexed form for look-ups. A
+forked child refers to its parent's history instead of copying it.
+"""
 
 import bisect
 import mmap
@@ -24,17 +29,18 @@ from memtrace.symbols.binary import PAGE_SIZES, Binary, page_end
 from memtrace.symbols.jit import Jit
 from memtrace.symbols.timeline import Timeline
 
-FEW_OWN = 64  # mappings of a child, for which it is still much like its siblings
-_MAX_ANCESTORS = 8  # whose histories one may rest on
+# A child with more mappings of its own is no longer treated as a copy of its siblings.
+MAX_OWN_FOR_SHARING = 64
+_MAX_ANCESTORS = 8  # the longest chain of histories, past which one is flattened
 _TIME = attrgetter("record.time")
-_PLAIN_NAMES = {
+_DISPLAY_NAMES = {
     "//anon": ANONYMOUS,
     "/dev/zero": ANONYMOUS,
     "/dev/zero (deleted)": SHARED_ANONYMOUS,
 }
 
 
-@dataclass(slots=True, unsafe_hash=True)  # never changed, as a record
+@dataclass(slots=True, unsafe_hash=True)  # immutable by convention, like a record
 class Mapping:
     """An mmap record, and the file behind it."""
 
@@ -43,20 +49,20 @@ class Mapping:
 
     @property
     def name(self) -> str:
-        """A path, [heap], [stack], anon or shared_anon."""
+        """The name that reports show: a path, [heap], [stack], anon or shared_anon."""
         path = self.record.path
         if path == "/anon_hugepage (deleted)":  # MAP_HUGETLB
             return SHARED_ANONYMOUS if self.record.flags & mmap.MAP_SHARED else ANONYMOUS
-        return KERNEL if path.startswith(KERNEL) else _PLAIN_NAMES.get(path, path)
+        return KERNEL if path.startswith(KERNEL) else _DISPLAY_NAMES.get(path, path)
 
     @property
     def end(self) -> int:
-        """The first address after it."""
+        """The first address past the mapping."""
         return min(self.record.start + self.record.length, NA)
 
     @property
     def identity(self) -> int:
-        """Equal for mappings that give every shared address the same names."""
+        """A hash that is equal for mappings that give the same names to the same addresses."""
         record = self.record
         if not self.binary:
             return hash(record.path) & NA
@@ -64,7 +70,11 @@ class Mapping:
 
 
 class View:
-    """An image's mappings as arrays, which positions from `Timeline.find` index."""
+    """An image's mappings as arrays, indexed by the positions that `find` returns.
+
+    Each array has two extra elements at its end, so that the special positions NONE (-1) and
+    SEVERAL (-2) are valid indexes too.
+    """
 
     _names: tuple[int, Column] | None = None
 
@@ -81,47 +91,49 @@ class View:
 
     @property
     def names(self) -> Column:
-        """The label of each mapping."""
+        """The label of each mapping's name. They are interned again after labels were evicted."""
         if not self._names or self._names[0] != LABELS.sweeps:
             self._names = LABELS.sweeps, self._labels()
         return self._names[1]
 
     def _labels(self) -> Column:
         kinds = [(mapping.record.path, mapping.record.flags) for mapping in self.mappings]
-        examples = dict(zip(kinds, self.mappings, strict=True))
-        labels = {kind: passing_label(mapping.name) for kind, mapping in examples.items()}
+        one_of_each = dict(zip(kinds, self.mappings, strict=True))
+        labels = {kind: passing_label(mapping.name) for kind, mapping in one_of_each.items()}
         return np.array([*map(labels.get, kinds), label(AMBIGUOUS), NA], np.uint64)
 
     @cached_property
     def page_size(self) -> int:
-        """That of the machine that it ran on. A recording shows it only by where mappings lie."""
+        """The page size of the sampled machine, inferred from the alignment of the mappings."""
         edges = int(np.bitwise_or.reduce(self.starts[:-2] | self.ends[:-2]))
         return next((size for size in PAGE_SIZES if edges % size == 0), PAGE_SIZES[-1])
 
     @cached_property
     def loaded(self) -> tuple[Timeline, list[tuple[int, int]]]:
-        """The whole extent of each program and library, .bss included.
+        """The whole extent of each loaded program and library, including its .bss.
 
-        The list gives, for each of those, the position of its code's mapping and its load bias.
+        For each position in the timeline, the list has the position of that binary's code mapping
+        in this view, and its load bias.
         """
-        ranges, origins = [], []
+        ranges, code_mappings = [], []
         for position, mapping in enumerate(self.mappings):
             if mapping.binary and (load := mapping.binary.load(mapping.record)):
                 bias, start, end = load
                 end = min(page_end(end, self.page_size), NA)
                 ranges.append((start, end, mapping.record.time, mapping.identity))
-                origins.append((position, bias))
-        return Timeline(ranges), origins
+                code_mappings.append((position, bias))
+        return Timeline(ranges), code_mappings
 
     def find(self, addresses: Column, first: Column, last: Column) -> Index:
-        """See Timeline.find."""
+        """The position of the mapping at each address. See Timeline.find."""
         return self.timeline.find(addresses, first, last)
 
 
 class History:
     """An image's own mappings in time order, on top of those that `parent` had at `forked`.
 
-    Children refer to it, so nothing is ever taken out. An image that forgets gets a new one.
+    Children refer to it, so nothing is ever removed from it. To drop mappings, an image replaces
+    its history with a new one.
     """
 
     def __init__(
@@ -133,7 +145,7 @@ class History:
 
     @property
     def view(self) -> View:
-        """For look-ups; good until the next change."""
+        """The index for look-ups, which is valid until the next mapping is added."""
         if not self._view:
             self._view = View(self._with_inherited() if self.parent else self.own)
         return self._view
@@ -152,7 +164,7 @@ class History:
             yield from self.parent.newest_first(self.forked)
 
     def add(self, mapping: Mapping) -> None:
-        """Take in a mapping, which need not be the newest."""
+        """Insert a mapping in time order. It need not be the newest."""
         if self.own and mapping.record.time < self.own[-1].record.time:
             bisect.insort(self.own, mapping, key=_TIME)
         else:
@@ -160,40 +172,47 @@ class History:
         self._view = None
 
 
-def _until(mappings: list[Mapping], time: int) -> list[Mapping]:
+def _made_by(mappings: list[Mapping], time: int) -> list[Mapping]:
     return mappings[: bisect.bisect(mappings, time, key=_TIME)]
 
 
 class Image:
-    """The mappings, in time order."""
+    """One address space, which began with a fork or exec at the time `born`."""
 
     def __init__(self, born: int, history: History | None = None) -> None:
         self.born, self.history = born, history or History([])
         self.jit: Jit | None = None
-        self._compacted = len(self.history.own)
+        self._size_after_compaction = len(self.history.own)
 
     @property
     def view(self) -> View:
-        """For look-ups; good until the next change."""
+        """The index for look-ups, which is valid until the next mapping is added."""
         return self.history.view
 
-    def bequest(self, time: int) -> History:
-        """What a child that is forked at `time` starts with."""
+    def history_for_child(self, time: int) -> History:
+        """The initial history of a child that is forked at `time`.
+
+        If this image has few mappings of its own, the child copies those and refers to the same
+        parent. That keeps chains short, and lets cousins share a look-up.
+        """
         history = self.history
-        if history.parent and len(history.own) <= FEW_OWN:
-            return History(_until(history.own, time), history.parent, history.forked)
+        if history.parent and len(history.own) <= MAX_OWN_FOR_SHARING:
+            return History(_made_by(history.own, time), history.parent, history.forked)
         if history.ancestors >= _MAX_ANCESTORS:
             self.history = History([*self.view.mappings])
         return History([], self.history, time)
 
     def frozen(self) -> "Image":
-        """A copy, which later changes leave as it is."""
+        """A snapshot, which later mappings and evictions do not affect."""
         copy = Image(self.born, History([*self.view.mappings]))
         copy.jit = self.jit
         return copy
 
-    def cut(self, time: int) -> list[Mapping]:
-        """Give up the mappings from `time` on: they were told before their exec or fork was."""
+    def detach_from(self, time: int) -> list[Mapping]:
+        """Remove and return the mappings from `time` on.
+
+        They belong to the next image, but their records arrived before that of its exec or fork.
+        """
         history = self.history
         at = bisect.bisect_left(history.own, time, key=_TIME)
         if at < len(history.own):
@@ -201,8 +220,11 @@ class Image:
         return history.own[at:]
 
     def forget_before(self, time: int) -> None:
-        """Drop what was wholly hidden by then, once there is enough to be worth the work."""
-        if len(self.history.own) > 2 * self._compacted + 64:
+        """Drop the mappings that were completely hidden by `time`.
+
+        To keep the cost constant for each mapping, this waits until the history has doubled.
+        """
+        if len(self.history.own) > 2 * self._size_after_compaction + 64:
             view = self.view
             self.history = History([view.mappings[at] for at in view.timeline.still_needed(time)])
-            self._compacted = len(self.history.own)
+            self._size_after_compaction = len(self.history.own)

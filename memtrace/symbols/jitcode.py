@@ -1,8 +1,9 @@
-"""Which of a JIT compiler's entries held an address at a time.
+"""Finds which entry of a perf map or jitdump file held an address at a given time.
 
-Entries are numbered in the order in which they were written, and a later one hides an earlier one.
-What is known of time is therefore counts: how many entries were surely written by then, and how
-many possibly. Where the entries between those two disagree, the name is ambiguous.
+A JIT compiler reuses addresses. Entries are numbered in the order in which they were written, and a
+later one hides an earlier one. A perf map has no timestamps, so time is known only as two bounds:
+how many entries had certainly been written by then, and how many possibly. If the entries between
+those bounds give an address different names, its name is ambiguous.
 """
 
 from collections.abc import Sequence
@@ -15,14 +16,14 @@ from memtrace.model.text import AMBIGUOUS, LABELS, label, passing_label
 from memtrace.symbols.demangle import demangle
 
 MAX_ENTRIES = 1 << 22
-_MAX_PAIRS = 1 << 21  # of an address and an entry that may hold it, from one run at a time
+_MAX_MATCHES = 1 << 21  # (address, entry) pairs that are examined in one run at a time
 _LONG_RUN = 1 << 17  # entries; merging longer runs would take several times their memory
-_MAX_RIVALS = 64  # entries whose names are compared for one sample
+_MAX_CANDIDATES = 64  # an address with more candidate entries is ambiguous
 _SIZE_CLASSES = np.array([1 << bits for bits in range(8, 64, 3)], np.uint64)
 
 
 class _Run(NamedTuple):
-    """Entries of about one size, sorted by their start."""
+    """Entries of similar size, sorted by their start address."""
 
     starts: Column
     ends: Column
@@ -35,16 +36,20 @@ class _Run(NamedTuple):
         return cls(starts[order], ends[order], numbers[order], int((ends - starts).max()))
 
 
-class _Pairs(NamedTuple):
-    """Each address with each entry that covers it, in the order of both."""
+class _Matches(NamedTuple):
+    """Every pair of an address and an entry that covers it, sorted by address and then entry."""
 
-    keys: Index  # the position of the address, times MAX_ENTRIES, plus the entry's number
+    keys: Index  # the index of the address times MAX_ENTRIES, plus the entry's number
     starts: Column
-    crowded: Mask  # by address: it lies in too many entries to list
+    crowded: Mask  # for each address, whether it lies in too many entries to list
 
 
-class _Ranges:
-    """Overlapping ranges that can grow. Runs of like length merge, so each is sorted few times."""
+class _RangeIndex:
+    """A growing set of overlapping ranges, kept as sorted runs as in a log-structured merge tree.
+
+    Runs of similar length are merged, so each range is sorted only a logarithmic number of times.
+    Each size class has its own runs, so that one huge range does not widen every search.
+    """
 
     def __init__(self) -> None:
         self._runs: dict[int, list[_Run]] = {}
@@ -62,62 +67,68 @@ class _Ranges:
                 parts.append(runs.pop()[:3])
             runs.append(_Run.of(*map(np.concatenate, zip(*parts, strict=True))))
 
-    def covering(self, addresses: Column) -> _Pairs:
+    def covering(self, addresses: Column) -> _Matches:
         keys, starts = [np.empty(0, np.intp)], [np.empty(0, np.uint64)]
         crowded = np.zeros(len(addresses), bool)
         for run in (run for runs in self._runs.values() for run in runs):
             low = run.starts.searchsorted(addresses - np.minimum(addresses, run.longest))
             counts = run.starts.searchsorted(addresses, side="right") - low
-            if counts.sum() > _MAX_PAIRS:
-                crowded |= counts > _MAX_PAIRS // len(addresses)
+            if counts.sum() > _MAX_MATCHES:
+                crowded |= counts > _MAX_MATCHES // len(addresses)
                 counts[crowded] = 0
-            owners = np.repeat(np.arange(len(addresses)), counts)
-            at = np.arange(len(owners)) + (low - np.cumsum(counts) + counts)[owners]
-            inside = addresses[owners] < run.ends[at]
-            keys.append(owners[inside] * MAX_ENTRIES + run.numbers[at[inside]])
+            address_of_match = np.repeat(np.arange(len(addresses)), counts)
+            at = (
+                np.arange(len(address_of_match))
+                + (low - np.cumsum(counts) + counts)[address_of_match]
+            )
+            inside = addresses[address_of_match] < run.ends[at]
+            keys.append(address_of_match[inside] * MAX_ENTRIES + run.numbers[at[inside]])
             starts.append(run.starts[at[inside]])
         order = np.argsort(all_keys := np.concatenate(keys))
-        return _Pairs(all_keys[order], np.concatenate(starts)[order], crowded)
+        return _Matches(all_keys[order], np.concatenate(starts)[order], crowded)
 
 
-class Steps:
-    """A count that rises with time, from 0."""
+class StepFunction:
+    """A count that starts at 0 and never falls, as a function of time."""
 
     def __init__(self) -> None:
         self.times, self.counts = np.zeros(1, np.uint64), np.zeros(1, np.intp)
 
     def add(self, times: Sequence[int] | Column, counts: Sequence[int] | Index) -> None:
-        """Learn that it was at least each of `counts` at each of `times`."""
+        """Note that the count was at least each of `counts` at the matching one of `times`."""
         new_times, new_counts = np.array(times, np.uint64), np.array(counts, np.intp)
-        news = new_counts > self.at(new_times)
-        if news.any():
-            all_times = np.append(self.times, new_times[news])
+        is_new = new_counts > self.at(new_times)
+        if is_new.any():
+            all_times = np.append(self.times, new_times[is_new])
             order = np.argsort(all_times, kind="stable")
-            highest = np.maximum.accumulate(np.append(self.counts, new_counts[news])[order])
+            highest = np.maximum.accumulate(np.append(self.counts, new_counts[is_new])[order])
             rises = np.append(True, highest[1:] != highest[:-1])
             self.times, self.counts = all_times[order][rises], highest[rises]
 
     def at(self, times: Column) -> Index:
-        """Its value at each time."""
+        """The count at each time."""
         return self.counts[self.times.searchsorted(times, side="right") - 1]
 
 
-class JitCode:
-    """The entries of one file. Subclasses read them, and say what is known of their times."""
+class JitCodeIndex:
+    """The entries of one file. Subclasses parse them, and supply what is known of their times."""
 
     def __init__(self) -> None:
         self.count = 0
-        self.written = Steps()  # entries that were surely written
-        self.dropped = Steps()  # entries that were surely taken back
-        self.is_timed = False  # whether the file says when each entry came
-        self._ranges = _Ranges()
+        self.written = StepFunction()  # how many entries had certainly been written by each time
+        # How many had certainly been discarded, by a rewrite of the file.
+        self.dropped = StepFunction()
+        self.is_timed = False  # whether the file has a usable timestamp for each entry
+        self._ranges = _RangeIndex()
         self._labels: dict[int, int] = {}
         self._sweeps = LABELS.sweeps
 
     def _names(self, numbers: list[int]) -> list[str]:
+        """Read the names of the entries with these numbers from the file."""
         raise NotImplementedError
 
     def _possibly_written(self, times: Column) -> Index:
+        """An upper bound on how many entries had been written by each time."""
         raise NotImplementedError
 
     def _add(self, starts: Column, sizes: Column) -> None:
@@ -141,33 +152,33 @@ class JitCode:
         oldest = keys.searchsorted(base + self.dropped.at(first))
         end = keys.searchsorted(base + MAX_ENTRIES)
         if not self.is_timed:
-            # Code that ran had been compiled, and so had all that comes before it in the file.
+            # Code that ran had been compiled by then, and so had all earlier entries.
             ran = oldest < end
             self.written.add(first[ran], keys[oldest[ran]] % MAX_ENTRIES + 1)
-        surely = keys.searchsorted(base + self.written.at(first))
-        low = np.maximum(surely - 1, oldest)
-        high = np.maximum(keys.searchsorted(base + self._possibly_written(last)), surely)
-        if not self.is_timed:  # a map can be written long after the code has run
+        certain = keys.searchsorted(base + self.written.at(first))
+        low = np.maximum(certain - 1, oldest)
+        high = np.maximum(keys.searchsorted(base + self._possibly_written(last)), certain)
+        if not self.is_timed:  # A perf map can be written long after the code has run.
             high = np.where(low < high, high, end)
         return low, high
 
     def find(self, addresses: Column, first: Column, last: Column) -> tuple[Column, Column]:
-        """The label of the code at each address from `first` to `last`, and the offset in it."""
+        """The label of the code at each address from `first` to `last`, and the offset into it."""
         labels, offsets = np.full((2, len(addresses)), NA, np.uint64)
         distinct, inverse = np.unique(addresses, return_inverse=True)
-        pairs = self._ranges.covering(distinct)
-        low, high = self._candidates(pairs.keys, inverse * MAX_ENTRIES, first, last)
-        is_crowded = pairs.crowded[inverse] | (high - low > _MAX_RIVALS)
+        matches = self._ranges.covering(distinct)
+        low, high = self._candidates(matches.keys, inverse * MAX_ENTRIES, first, last)
+        is_crowded = matches.crowded[inverse] | (high - low > _MAX_CANDIDATES)
         labels[is_crowded] = label(AMBIGUOUS)
         rows = np.flatnonzero((low < high) & ~is_crowded)
         low, high = low[rows], high[rows]
 
-        opened, closed = (np.bincount(at, minlength=len(pairs.keys) + 1) for at in (low, high))
+        opened, closed = (np.bincount(at, minlength=len(matches.keys) + 1) for at in (low, high))
         needed = np.flatnonzero(np.cumsum(opened - closed))
-        names = np.zeros(len(pairs.keys), np.uint64)
-        names[needed] = self._labels_of(pairs.keys[needed] % MAX_ENTRIES)
-        turns = np.cumsum(np.append(False, names[1:] != names[:-1]))
-        agree = turns[low] == turns[high - 1]
+        names = np.zeros(len(matches.keys), np.uint64)
+        names[needed] = self._labels_of(matches.keys[needed] % MAX_ENTRIES)
+        name_changes = np.cumsum(np.append(False, names[1:] != names[:-1]))
+        agree = name_changes[low] == name_changes[high - 1]
         labels[rows] = np.where(agree, names[high - 1], np.uint64(label(AMBIGUOUS)))
-        offsets[rows[agree]] = (addresses[rows] - pairs.starts[high - 1])[agree]
+        offsets[rows[agree]] = (addresses[rows] - matches.starts[high - 1])[agree]
         return labels, offsets

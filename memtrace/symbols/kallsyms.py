@@ -1,4 +1,4 @@
-"""The running kernel's symbols and build id."""
+"""The running kernel's symbols, modules and build id, from /proc/kallsyms and its neighbours."""
 
 import os
 from functools import cached_property
@@ -12,17 +12,18 @@ from memtrace.symbols.elf import build_id_in
 from memtrace.symbols.table import SymbolTable, preferred
 
 _KALLSYMS, _NOTES = Path("/proc/kallsyms"), Path("/sys/kernel/notes")
-_LONGEST = 1 << 20  # kallsyms gives no sizes, and wide gaps follow the last symbol of a module
+# Kallsyms has no sizes, and a wide gap follows the last symbol of a module.
+_MAX_SYMBOL_SIZE = 1 << 20
 _ADDRESS, _TYPE, _NAME = slice(16), 17, slice(19, None)
 
 
 def kernel_build_id() -> bytes:
-    """Empty if unknown."""
+    """The running kernel's build id, or empty if it is unknown."""
     return build_id_in(_NOTES.read_bytes()) if _NOTES.exists() else b""
 
 
 class Kallsyms:
-    """Read on first use. Without CAP_SYSLOG every address is 0, and no symbol is found."""
+    """/proc/kallsyms, read on first use. Without CAP_SYSLOG it shows every address as 0."""
 
     @cached_property
     def _lines(self) -> list[bytes]:
@@ -33,7 +34,7 @@ class Kallsyms:
 
     @cached_property
     def symbols(self) -> SymbolTable:
-        """By their addresses in this boot."""
+        """The symbols at their addresses in this boot. Strong global aliases are preferred."""
         digits = b"".join([line[_ADDRESS] for line in self._lines]).decode()
         starts = np.frombuffer(bytes.fromhex(digits), ">u8").astype(np.uint64)
 
@@ -41,11 +42,11 @@ class Kallsyms:
             kind = chr(self._lines[position][_TYPE])
             return kind in "Ww", kind.islower(), *preferred(self._name(position))
 
-        ends = np.where(starts >> 63, starts + np.minimum(~starts, _LONGEST), starts)
+        ends = np.where(starts >> 63, starts + np.minimum(~starts, _MAX_SYMBOL_SIZE), starts)
         return SymbolTable(starts, ends, lambda positions: self._name(min(positions, key=rank)))
 
     def address_of(self, name: str) -> int:
-        """0 if it is absent or hidden."""
+        """The address of a symbol, or 0 if it is absent or hidden."""
         wanted = os.fsencode(name)
         return next((int(line[_ADDRESS], 16) for line in self._lines if line[_NAME] == wanted), 0)
 

@@ -1,7 +1,8 @@
-"""Holding rows back whose JIT code has no name yet.
+"""Defers the rows of a live run whose JIT code has no name yet.
 
-A runtime may write its map only when it exits or is asked to, and buffers its jitdump file. So such
-rows wait, with the address space that they were in, until their report is due.
+A runtime may write its perf map only at exit or on request, and it buffers its jitdump file. Such
+rows are therefore taken out of their batch, kept with a snapshot of their process image, and
+symbolized when their report is due.
 """
 
 from collections import deque
@@ -19,54 +20,56 @@ from memtrace.symbols.namer import Lookup, Namer
 from memtrace.symbols.resolve import Addresses
 
 MAX_ROWS = 500_000
-_ROWS_FOR_A_PIECE = 16  # what holding anything at all costs
-_OF_STACKS = {"stack", "stack_with_places"}
-_FROM_JIT = {"sym", "symoff", "sym_or_place", *_OF_STACKS}
+_OVERHEAD_ROWS = 16  # the fixed cost of one group of pending rows, counted in rows
+_STACK_FIELDS = {"stack", "stack_with_places"}
+_JIT_FIELDS = {"sym", "symoff", "sym_or_place", *_STACK_FIELDS}
 
 
-class _Held(NamedTuple):
+class _PendingRows(NamedTuple):
     samples: Samples
     pid: int
     image: Image
-    cost: int  # in rows
+    cost: int  # the memory that it takes, counted in rows
 
 
-def _is_unsettled(code: Addresses) -> Mask:
-    """The rows whose name may yet come, or change."""
+def _may_get_name(code: Addresses) -> Mask:
+    """The rows in JIT code whose name may still appear or change."""
     if not (code.image.jit and code.is_jitted.any()):
         return np.zeros(len(code.values), bool)
-    unsettled: Mask = code.functions[0] == NA
+    may_change: Mask = code.functions[0] == NA
     if dump := code.image.jit.dump:
-        unsettled |= code.last > dump.complete_until
-    return unsettled & code.is_jitted
+        may_change |= code.last > dump.flushed_until
+    return may_change & code.is_jitted
 
 
-class Late:
-    """For a live run that counts."""
+class DeferredJitRows:
+    """The pending rows of a run that aggregates. Past MAX_ROWS, the oldest are released early."""
 
     def __init__(self, namer: Namer, fields: Iterable[str], resolve: Resolve) -> None:
-        self._namer, self._fields, self._resolve = namer, tuple(fields), resolve
-        self._wanted = _FROM_JIT.intersection(named_inputs(self._fields))
-        self._prompt = [n for n in self._fields if not _FROM_JIT.intersection(named_inputs([n]))]
-        self._held: deque[_Held] = deque()
+        self._symbolizer, self._fields, self._resolve = namer, tuple(fields), resolve
+        self._jit_fields = _JIT_FIELDS.intersection(named_inputs(self._fields))
+        self._other_fields = [
+            name for name in self._fields if not _JIT_FIELDS.intersection(named_inputs([name]))
+        ]
+        self._pending: deque[_PendingRows] = deque()
         self._cost = 0
         self._frozen: dict[int, tuple[View, Image]] = {}
 
-    def _unsettled(self, lookup: Lookup) -> Mask:
-        waits = np.zeros(len(lookup.samples), bool)
-        if self._wanted - _OF_STACKS and "ip" in lookup.samples:
+    def _rows_to_defer(self, lookup: Lookup) -> Mask:
+        is_deferred = np.zeros(len(lookup.samples), bool)
+        if self._jit_fields - _STACK_FIELDS and "ip" in lookup.samples:
             for rows, code in lookup.by_image("ip"):
-                waits[rows] = _is_unsettled(code)
-        if self._wanted & _OF_STACKS and "frames" in lookup.samples:
+                is_deferred[rows] = _may_get_name(code)
+        if self._jit_fields & _STACK_FIELDS and "frames" in lookup.samples:
             for rows, frames in lookup.by_image("frames"):
                 if frames.image.jit:
                     code, depths, stack_of_row = lookup.call_sites(frames)
-                    stacks = np.repeat(np.arange(len(depths)), depths)[_is_unsettled(code)]
-                    waits[rows] |= np.isin(stack_of_row, stacks)
-        return waits
+                    stacks = np.repeat(np.arange(len(depths)), depths)[_may_get_name(code)]
+                    is_deferred[rows] |= np.isin(stack_of_row, stacks)
+        return is_deferred
 
     def _freeze(self, pid: int, image: Image) -> tuple[Image, int]:
-        """A copy that forgets nothing, and the mappings that it newly holds on to."""
+        """A snapshot of `image`, and its cost in rows, which is 0 if an earlier one is reused."""
         view, frozen = self._frozen.get(pid, (None, None))
         if frozen and view is image.view:
             return frozen, 0
@@ -74,24 +77,27 @@ class Late:
         self._frozen[pid] = (image.view, frozen)
         return frozen, len(image.view.mappings) // 4
 
-    def _hold(self, batch: Batch) -> None:
-        waits = self._unsettled(Lookup(self._namer, batch.samples))
-        if not waits.any():
+    def _defer(self, batch: Batch) -> None:
+        is_deferred = self._rows_to_defer(Lookup(self._symbolizer, batch.samples))
+        if not is_deferred.any():
             return
-        waiting, batch.samples = batch.samples.take(waits), batch.samples.take(~waits)
-        batch.accounting.seen -= waiting.total()
-        batch.accounting.counted -= waiting.total()
-        self._resolve(waiting, self._prompt, None)
-        for pid, image, rows in self._namer.spaces.by_image(waiting):
+        deferred, batch.samples = batch.samples.take(is_deferred), batch.samples.take(~is_deferred)
+        batch.accounting.seen -= deferred.total()
+        batch.accounting.counted -= deferred.total()
+        self._resolve(deferred, self._other_fields, None)
+        for pid, image, rows in self._symbolizer.spaces.by_image(deferred):
             frozen, cost = self._freeze(pid, image)
-            samples = waiting.take(rows)
-            self._held.append(_Held(samples, pid, frozen, cost + len(samples) + _ROWS_FOR_A_PIECE))
-            self._cost += self._held[-1].cost
+            samples = deferred.take(rows)
+            self._pending.append(
+                _PendingRows(samples, pid, frozen, cost + len(samples) + _OVERHEAD_ROWS)
+            )
+            self._cost += self._pending[-1].cost
 
     def _release(self, batch: Batch, down_to: int) -> None:
+        """Symbolize the oldest pending rows and add them to `batch`, until their cost fits."""
         pieces = []
         while self._cost > down_to:
-            samples, pid, image, cost = self._held.popleft()
+            samples, pid, image, cost = self._pending.popleft()
             self._cost -= cost
             self._frozen.pop(pid, None)
             self._resolve(samples, self._fields, (pid, image))
@@ -103,10 +109,10 @@ class Late:
             batch.samples = Samples.concatenate([*pieces, batch.samples])
 
     def exchange(self, batch: Batch) -> None:
-        """Take out the rows that should wait, and put in, named, those that can wait no longer."""
-        if not (self._wanted and self._namer.has_jit_code):
+        """Remove the rows of `batch` that should wait, and add the pending rows that are due."""
+        if not (self._jit_fields and self._symbolizer.has_jit_code):
             return
         if len(batch.samples) and not batch.ends_interval:
-            self._hold(batch)
+            self._defer(batch)
         if batch.ends_interval or batch.time:
             self._release(batch, 0 if batch.ends_interval else MAX_ROWS)

@@ -1,7 +1,8 @@
-"""Memory by what is mapped, whatever the process and the address: the keys `object` and its offset.
+"""Identifies memory by what is mapped instead of by its address: the key `object` and its offset.
 
-A shared object is a file, a memfd, or a System V or anonymous shared segment. All other memory
-belongs to one process, and so does a private mapping that can be written to: its pages are copies.
+This lets reports count a page once although several processes map it at different addresses. A
+shared object is a file, a memfd, or a System V or anonymous shared segment. All other memory
+belongs to one process. That includes a writable private mapping of a file, whose pages are copies.
 """
 
 import mmap
@@ -16,27 +17,30 @@ from memtrace.symbols.image import Mapping
 from memtrace.symbols.resolve import Addresses
 from memtrace.symbols.timeline import NONE, SEVERAL
 
-MAX_OBJECTS = 100_000  # whose names are remembered; past it, the oldest is forgotten
+MAX_OBJECTS = 100_000  # past this, the name of the oldest object is evicted
 _ANONYMOUS_FILES = ("/dev/zero", "/anon_hugepage")
 _SYSTEM_V, _MEMFD, _NAMED_SHARED_ANONYMOUS = "/SYSV", "/memfd:", "[anon_shmem:"
 
 
-class Placing(NamedTuple):
-    """How a mapping places an object in an address space."""
+class ObjectPlacement(NamedTuple):
+    """Which object a mapping maps, and at which address."""
 
     name: int  # its label
-    start: int  # the address that its offset 0 would have, which wraps round below 0
+    start: int  # the address of the object's offset 0, modulo 2**64
     is_shared: int
 
 
-class _Known(NamedTuple):
+class _NamedObject(NamedTuple):
     name: str
     path: str
-    generation: int  # 0 where the mapping was read from /proc, which does not tell it
+    generation: int  # 0 if the mapping came from /proc, which does not show it
 
 
-def _path(record: Mmap) -> str:
-    """/proc and the kernel's records differ in what they call an anonymous shared segment."""
+def _canonical_path(record: Mmap) -> str:
+    """The record's path, with one spelling for anonymous shared segments.
+
+    /proc and the kernel's records name those differently.
+    """
     path = record.path.removesuffix(" (deleted)")
     is_segment = path in _ANONYMOUS_FILES or path.startswith(_NAMED_SHARED_ANONYMOUS)
     return SHARED_ANONYMOUS if is_segment else path
@@ -46,8 +50,8 @@ def _has_file(record: Mmap) -> bool:
     return record.path.startswith("/") and not record.path.startswith("//")
 
 
-def _plain_name(path: str, inode: int) -> str:
-    """What has no path of its own is told apart by its inode, which for System V is its id."""
+def _base_name(path: str, inode: int) -> str:
+    """An object without a real path is named by its inode, which for System V is its id."""
     if path.startswith(_SYSTEM_V):
         return f"sysv:0x{path.removeprefix(_SYSTEM_V)}#{inode}"
     if path.startswith(_MEMFD) or path == SHARED_ANONYMOUS:
@@ -56,14 +60,17 @@ def _plain_name(path: str, inode: int) -> str:
 
 
 class Objects:
-    """Gives each shared object one name, and no two objects the same."""
+    """Gives each shared object a name that is stable and unique."""
 
     def __init__(self) -> None:
-        self._known: dict[object, _Known] = {}
+        self._known: dict[object, _NamedObject] = {}
         self._taken: set[str] = set()
 
-    def _unused(self, name: str, inode: int) -> str:
-        """Two files can have one path: in two containers, or before and after a rename."""
+    def _unique_name(self, name: str, inode: int) -> str:
+        """Add a suffix if the name is taken.
+
+        Two files can have one path: in two containers, or before and after a rename.
+        """
         candidate, attempt = name, 0
         while candidate in self._taken:
             attempt += 1
@@ -71,7 +78,10 @@ class Objects:
         return candidate
 
     def _known_name(self, key: object, path: str, generation: int) -> str | None:
-        """A file system reuses the inode of a deleted file, with another generation."""
+        """The name given earlier, unless the inode now belongs to another file.
+
+        A file system reuses the inode of a deleted file, with a new generation number.
+        """
         if known := self._known.get((key, generation)):
             return known.name
         first = self._known.get(key)
@@ -80,15 +90,15 @@ class Objects:
         return None
 
     def name(self, record: Mmap) -> str:
-        """That of the shared object behind a mapping."""
-        path = _path(record)
-        if path.startswith(_SYSTEM_V):  # whose ids are counted apart from their device's inodes
+        """The name of the shared object behind a mapping."""
+        path = _canonical_path(record)
+        if path.startswith(_SYSTEM_V):  # Their ids can collide with the inodes of their device.
             key: object = (path, record.inode)
         else:
             key = (record.device, record.inode) if record.inode else (path, record.build_id)
         name = self._known_name(key, path, record.generation)
-        name = name or self._unused(_plain_name(path, record.inode), record.inode)
-        self._known[key] = self._known[key, record.generation] = _Known(
+        name = name or self._unique_name(_base_name(path, record.inode), record.inode)
+        self._known[key] = self._known[key, record.generation] = _NamedObject(
             name, path, record.generation
         )
         self._taken.add(name)
@@ -96,45 +106,52 @@ class Objects:
             self._taken.discard(self._known.pop(next(iter(self._known))).name)
         return name
 
-    def placing(self, pid: int, mapping: Mapping) -> Placing:
-        """The offsets of a process's anonymous memory are its addresses."""
+    def placement(self, pid: int, mapping: Mapping) -> ObjectPlacement:
+        """The object behind a mapping. Offsets in anonymous memory are simply its addresses."""
         record, start = mapping.record, mapping.record.start - mapping.record.offset & NA
-        is_segment = _path(record) == SHARED_ANONYMOUS
+        is_segment = _canonical_path(record) == SHARED_ANONYMOUS
         is_file = _has_file(record) and not is_segment
         maps_shared = bool(record.flags & mmap.MAP_SHARED)
         if mapping.name == SHARED_ANONYMOUS and not record.inode:  # perf's oldest records have none
-            return Placing(NA, NA, NA)
+            return ObjectPlacement(NA, NA, NA)
         if (is_segment and maps_shared) or (
             is_file and (maps_shared or not record.prot & PROT_WRITE)
         ):
-            return Placing(passing_label(self.name(record)), start, 1)
-        name = _path(record) if is_file else mapping.name
-        return Placing(passing_label(f"{name} (pid {pid})"), start if is_file else 0, 0)
+            return ObjectPlacement(passing_label(self.name(record)), start, 1)
+        name = _canonical_path(record) if is_file else mapping.name
+        return ObjectPlacement(passing_label(f"{name} (pid {pid})"), start if is_file else 0, 0)
 
 
-def _placings_at(objects: Objects, data: Addresses, positions: Index) -> Column:
-    """A row of Placing's members for each position in the image's view."""
-    special = {NONE: Placing(NA, NA, NA), SEVERAL: Placing(label(AMBIGUOUS), NA, NA)}
+def _placements_at(objects: Objects, data: Addresses, positions: Index) -> Column:
+    """A row of ObjectPlacement's members for each position in the image's view."""
+    special = {
+        NONE: ObjectPlacement(NA, NA, NA),
+        SEVERAL: ObjectPlacement(label(AMBIGUOUS), NA, NA),
+    }
     mappings = data.image.view.mappings
-    table = np.zeros((len(mappings) + len(special), len(Placing._fields)), np.uint64)
+    table = np.zeros((len(mappings) + len(special), len(ObjectPlacement._fields)), np.uint64)
     is_hit = np.zeros(len(table), bool)
     is_hit[positions] = True
     for position in np.flatnonzero(is_hit[: len(mappings)]).tolist():
-        table[position] = objects.placing(data.pid, mappings[position])
-    for position, placing in special.items():
-        table[position] = placing
+        table[position] = objects.placement(data.pid, mappings[position])
+    for position, placement in special.items():
+        table[position] = placement
     return table[positions]
 
 
-def placings_of(objects: Objects, data: Addresses) -> Column:
-    """Two anonymous segments are alike to the timeline, so a row's first time is looked up too."""
-    placings = _placings_at(objects, data, data.positions)
+def placements_of(objects: Objects, data: Addresses) -> Column:
+    """A row of ObjectPlacement's members for each address.
+
+    The timeline takes any two anonymous shared segments for equivalent. So each row is also looked
+    up at its first time, and is ambiguous if the object was a different one then.
+    """
+    placements = _placements_at(objects, data, data.positions)
     if data.first is not data.last:
         earlier = data.image.view.find(data.values, data.first, data.first)
         moved = np.flatnonzero((earlier != data.positions) & (earlier != NONE))
-        differs = (_placings_at(objects, data, earlier[moved]) != placings[moved]).any(axis=1)
-        placings[moved[differs]] = Placing(label(AMBIGUOUS), NA, NA)
-    return placings
+        differs = (_placements_at(objects, data, earlier[moved]) != placements[moved]).any(axis=1)
+        placements[moved[differs]] = ObjectPlacement(label(AMBIGUOUS), NA, NA)
+    return placements
 
 
 def _moved(name: str):  # type: ignore[no-untyped-def]

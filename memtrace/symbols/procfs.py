@@ -1,4 +1,7 @@
-"""What /proc says of running processes, as the records that the kernel would have sent."""
+"""Reads running processes from /proc, as the records that the kernel would have sent for them.
+
+perf calls this synthesizing. It describes the processes that started before the run did.
+"""
 
 import contextlib
 import ctypes
@@ -34,7 +37,10 @@ def _mappings(pid: int, tid: int, time: int) -> list[Mmap]:
 
 
 def snapshot(pid: int, time: int = 0, mappings: bool = True) -> list[Record]:
-    """A process's thread names and mappings; nothing if it is gone. Raises PermissionError."""
+    """Records for a process's thread names and mappings, or none if it is gone.
+
+    Raises PermissionError if its mappings may not be read.
+    """
     names: list[Record] = []
     mapped: list[Mmap] = []
     with contextlib.suppress(*_GONE):
@@ -42,15 +48,15 @@ def snapshot(pid: int, time: int = 0, mappings: bool = True) -> list[Record]:
             with contextlib.suppress(*_GONE):
                 name = Path(f"/proc/{pid}/task/{tid}/comm").read_bytes()[:-1][:15]
                 names.append(Comm(time, pid, tid, os.fsdecode(name)))
-                if mappings and not mapped:  # a leader that has exited shows none
+                if mappings and not mapped:  # A leader that has exited shows no mappings.
                     mapped = _mappings(pid, tid, time)
     return [*names, *mapped]
 
 
 def folder(pid: int) -> str:
-    """Where /proc shows a process's files: under another thread, if its main one has exited."""
+    """The folder in /proc that shows a process's files: another thread's if the leader exited."""
     with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/task") as threads:
-        for thread in threads:  # The main one is first.
+        for thread in threads:  # The main thread comes first.
             with contextlib.suppress(*_GONE):
                 os.readlink(f"{thread.path}/root")
                 return f"/proc/{thread.name}"
@@ -58,45 +64,52 @@ def folder(pid: int) -> str:
 
 
 def mappings(pid: int) -> list[Mmap]:
-    """Those of a process; none if it is gone. Raises PermissionError."""
+    """The mappings of a process, or none if it is gone. Raises PermissionError."""
     with contextlib.suppress(*_GONE):
         return _mappings(pid, pid, 0) or _mappings(pid, int(os.path.basename(folder(pid))), 0)
     return []
 
 
 class Process(NamedTuple):
-    """What tells a process's files from others'."""
+    """The facts about a process that are needed to find its JIT files and to check their owner."""
 
     pid: int
-    own_pid: int  # that it knows itself by
-    uid: int  # that owns the files it makes
-    born: int  # by CLOCK_MONOTONIC, to a tick
+    namespace_pid: int  # its pid in its own pid namespace
+    uid: int  # its file system uid, which owns the files that it creates
+    born: int  # its start time by CLOCK_MONOTONIC, rounded down to a tick
     stack: int  # where its stack starts, which a fork keeps and an exec chooses anew
-    forker: int  # its parent, if it has not called exec since its fork; otherwise 0
+    fork_parent: int  # its parent, if it has not called exec since its fork; otherwise 0
 
 
 def process(pid: int) -> Process | None:
-    """None if it is gone."""
+    """Read /proc/PID/status and /proc/PID/stat. Returns None if the process is gone."""
     try:
         status = Path(f"/proc/{pid}/status").read_bytes()
-        words = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
         return None
-    last = dict(re.findall(rb"^(NStgid|Uid):.*\t(\d+)$", status, re.M))
-    parent, flags, ticks, stack = (int(words[field - 3]) for field in (4, 9, 22, 28))
-    asleep = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - kernel_time()
-    born = max(ticks * 10**9 // os.sysconf("SC_CLK_TCK") - asleep, 0)
-    forker = parent if flags & _FORKED_WITHOUT_EXEC else 0
-    return Process(pid, int(last.get(b"NStgid", pid)), int(last[b"Uid"]), born, stack, forker)
+    last_values = dict(re.findall(rb"^(NStgid|Uid):.*\t(\d+)$", status, re.M))
+    parent, flags, ticks, stack = (int(stat[field - 3]) for field in (4, 9, 22, 28))
+    suspended = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - kernel_time()
+    born = max(ticks * 10**9 // os.sysconf("SC_CLK_TCK") - suspended, 0)
+    fork_parent = parent if flags & _FORKED_WITHOUT_EXEC else 0
+    return Process(
+        pid,
+        int(last_values.get(b"NStgid", pid)),
+        int(last_values[b"Uid"]),
+        born,
+        stack,
+        fork_parent,
+    )
 
 
 def forked_from(child: Process) -> Process | None:
     """The parent, if both still run the program that they had at the fork."""
-    parent = process(child.forker) if child.forker else None
+    parent = process(child.fork_parent) if child.fork_parent else None
     return parent if parent and parent.stack == child.stack != 0 else None
 
 
 def own_vdso() -> bytes:
-    """The code that the kernel maps into every 64-bit process."""
+    """The contents of our own vdso, which is the same in every 64-bit process."""
     own = _mappings(os.getpid(), os.getpid(), 0)
     return b"".join(ctypes.string_at(m.start, m.length) for m in own if m.path == "[vdso]")

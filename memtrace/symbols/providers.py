@@ -1,4 +1,8 @@
-"""The providers of the named fields. The field table refers to each by its name."""
+"""The providers of the fields that come from symbolization, such as `sym`, `dso` and `mapping`.
+
+Each takes the BatchLookup of one batch and returns a column. The field table in model/fields.py
+refers to them by name, so they have no direct callers.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -8,22 +12,22 @@ import numpy as np
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.text import CALLS, CUT, CUT_FRAME, LABELS, UNKNOWN, label
 from memtrace.symbols.namer import Lookup
-from memtrace.symbols.objects import Placing, placings_of
+from memtrace.symbols.objects import ObjectPlacement, placements_of
 from memtrace.symbols.resolve import Addresses
 
 
 def comm(lookup: Lookup) -> Column:
-    """The thread's name."""
+    """The name of the thread."""
     return lookup.namer.threads.column(lookup.samples["tid"], lookup.samples["time"])
 
 
 def process_comm(lookup: Lookup) -> Column:
-    """The name of the process's first thread."""
+    """The name of the process, which is that of its main thread."""
     return lookup.namer.threads.column(lookup.samples["pid"], lookup.samples["time"])
 
 
 def cgroup(lookup: Lookup) -> Column:
-    """The cgroup's path."""
+    """The path of the task's cgroup."""
     return map_distinct(lookup.samples["cgroup_id"], lookup.namer.cgroups.label)
 
 
@@ -32,26 +36,26 @@ def _functions(code: Addresses) -> Column:
 
 
 def sym(lookup: Lookup) -> Column:
-    """The function."""
+    """The function that holds the instruction."""
     for _, code in lookup.by_program("ip"):
         lookup.namer.gaps.note_code(code)
     return lookup.program_column("ip", _functions)
 
 
 def sym_or_place(lookup: Lookup) -> Column:
-    """The function or, where it has no name, the file and the offset."""
+    """The function or, if it has no symbol, the file and the offset of the instruction."""
     for _, code in lookup.by_program("ip"):
         lookup.namer.gaps.note_code(code)
     return lookup.program_column("ip", Addresses.places)
 
 
 def symoff(lookup: Lookup) -> Column:
-    """The offset in the function."""
+    """The offset of the instruction into its function."""
     return lookup.program_column("ip", lambda code: code.functions[1])
 
 
 def dso(lookup: Lookup) -> Column:
-    """The file that holds the code."""
+    """The program or shared library that holds the instruction."""
     return lookup.program_column("ip", Addresses.shared_objects)
 
 
@@ -61,28 +65,28 @@ def mapping(lookup: Lookup) -> Column:
 
 
 def in_bss(lookup: Lookup) -> Column:
-    """Whether the data is anonymous memory, though it has a binary's name."""
+    """Whether the data is in a .bss: anonymous memory that is shown under its binary's name."""
     return lookup.program_column(lookup.data, lambda data: data.in_bss.astype(np.uint64))
 
 
 def map_start(lookup: Lookup) -> Column:
-    """Where the data's mapping starts."""
+    """The start address of the data's mapping."""
     return lookup.program_column(lookup.data, lambda data: data.image.view.starts[data.positions])
 
 
 def map_end(lookup: Lookup) -> Column:
-    """The first address after the data's mapping."""
+    """The first address past the data's mapping."""
     return lookup.program_column(lookup.data, lambda data: data.image.view.ends[data.positions])
 
 
 def map_time(lookup: Lookup) -> Column:
-    """When the data's mapping was made, or last grew; 0 if that was before the run."""
+    """When the data's mapping was made, moved or last resized; 0 if that was before the run."""
     return lookup.column(lookup.data, lambda data: data.image.view.times[data.positions])
 
 
 def _placement_column(lookup: Lookup, member: str) -> Column:
-    index, objects = Placing._fields.index(member), lookup.namer.objects
-    return lookup.column(lookup.data, lambda data: placings_of(objects, data)[:, index])
+    index, objects = ObjectPlacement._fields.index(member), lookup.namer.objects
+    return lookup.column(lookup.data, lambda data: placements_of(objects, data)[:, index])
 
 
 def object_name(lookup: Lookup) -> Column:
@@ -101,24 +105,24 @@ def object_is_shared(lookup: Lookup) -> Column:
 
 
 def data_sym(lookup: Lookup) -> Column:
-    """The variable."""
+    """The static variable that holds the data."""
     for _, data in lookup.by_program("addr"):
         lookup.namer.gaps.note_data(data)
     return lookup.program_column("addr", lambda data: data.variables[0])
 
 
 def data_symoff(lookup: Lookup) -> Column:
-    """The offset in the variable."""
+    """The offset of the data into its static variable."""
     return lookup.program_column("addr", lambda data: data.variables[1])
 
 
 def stack(lookup: Lookup) -> Column:
-    """The function and its callers."""
+    """The call stack as function names, innermost first."""
     return lookup.program_column("frames", lambda frames: _named_stacks(lookup, frames, _functions))
 
 
 def stack_with_places(lookup: Lookup) -> Column:
-    """The same, with the file and the offset for each that has no name."""
+    """Like `stack`, with the file and the offset for each frame that has no symbol."""
     return lookup.program_column(
         "frames", lambda frames: _named_stacks(lookup, frames, Addresses.places)
     )

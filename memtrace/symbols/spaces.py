@@ -1,4 +1,8 @@
-"""Every process's address spaces over time, built from records."""
+"""The address spaces of all processes over time, built from mmap, comm, fork and exit records.
+
+A pid has a sequence of process images, since each exec and each reuse of the pid starts a new one.
+A sample belongs to the image that its pid had at the sample's time.
+"""
 
 import bisect
 from collections import deque
@@ -17,39 +21,42 @@ from memtrace.symbols.binary import Binary
 from memtrace.symbols.image import History, Image, Mapping
 from memtrace.symbols.timeline import NONE
 
-AFTERLIFE_NS = 1_000_000_000  # a task runs on in the kernel for a while after its exit record
+EXIT_GRACE_NS = 1_000_000_000  # a task runs on in the kernel for a while after its exit record
 
 
 @dataclass
-class _Process:
+class _PidHistory:
+    """The images that one pid has had, oldest first, and its running threads."""
+
     images: list[Image] = field(default_factory=lambda: [Image(0)])
     threads: set[int] = field(default_factory=set)
     changed: int = 0  # the time of its latest record
 
-    def position(self, time: int) -> int:
+    def index_at(self, time: int) -> int:
+        """The index in `images` of the one that was current at `time`."""
         if time >= self.images[-1].born:
             return len(self.images) - 1
         return max(bisect.bisect(self.images, time, key=attrgetter("born")) - 1, 0)
 
 
-def times_of(samples: Samples) -> tuple[Column, Column]:
-    """When each row began and ended. With no times at all, the latest state holds."""
+def time_ranges(samples: Samples) -> tuple[Column, Column]:
+    """The times of each row's first and last sample. Without times, the latest state applies."""
     first = samples.get("time")
     return first, samples.columns.get("last_time", first)
 
 
 class AddressSpaces:
-    """The kernel's own mappings are those of KERNEL_PID."""
+    """The process images of every pid. The kernel's own mappings are those of KERNEL_PID."""
 
     def __init__(self, is_live: bool = False) -> None:
         """A live run also evicts the processes whose exit record was lost."""
         self._sweep = StaleKeySweep(lambda: [KERNEL_PID, *tasks.all_pids()]) if is_live else None
-        self._processes: dict[int, _Process] = {}
+        self._processes: dict[int, _PidHistory] = {}
         self._changed: set[int] = set()
         self._exits: deque[tuple[int, int]] = deque()
 
-    def _process(self, pid: int, time: int) -> _Process:
-        process = self._processes.get(pid) or self._processes.setdefault(pid, _Process())
+    def _process(self, pid: int, time: int) -> _PidHistory:
+        process = self._processes.get(pid) or self._processes.setdefault(pid, _PidHistory())
         if time > process.changed:
             process.changed = time
         self._changed.add(pid)
@@ -58,18 +65,18 @@ class AddressSpaces:
         return process
 
     def image(self, pid: int, time: int) -> Image:
-        """What `pid` was running at `time`."""
-        process = self._processes.get(pid) or _Process()
-        return process.images[process.position(time)]
+        """The image that `pid` had at `time`; an empty one if the pid is unknown."""
+        process = self._processes.get(pid) or _PidHistory()
+        return process.images[process.index_at(time)]
 
     def map(self, record: Mmap, binary: Binary | None) -> Image:
-        """Take in a mapping, and return the image that it belongs to."""
+        """Add a mapping, and return the image that it belongs to."""
         if record.start < record.offset and record.path.startswith(KERNEL):
             # Old perf starts the kernel at 0, and gives its true address as the offset.
             length = max(record.start + record.length - record.offset, 0)
             record = replace(record, start=record.offset, length=length)
         process = self._process(record.pid, record.time)
-        image = process.images[process.position(record.time)]
+        image = process.images[process.index_at(record.time)]
         image.history.add(Mapping(record, binary))
         return image
 
@@ -99,14 +106,14 @@ class AddressSpaces:
                 break
         return found[::-1]
 
-    def _begin(self, process: _Process, time: int, history: History) -> None:
-        at = process.position(time)
-        history.own += process.images[at].cut(time)
+    def _start_image(self, process: _PidHistory, time: int, history: History) -> None:
+        at = process.index_at(time)
+        history.own += process.images[at].detach_from(time)
         process.images.insert(at + 1, Image(time, history))
         process.threads.clear()
 
     def follow(self, record: Comm | Fork | Exit) -> None:
-        """Take in a change of a task."""
+        """Apply a task's fork, exec or exit."""
         process = self._process(record.pid, record.time)
         if isinstance(record, Exit):
             process.threads.discard(record.tid)
@@ -114,46 +121,53 @@ class AddressSpaces:
                 self._exits.append((record.time, record.pid))
             return
         if isinstance(record, Comm) and record.exec:
-            self._begin(process, record.time, History([]))
+            self._start_image(process, record.time, History([]))
         elif isinstance(record, Fork) and record.pid == record.tid != record.ppid:
             parent = self.image(record.ppid, record.time)
-            inherited = parent.bequest(record.time) if record.copies_mappings else History([])
-            self._begin(process, record.time, inherited)
+            inherited = (
+                parent.history_for_child(record.time) if record.copies_mappings else History([])
+            )
+            self._start_image(process, record.time, inherited)
         process.threads.add(record.tid)
 
     def by_image(self, samples: Samples) -> Iterator[tuple[int, Image, Index | slice]]:
-        """Each pid and image that `samples` come from, with its rows."""
+        """Split `samples` by process image, and yield each pid and image with its rows."""
         all_times = samples.get("time")
         for pid, rows in groups(samples["pid"]):
-            images = (self._processes.get(pid) or _Process()).images
+            images = (self._processes.get(pid) or _PidHistory()).images
             if len(images) == 1 or (times := all_times[rows])[times.argmin()] >= images[-1].born:
                 yield pid, images[-1], rows
             else:
-                births = np.array([image.born for image in images[1:]], np.uint64)
-                for at, chosen in groups(np.searchsorted(births, times, side="right")):
+                start_times = np.array([image.born for image in images[1:]], np.uint64)
+                for at, chosen in groups(np.searchsorted(start_times, times, side="right")):
                     yield pid, images[at], within(rows, chosen)
 
     def uncovered(self, samples: Samples, column: str) -> Mask:
-        """The rows whose address in `column` lies in no mapping that we know of."""
-        _, last = times_of(samples)
-        strays = np.zeros(len(samples), bool)
+        """The rows whose address in `column` lies in no known mapping."""
+        _, last = time_ranges(samples)
+        is_unmapped = np.zeros(len(samples), bool)
         for _, image, rows in self.by_image(samples):
             times = last[rows]
-            strays[rows] = image.view.find(samples[column][rows], times, times) == NONE
-        return strays
+            is_unmapped[rows] = image.view.find(samples[column][rows], times, times) == NONE
+        return is_unmapped
 
     def forget_before(self, time: int) -> None:
-        """Drop what no sample from `time` on can need."""
+        """Evict the mappings, images and processes that no sample from `time` on can need."""
         for pid in list(self._changed):
             process = self._processes[pid]
-            del process.images[: process.position(time)]
+            del process.images[: process.index_at(time)]
             process.images[0].forget_before(time)
             if process.changed <= time:
                 self._changed.remove(pid)
-        while self._exits and self._exits[0][0] < time - AFTERLIFE_NS:
+        while self._exits and self._exits[0][0] < time - EXIT_GRACE_NS:
             exited, pid = self._exits.popleft()
-            gone = self._processes.get(pid)
-            if gone and not gone.threads and gone.changed <= exited and pid != KERNEL_PID:
+            candidate = self._processes.get(pid)
+            if (
+                candidate
+                and not candidate.threads
+                and candidate.changed <= exited
+                and pid != KERNEL_PID
+            ):
                 del self._processes[pid]
         for pid in self._sweep.stale(self._processes, time) if self._sweep else ():
             del self._processes[pid]

@@ -12,7 +12,7 @@ import numpy as np
 from memtrace.model.records import Comm, Exit, Fork
 from memtrace.model.samples import NA, Column, groups
 from memtrace.model.text import passing_label
-from memtrace.symbols.spaces import AFTERLIFE_NS
+from memtrace.symbols.spaces import EXIT_GRACE_NS
 
 _TIME = itemgetter(0)
 
@@ -68,7 +68,7 @@ class ThreadNames:
 
     def forget_before(self, time: int) -> None:
         """Evict the threads that exited well before `time`, and the names replaced by then."""
-        cutoff = time - AFTERLIFE_NS
+        cutoff = time - EXIT_GRACE_NS
         while self._exits and self._exits[0][0] < cutoff:
             exited, tid = self._exits.popleft()
             is_reused = tid not in self._names or self._names[tid][-1][0] > exited
