@@ -10,7 +10,7 @@ from memtrace.kernel import cgroups
 from memtrace.model.records import Cgroup, Mmap, Record
 from memtrace.model.samples import NA, Samples, groups
 from memtrace.process.cgroups import CgroupPaths
-from memtrace.symbols.namer import Namer
+from memtrace.symbols.symbolizer import Namer
 from memtrace.symbols.spaces import AddressSpaces
 
 _REREAD_SECONDS = 0.5
@@ -76,8 +76,8 @@ class MissingRecords:
                         if len(hits := times[slice(*np.searchsorted(addresses, bounds))]):
                             yield replace(record, time=int(hits.min()))
 
-    def find(self, samples: Samples, namer: Namer) -> list[Record]:
+    def find(self, samples: Samples, symbolizer: Namer) -> list[Record]:
         """The records that `samples` need and that the symbolizer has not had."""
-        spaces = namer.spaces
+        spaces = symbolizer.spaces
         mappings = (*self._unreported_mappings(samples, spaces), *_initial_heaps(samples, spaces))
-        return [*self._existing_cgroups(samples, namer.cgroups), *mappings]
+        return [*self._existing_cgroups(samples, symbolizer.cgroups), *mappings]

@@ -12,7 +12,6 @@ from contextlib import ExitStack
 
 from memtrace.kernel import tracepoints
 from memtrace.kernel.bcc import Module
-from memtrace.kernel.btf import kernel_btf
 from memtrace.kernel.ringbuffer import RingBuffer
 from memtrace.model.records import Remap
 from memtrace.model.samples import NA
@@ -23,11 +22,6 @@ _MEMBERS = ("time", "pid", "tid", "start", "length", "page_offset", "old_address
 _EVENT = Struct("mremap_event", **dict.fromkeys(_MEMBERS, "u64"))
 _LOSSES = Struct("mremap_losses", count="u64")
 C_DECLARATIONS = f"#define MREMAP_RING_PAGES {_RING_PAGES}\n{_EVENT.c}\n{_LOSSES.c}"
-
-
-def is_supported() -> bool:
-    """Whether the kernel keeps its mappings in a maple tree, as it does from Linux 6.1."""
-    return "mm_mt" in kernel_btf().members("mm_struct")
 
 
 def _page_align(length: int) -> int:

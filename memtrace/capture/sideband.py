@@ -72,7 +72,7 @@ class Sideband:
         self._read_ahead: list[Record] = []
         self._wants_mappings = mappings
         self._target_pids: set[int] | None = None
-        self._sweep = StaleKeySweep(tasks.all_pids)
+        self._sweep = StaleKeySweep()
         self._pending: list[Record] = []
         self._follows_command = bool(command)
         self._lost = self._lost_in_old_rings = 0

@@ -118,24 +118,10 @@ def parse_record(kind: int, misc: int, body: bytes, time: int, order: str = "=")
         pid, tid, start, length, offset, major, minor, inode, generation, prot, flags = (
             struct.unpack_from(order + "IIQQQIIQQII", body)
         )
-        path = _c_string(body[64:])
+        common = (time, pid, tid, start, length, offset, _c_string(body[64:]), prot, flags)
         if misc & MISC_MMAP_BUILD_ID:
-            build_id = body[36 : 36 + min(body[32], 20)]
-            return Mmap(time, pid, tid, start, length, offset, path, prot, flags, build_id=build_id)
-        return Mmap(
-            time,
-            pid,
-            tid,
-            start,
-            length,
-            offset,
-            path,
-            prot,
-            flags,
-            (major, minor),
-            inode,
-            generation,
-        )
+            return Mmap(*common, build_id=body[36 : 36 + min(body[32], 20)])
+        return Mmap(*common, (major, minor), inode, generation)
     if kind == COMM:
         pid, tid = struct.unpack_from(order + "II", body)
         return Comm(time, pid, tid, _c_string(body[8:]), bool(misc & MISC_COMM_EXEC))

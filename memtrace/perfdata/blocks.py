@@ -65,7 +65,7 @@ def read_blocks(
     recording: RecordingInput, header: FileHeader, chunk_size: int | None = None
 ) -> Iterator[RecordBlock]:
     """Yield the blocks. perf's own records reach the metadata before their block is yielded."""
-    order, chunk_size = header.description.order, chunk_size or CHUNK
+    order, chunk_size = header.metadata.order, chunk_size or CHUNK
     runs: list[RecordRun] = []
     size = 0
     for run in _read_runs(recording, header, chunk_size):
@@ -81,23 +81,23 @@ def _read_runs(
     recording: RecordingInput, header: FileHeader, chunk_size: int
 ) -> Iterator[RecordRun | None]:
     """Yield runs of kernel records, and None after the last run of each read."""
-    description = header.description
-    framer, decompressor = RecordFramer(description.order), None
+    metadata = header.metadata
+    framer, decompressor = RecordFramer(metadata.order), None
     end = recording.position + (header.data_size or 1 << 64)
     has_garbage = any_run = False
     while not has_garbage and (chunk := _next_chunk(recording, framer, end, chunk_size)):
         try:
             for item in framer.feed(chunk):
                 items = iter([item])
-                if isinstance(item, bytes) and _record_type(item, description.order) in _COMPRESSED:
-                    decompressor = decompressor or Decompressor(description.order)
+                if isinstance(item, bytes) and _record_type(item, metadata.order) in _COMPRESSED:
+                    decompressor = decompressor or Decompressor(metadata.order)
                     items = decompressor.feed(item)
                 for inner in items:
                     if isinstance(inner, RecordRun):
                         any_run = True
                         yield inner
                     else:
-                        description.add_record(inner)
+                        metadata.add_record(inner)
         except NotARecord as error:
             # A stream can end in perf's own messages, and a file in zeros after a crash.
             if header.data_size or not any_run:
@@ -117,7 +117,7 @@ def _read_runs(
             f"{recording.name} is truncated at byte {recording.position}; "
             "only the samples before the cut were read"
         )
-    elif description.extras.present and not description.extras.ended:
+    elif metadata.extras.present and not metadata.extras.ended:
         header.notes.append(f"{recording.name} was not finished; reading what it holds")
 
 

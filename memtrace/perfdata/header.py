@@ -25,7 +25,7 @@ _COMPRESSOR_MAGIC = {
 class FileHeader:
     """The size of the data section, and the metadata that is known before its first record."""
 
-    description: RecordingMetadata
+    metadata: RecordingMetadata
     data_size: int | None = None  # None if the data runs to the end of the input
     notes: list[str] = field(default_factory=list)
 
@@ -62,7 +62,7 @@ def read_header(recording: RecordingInput) -> FileHeader:
         recording.spool(start)
     whole = recording.section(0, size, "header").ljust(FILE_HEADER_SIZE, b"\0")
     entry_size, *attrs, data_offset, data_size = struct.unpack_from(order + "5Q", whole, 16)
-    _read_attrs(recording, header.description, entry_size, *attrs)
+    _read_attrs(recording, header.metadata, entry_size, *attrs)
     if data_offset < size or not recording.holds(data_offset, 0) or data_size > _MAX_PLAUSIBLE_SIZE:
         raise Damaged(f"its data ({data_size} bytes from byte {data_offset}) is outside the file")
     recording.position = data_offset
@@ -103,12 +103,12 @@ def _feature_bits(header: bytes, order: str) -> list[int]:
 def _read_features(
     recording: RecordingInput, header: FileHeader, bits: list[int], table_offset: int
 ) -> None:
-    description = header.description
+    metadata = header.metadata
     is_truncated = not recording.holds(table_offset, 16 * len(bits))
     table = (
         b"" if is_truncated else recording.section(table_offset, 16 * len(bits), "feature table")
     )
-    sections = list(struct.iter_unpack(description.order + "QQ", table))
+    sections = list(struct.iter_unpack(metadata.order + "QQ", table))
     for index, (bit, (offset, size)) in enumerate(zip(bits, sections, strict=False)):
         if not recording.holds(offset, size):
             # Sections are written in order, so truncation removes all the later ones too.
@@ -118,7 +118,7 @@ def _read_features(
                 raise Damaged(f"its feature {bit} would end outside the file")
             is_truncated = True
         elif bit in set(Feature):
-            description.add_feature(bit, recording.section(offset, size, f"feature {bit}"))
+            metadata.add_feature(bit, recording.section(offset, size, f"feature {bit}"))
     if is_truncated:
         header.notes.append(
             f"{recording.name} is truncated after its samples; names of events, build ids and "

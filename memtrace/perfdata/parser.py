@@ -29,14 +29,8 @@ from memtrace.perfdata.framing import RecordBlock
 from memtrace.perfdata.stackcopies import PendingStackCopies
 from memtrace.perfdata.stacks import CallChains
 
-_SIDEBAND_TYPES = (
-    records.MMAP,
-    records.MMAP2,
-    records.COMM,
-    records.FORK,
-    records.EXIT,
-    records.CGROUP,
-)
+_MAPPING_TYPES = (records.MMAP, records.MMAP2)
+_SIDEBAND_TYPES = (*_MAPPING_TYPES, records.COMM, records.FORK, records.EXIT, records.CGROUP)
 _LOSS_TYPES = (records.LOST, records.LOST_SAMPLES, records.THROTTLE)
 _GUEST_MODES = (4, 5)
 _E_CORE_STORES = 0x6D0  # the config of mem-stores on Intel's E-cores
@@ -74,7 +68,7 @@ class BlockParser:
 
     def __init__(
         self,
-        description: RecordingMetadata,
+        metadata: RecordingMetadata,
         wanted: frozenset[str],
         sideband: bool,
         times_losses: bool = False,
@@ -82,40 +76,39 @@ class BlockParser:
     ) -> None:
         self._wanted, self._wants_sideband = wanted | {"period"}, sideband
         self.only_code = False  # whether to skip all sideband records but executable mappings
-        self._attrs = attrs = list(description.attrs)
-        self._labels = np.array([label(name) for name in description.names()], np.uint64)
-        self._ids = np.array(sorted({0, *description.ids}), np.uint64)  # perf's own records use 0
-        self._event_of_id = np.array(
-            [description.ids.get(n, 0) for n in self._ids.tolist()], np.intp
-        )
+        self._attrs = attrs = list(metadata.attrs)
+        self._labels = np.array([label(name) for name in metadata.names()], np.uint64)
+        self._ids = np.array(sorted({0, *metadata.ids}), np.uint64)  # perf's own records use 0
+        self._event_of = np.array([metadata.ids.get(n, 0) for n in self._ids.tolist()], np.intp)
+
+        # Samples are grouped by layout, and the id must be at the same place in all of them.
         layouts = {layout: at for at, layout in enumerate(dict.fromkeys(map(_layout_key, attrs)))}
         self._layouts = list(layouts)
         self._layout_of = np.array([layouts[_layout_key(attr)] for attr in attrs])
-        id_indexes = {
-            _word_index(attr, SAMPLE_ORDER, Sample.IDENTIFIER, Sample.ID) for attr in attrs
-        }
-        if len(attrs) > 1 and (len(id_indexes) > 1 or None in id_indexes):
+        id_words = {_word_index(attr, SAMPLE_ORDER, Sample.IDENTIFIER, Sample.ID) for attr in attrs}
+        if len(attrs) > 1 and (len(id_words) > 1 or None in id_words):
             raise Damaged("its samples do not say which of its events they belong to")
-        self._id_index = id_indexes.pop() or 0
+        self._id_word = id_words.pop() or 0
+
+        # The sample_id trailer is read from the end of its record.
         backwards = TRAILER_ORDER[::-1]
         self._trailer_id = _word_index(attrs[0], backwards, Sample.IDENTIFIER, Sample.ID) or 0
         self._trailer_times = np.array([_word_index(a, backwards, Sample.TIME) or 0 for a in attrs])
         self._has_trailers = bool(attrs[0].flags & Flag.SAMPLE_ID_ALL)
         self.timed = all(attr.sample_type & Sample.TIME for attr in attrs)
+
         precise_configs = [attr.config & 0xFFFF if attr.precise_ip else 0 for attr in attrs]
         self._e_core_stores = self._labels[np.array(precise_configs) == _E_CORE_STORES]
-        self._stacks, self._raw = CallChains(copies), description.extras.raw_fields
+        self._stacks, self._raw = CallChains(copies), metadata.extras.raw_fields
         self._times_losses = times_losses and self.timed
         self._records_before = self._latest = self._loss_not_in_totals = 0
 
     def prepared(self, blocks: Iterator[RecordBlock]) -> Iterator[RecordBlock]:
         """Yield each block once it can be parsed, which is later if call chains are deferred."""
         defers = any(attr.flags & FLAG_DEFER_CALLCHAIN for attr in self._attrs)
-        return (
-            self._stacks.with_deferred_frames(blocks)
-            if defers and "frames" in self._wanted
-            else blocks
-        )
+        if defers and "frames" in self._wanted:
+            return self._stacks.with_deferred_frames(blocks)
+        return blocks
 
     def _fix_e_core_stores(self, samples: Samples) -> None:
         """Before Linux commit 89dc568e8c0b, the stores of Intel's E-cores are marked as loads."""
@@ -129,7 +122,7 @@ class BlockParser:
     def _events(self, ids: Column) -> Index:
         """The index of each id's event, or -1 for an unknown id."""
         at = np.minimum(self._ids.searchsorted(ids), len(self._ids) - 1)
-        return np.where(self._ids[at] == ids, self._event_of_id[at], -1)
+        return np.where(self._ids[at] == ids, self._event_of[at], -1)
 
     def _samples(self, block: RecordBlock, rows: Index) -> tuple[Samples, Index]:
         """Decode the samples at `rows`. Returns them and their rows, without unknown events."""
@@ -137,7 +130,7 @@ class BlockParser:
             columns = decode(block, rows, self._attrs[0], self._wanted, self._stacks, self._raw)
             columns["event"] = constant(self._labels[0], len(rows))
             return Samples.single(columns, len(rows)), rows
-        events = self._events(block.words.take(block.starts[rows] + self._id_index, mode="clip"))
+        events = self._events(block.words.take(block.starts[rows] + self._id_word, mode="clip"))
         rows, events = rows[events >= 0], events[events >= 0]
         layouts = self._layout_of[events]
         groups = [np.flatnonzero(layouts == at) for at in np.flatnonzero(np.bincount(layouts))]
@@ -152,7 +145,7 @@ class BlockParser:
         samples["event"] = self._labels[events]
         return samples, rows
 
-    def _trailer_timestamps(self, block: RecordBlock, rows: Index) -> Column:
+    def _timestamps(self, block: RecordBlock, rows: Index) -> Column:
         """The time in each record's sample_id trailer, or 0 if it has none."""
         lengths = (block.sizes[rows] >> 3).astype(np.intp)
         ends = block.starts[rows] + lengths
@@ -161,9 +154,8 @@ class BlockParser:
             events = self._events(block.words.take(ends - self._trailer_id, mode="clip"))
         back = self._trailer_times[np.maximum(events, 0)]
         timestamps = block.words.take(ends - back, mode="clip")
-        return np.where(
-            self._has_trailers & (back > 0) & (back < lengths), timestamps, np.uint64(0)
-        )
+        has_time = self._has_trailers & (back > 0) & (back < lengths)
+        return np.where(has_time, timestamps, np.uint64(0))
 
     def _records(self, block: RecordBlock, rows: Index, times: Column) -> list[Record]:
         found, data, order = [], bytes(block.data) if len(rows) else b"", block.order
@@ -181,7 +173,7 @@ class BlockParser:
         if not self.timed:
             return (rows + self._records_before).astype(np.uint64)
         if self._has_trailers:
-            return self._trailer_timestamps(block, rows)
+            return self._timestamps(block, rows)
         # Such a record takes effect just after the samples that come before it in the file.
         latest = np.maximum.accumulate(np.append(np.uint64(self._latest), samples["time"] + 1))
         self._latest = int(latest[-1])
@@ -203,7 +195,7 @@ class BlockParser:
         rows = rows[~to_filter]
         # Since 6.1, perf ends a file with each event's total of lost samples, without a time. The
         # total includes what the LOST records reported, and what was lost too late for one.
-        is_total = (self._trailer_timestamps(block, rows) == 0) & self.timed & self._has_trailers
+        is_total = (self._timestamps(block, rows) == 0) & self.timed & self._has_trailers
         total = counts(rows[is_total], 1)
         overflowed += max(total - self._loss_not_in_totals, 0)
         self._loss_not_in_totals = max(self._loss_not_in_totals - total, 0)
@@ -215,18 +207,15 @@ class BlockParser:
         rows = np.flatnonzero(block.kinds == records.SAMPLE)
         times = [self._samples(block, rows)[0].get("time")]
         if self._has_trailers:
-            times.append(
-                self._trailer_timestamps(
-                    block, np.flatnonzero(np.isin(block.kinds, _SIDEBAND_TYPES))
-                )
-            )
+            sideband = np.flatnonzero(np.isin(block.kinds, _SIDEBAND_TYPES))
+            times.append(self._timestamps(block, sideband))
         return int(np.concatenate(times).min(initial=NA))
 
     def _timed_losses(self, block: RecordBlock, others: Index) -> list[TimedCounts]:
         """Count each loss separately, at the time of its record, which is 0 if it has none."""
         rows = others[np.isin(block.kinds[others], _LOSS_TYPES)]
         found = []
-        for at, time in enumerate(self._trailer_timestamps(block, rows).tolist()):
+        for at, time in enumerate(self._timestamps(block, rows).tolist()):
             counts = Accounting()
             self._count_losses(block, rows[at : at + 1], counts)
             counts.seen = counts.filtered + counts.total_lost
@@ -247,12 +236,11 @@ class BlockParser:
         if self._wants_sideband:
             wanted = np.isin(block.kinds[others], _SIDEBAND_TYPES)
             if self.only_code:
-                is_mapping = np.isin(block.kinds[others], (records.MMAP, records.MMAP2))
+                is_mapping = np.isin(block.kinds[others], _MAPPING_TYPES)
                 wanted = is_mapping & (block.miscs[others] & records.MISC_MMAP_DATA == 0)
             sideband = others[wanted & ~np.isin(block.miscs[others] & 7, _GUEST_MODES)]
-            found = self._records(
-                block, sideband, self._record_times(block, sideband, samples, rows)
-            )
+            times = self._record_times(block, sideband, samples, rows)
+            found = self._records(block, sideband, times)
         self._records_before += len(block.starts)
         accounting = Accounting(lost_stacks=self._stacks.lost)
         self._stacks.lost = 0

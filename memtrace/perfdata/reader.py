@@ -41,7 +41,7 @@ class Reader:
         try:
             with self._user_errors():
                 self._header = read_header(self._input)
-                self._metadata = self._header.description
+                self._metadata = self._header.metadata
                 self.notes = self._header.notes
                 self._blocks = read_blocks(self._input, self._header)
                 self._read_ahead: deque[RecordBlock] = deque()
@@ -98,15 +98,15 @@ class Reader:
 
     def _check(self, has_samples: bool) -> None:
         """Reject a recording that cannot be read, and warn of the parts that are skipped."""
-        name, description = self._input.name, self._metadata
-        if not description.attrs:
+        name, metadata = self._input.name, self._metadata
+        if not metadata.attrs:
             raise Damaged("it describes no event")
-        if description.is_part_of_directory and len(self._inputs) == 1 and not has_samples:
+        if metadata.is_part_of_directory and len(self._inputs) == 1 and not has_samples:
             raise MemtraceError(
                 f"{name} is a part of what `perf record --threads` wrote; name its directory, "
                 "which also has data.0 and the others"
             )
-        if description.trace == ARM_SPE:
+        if metadata.trace == ARM_SPE:
             message = (
                 f"{name} holds Arm SPE trace data, which memtrace does not decode; convert it to "
                 "samples with `perf inject --itrace=M --strip -i FILE -o NEW`"
@@ -114,9 +114,9 @@ class Reader:
             if not has_samples:
                 raise MemtraceError(message)
             self.notes.append(message)
-        elif description.trace:
-            self.notes.append(f"{name} also holds {description.trace} trace data, which is skipped")
-        for feature, reason in description.unreadable.items():
+        elif metadata.trace:
+            self.notes.append(f"{name} also holds {metadata.trace} trace data, which is skipped")
+        for feature, reason in metadata.unreadable.items():
             self.notes.append(f"ignoring the damaged {feature} section of {name}: {reason}")
 
     def batches(self, fields: frozenset[str], records: bool, ordered: bool) -> Iterator[Batch]:

@@ -16,7 +16,7 @@ class CgroupPaths:
 
     def __init__(self, is_live: bool) -> None:
         self._paths: OrderedDict[int, str] = OrderedDict()
-        self._sweep = StaleKeySweep(cgroups.paths_by_id) if is_live else None
+        self._sweep = StaleKeySweep(lambda _: cgroups.paths_by_id()) if is_live else None
 
     def __contains__(self, cgroup_id: int) -> bool:
         return cgroup_id in self._paths
@@ -32,6 +32,8 @@ class CgroupPaths:
         if cgroup_id not in self._paths:
             return NA
         self._paths.move_to_end(cgroup_id)
+        if self._sweep:  # It may exist outside the part of the hierarchy that is mounted here.
+            self._sweep.unmark(cgroup_id)
         return passing_label(self._paths[cgroup_id])
 
     def forget_before(self, time: int) -> None:

@@ -50,13 +50,13 @@ class Lookup:
 
     def __init__(
         self,
-        namer: Namer,
+        symbolizer: Namer,
         samples: Samples,
         info: Info | None = None,
         image: ImageOfRows | None = None,
     ) -> None:
         """Give `image` for rows that were held back, whose process may have been evicted since."""
-        self.namer, self.samples, self.info = namer, samples, info
+        self.namer, self.samples, self.info = symbolizer, samples, info
         self._image = image
         self._cache: dict[tuple[str, Image], Addresses] = {}
 

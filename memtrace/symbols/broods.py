@@ -155,9 +155,8 @@ def find_fork_groups(members: list[ImageRows]) -> tuple[list[ForkGroup], list[Im
     by_parent: dict[History | None, list[ImageRows]] = {}
     for member in members:
         history = member[1].history
-        by_parent.setdefault(
-            history.parent if len(history.own) <= MAX_OWN_FOR_SHARING else None, []
-        ).append(member)
+        parent = history.parent if len(history.own) <= MAX_OWN_FOR_SHARING else None
+        by_parent.setdefault(parent, []).append(member)
     fork_groups, others = [], []
     for parent, children in by_parent.items():
         if not parent or len(children) == 1:

@@ -14,13 +14,13 @@ from memtrace.model.samples import NA, Column, Index, Samples, constant
 from memtrace.symbolize.lookup import Resolve
 from memtrace.symbols.binary import Binary
 from memtrace.symbols.image import Image
-from memtrace.symbols.namer import Lookup, Namer
+from memtrace.symbols.symbolizer import Lookup, Namer
 from memtrace.symbols.resolve import Addresses
 
 MAX_BINARIES = 64
 # The number of the reference image, and the relocated addresses of the instruction and of any
 # static variable that it accessed. All three are NA for a binary without DWARF.
-COLUMNS = ("example", "example_ip", "example_addr")
+COLUMNS = ("reference", "reference_ip", "reference_addr")
 # glibc is left out: its debug package is often installed, takes seconds to read, and holds none of
 # the user's lines.
 _GLIBC = re.compile(r"/(libc\.so|libm\.so|ld-linux|ld64\.so)[^/]*$")
@@ -37,8 +37,8 @@ class _ReferenceImage(NamedTuple):
 class Examples:
     """The reference images of one run. None is kept for a binary without debug information."""
 
-    def __init__(self, namer: Namer, resolve: Resolve) -> None:
-        self._symbolizer, self._resolve = namer, resolve
+    def __init__(self, symbolizer: Namer, resolve: Resolve) -> None:
+        self._symbolizer, self._resolve = symbolizer, resolve
         self._references: dict[Binary, _ReferenceImage] = {}
         self.lacking: set[str] = set()  # the paths of the binaries without DWARF
 
@@ -50,10 +50,8 @@ class Examples:
         if not binary.dwarf_file:
             self.lacking.add(binary.path)
         elif len(self._references) < MAX_BINARIES:
-            image = code.image.frozen()
-            self._references[binary] = _ReferenceImage(
-                len(self._references), code.pid, image, bias, time
-            )
+            number, image = len(self._references), code.image.frozen()
+            self._references[binary] = _ReferenceImage(number, code.pid, image, bias, time)
         return self._references.get(binary)
 
     def place(self, samples: Samples) -> dict[str, Column]:
@@ -69,10 +67,8 @@ class Examples:
                 if reference := self._reference_for(code.origin.binary, code.bias, addresses, time):
                     selected = np.arange(len(samples))[rows][code.rows]
                     shift = np.uint64(reference.bias - code.bias & NA)
-                    numbers[selected], ips[selected] = (
-                        reference.number,
-                        samples["ip"][selected] + shift,
-                    )
+                    numbers[selected] = reference.number
+                    ips[selected] = samples["ip"][selected] + shift
                     selected = selected[is_static[selected]]
                     statics[selected] = samples["addr"][selected] + shift
         return dict(zip(COLUMNS, (numbers, ips, statics), strict=True))
@@ -81,9 +77,12 @@ class Examples:
         """Resolve `fields` for the `chosen` rows, using their COLUMNS. Other rows get N/A."""
         columns = {name: np.full(len(rows), NA, np.uint64) for name in fields}
         for reference in self._references.values():
-            selected = chosen[rows["example"][chosen] == reference.number]
+            selected = chosen[rows["reference"][chosen] == reference.number]
             part = rows.select(["event"]).take(selected)
-            part["ip"], part["addr"] = rows["example_ip"][selected], rows["example_addr"][selected]
+            part["ip"], part["addr"] = (
+                rows["reference_ip"][selected],
+                rows["reference_addr"][selected],
+            )
             part["pid"] = constant(reference.pid, len(selected))
             part["time"] = constant(reference.time, len(selected))
             self._resolve(part, fields, (reference.pid, reference.image))

@@ -197,9 +197,8 @@ class JitRegistry:
         self.has_any = True
         if self._recorded:
             return _RecordedJit(pid, self._fork_times.get(pid, 0), self._recorded)
-        return self._create_live(
-            pid, procfs.process(pid), MAX_ANCESTORS if may_look_for_parent else 0
-        )
+        ancestors = MAX_ANCESTORS if may_look_for_parent else 0
+        return self._create_live(pid, procfs.process(pid), ancestors)
 
     def map(self, record: Mmap, binary: Binary | None, image: Image) -> None:
         """Note a new mapping of `image`."""

@@ -16,7 +16,7 @@ from memtrace.model.samples import NA, Mask, Samples
 from memtrace.model.stream import Batch
 from memtrace.symbolize.lookup import Resolve
 from memtrace.symbols.image import Image, View
-from memtrace.symbols.namer import Lookup, Namer
+from memtrace.symbols.symbolizer import Lookup, Namer
 from memtrace.symbols.resolve import Addresses
 
 MAX_ROWS = 500_000
@@ -45,8 +45,8 @@ def _may_get_name(code: Addresses) -> Mask:
 class DeferredJitRows:
     """The pending rows of a run that aggregates. Past MAX_ROWS, the oldest are released early."""
 
-    def __init__(self, namer: Namer, fields: Iterable[str], resolve: Resolve) -> None:
-        self._symbolizer, self._fields, self._resolve = namer, tuple(fields), resolve
+    def __init__(self, symbolizer: Namer, fields: Iterable[str], resolve: Resolve) -> None:
+        self._symbolizer, self._fields, self._resolve = symbolizer, tuple(fields), resolve
         self._jit_fields = _JIT_FIELDS.intersection(named_inputs(self._fields))
         self._other_fields = [
             name for name in self._fields if not _JIT_FIELDS.intersection(named_inputs([name]))

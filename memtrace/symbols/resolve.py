@@ -206,13 +206,8 @@ class Addresses:
     @cached_property
     def is_jitted(self) -> Mask:
         """The rows in code that no ELF file describes."""
-        return self._mask_of(
-            [
-                each
-                for each in self.code
-                if each.bias is None and each.mapping.record.prot & PROT_EXEC
-            ]
-        )
+        executable = (code for code in self.code if code.mapping.record.prot & PROT_EXEC)
+        return self._mask_of([code for code in executable if code.bias is None])
 
     @cached_property
     def is_inherited(self) -> Mask:

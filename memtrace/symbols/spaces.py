@@ -12,7 +12,6 @@ from operator import attrgetter
 
 import numpy as np
 
-from memtrace.kernel import tasks
 from memtrace.model.records import KERNEL_PID, Comm, Exit, Fork, Mmap, Remap
 from memtrace.model.samples import NA, Column, Index, Mask, Samples, groups, within
 from memtrace.model.text import KERNEL
@@ -50,7 +49,7 @@ class AddressSpaces:
 
     def __init__(self, is_live: bool = False) -> None:
         """A live run also evicts the processes whose exit record was lost."""
-        self._sweep = StaleKeySweep(lambda: [KERNEL_PID, *tasks.all_pids()]) if is_live else None
+        self._sweep = StaleKeySweep() if is_live else None
         self._processes: dict[int, _PidHistory] = {}
         self._changed: set[int] = set()
         self._exits: deque[tuple[int, int]] = deque()

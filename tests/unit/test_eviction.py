@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from memtrace.kernel import cgroups, tasks
-from memtrace.model.records import Cgroup, Comm, Exit, Fork, Mmap
+from memtrace.kernel import cgroups
+from memtrace.model.records import KERNEL_PID, Cgroup, Comm, Exit, Fork, Mmap
 from memtrace.model.samples import NA
 from memtrace.model.text import LABELS, forget_names
 from memtrace.process import cgroups as cgroup_paths
@@ -48,16 +48,16 @@ def test_a_recording_keeps_the_cgroups_that_were_used_last(monkeypatch):
     assert [number for number in range(100) if number in paths] == [0, *range(91, 100)]
 
 
-def test_processes_whose_exit_was_lost_are_evicted(monkeypatch, clock):
-    monkeypatch.setattr(tasks, "all_pids", lambda: [1])
-    symbolizer = Namer(())
-    symbolizer.learn([Mmap(0, 1, 1, 0, 4096, 0, "[heap]")])
-    for pid in ROUNDS:
+def test_processes_whose_exit_was_lost_are_evicted(clock):
+    symbolizer, pids = Namer(()), range(5_000_000, 5_020_000)  # above any pid_max
+    symbolizer.learn([Mmap(0, 1, 1, 0, 4096, 0, "[heap]"), Mmap(0, KERNEL_PID, 0, 0, 1, 0, "[m]")])
+    for pid in pids:
         clock[0] = pid * STEP
         symbolizer.learn([Fork(clock[0], pid, 1, pid, 1)])
         symbolizer.forget_before(clock[0])
-    assert sum(bool(symbolizer.spaces.image(pid, NA).born) for pid in ROUNDS) < 1000
-    assert len(symbolizer.spaces.image(1, NA).view.mappings) == 1
+    assert sum(bool(symbolizer.spaces.image(pid, NA).born) for pid in pids) < 1000
+    for pid in (1, KERNEL_PID):
+        assert len(symbolizer.spaces.image(pid, NA).view.mappings) == 1
 
 
 def test_names_of_exited_processes_and_replaced_names_are_evicted():
