@@ -10,7 +10,7 @@ from memtrace.kernel import cgroups
 from memtrace.model.records import Cgroup, Mmap, Record
 from memtrace.model.samples import NA, Samples, groups
 from memtrace.process.cgroups import CgroupPaths
-from memtrace.symbols.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Namer
 from memtrace.symbols.spaces import AddressSpaces
 
 _REREAD_SECONDS = 0.5

@@ -91,6 +91,7 @@ class Lookup:
             values = self.samples[column][group.rows]
             found = self.namer.addresses(group.pid, group.image, values, group.forked, group.forked)
             found.sampled = last
+            found.jit = found.jit.parent if found.jit else None  # They run only inherited code.
             if column != "frames":
                 found.positions = group.find(values, first, last)
             self._cache[column, group.image] = found
@@ -138,6 +139,7 @@ class Lookup:
         depths = list(map(len, stacks))
         row_of_site = np.repeat(rows, depths)
         code = self.namer.addresses(frames.pid, image, sites, first[row_of_site], last[row_of_site])
+        code.jit = frames.jit
         if frames.sampled is not None:
             code.sampled = frames.sampled[row_of_site]
         return CallSites(code, depths, distinct.ids)

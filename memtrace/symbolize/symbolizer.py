@@ -134,4 +134,5 @@ class Namer:
             self._has_kernel_mappings = True
             self.learn(kernel_mappings())
         kernel_view = self.spaces.image(KERNEL_PID, NA).view
-        return Addresses(pid, image, self._kernel, kernel_view, values, first, last)
+        jit = self._jit_registry.of(image) if self._jit_registry else None
+        return Addresses(pid, image, self._kernel, kernel_view, values, first, last, jit)

@@ -47,7 +47,7 @@ class _GroupImage(Image):
 
     def __init__(self, view: View, first_child: Image) -> None:
         super().__init__(first_child.born)
-        self.jit, self._view = first_child.jit.parent if first_child.jit else None, view
+        self.key, self._view = first_child.key, view
 
     @property
     def view(self) -> View:

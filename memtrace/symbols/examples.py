@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from memtrace.model.samples import NA, Column, Index, Samples, constant
-from memtrace.symbolize.lookup import Resolve
+from memtrace.symbolize.lookup import Lookup, Resolve
+from memtrace.symbolize.symbolizer import Namer
 from memtrace.symbols.binary import Binary
 from memtrace.symbols.image import Image
-from memtrace.symbols.symbolizer import Lookup, Namer
 from memtrace.symbols.resolve import Addresses
 
 MAX_BINARIES = 64

@@ -26,7 +26,6 @@ from memtrace.model.text import (
     passing_label,
 )
 from memtrace.symbols.binary import PAGE_SIZES, Binary, page_end
-from memtrace.symbols.jit import Jit
 from memtrace.symbols.timeline import Timeline
 
 # A child with more mappings of its own is no longer treated as a copy of its siblings.
@@ -176,12 +175,16 @@ def _made_by(mappings: list[Mapping], time: int) -> list[Mapping]:
     return mappings[: bisect.bisect(mappings, time, key=_TIME)]
 
 
+class ImageKey:
+    """Identifies an image and its snapshots, as a weak key for the state of higher layers."""
+
+
 class Image:
     """One address space, which began with a fork or exec at the time `born`."""
 
     def __init__(self, born: int, history: History | None = None) -> None:
         self.born, self.history = born, history or History([])
-        self.jit: Jit | None = None
+        self.key = ImageKey()
         self._size_after_compaction = len(self.history.own)
 
     @property
@@ -205,7 +208,7 @@ class Image:
     def frozen(self) -> "Image":
         """A snapshot, which later mappings and evictions do not affect."""
         copy = Image(self.born, History([*self.view.mappings]))
-        copy.jit = self.jit
+        copy.key = self.key
         return copy
 
     def detach_from(self, time: int) -> list[Mapping]:

@@ -10,7 +10,7 @@ import contextlib
 import re
 from functools import cached_property
 from typing import TYPE_CHECKING
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from memtrace.model.clock import kernel_time, namespace_offset
 from memtrace.model.records import PROT_EXEC, Comm, Exit, Fork, Mmap
@@ -19,7 +19,7 @@ from memtrace.symbols import procfs
 from memtrace.symbols.binary import Binary
 from memtrace.symbols.clock import Clock
 from memtrace.symbols.files import File, open_regular
-from memtrace.symbols.image import Image
+from memtrace.symbols.image import Image, ImageKey
 from memtrace.symbols.jit import MAX_ANCESTORS, Jit, PerfMapFile, map_path
 from memtrace.symbols.locate import is_same_file, open_mapped, open_remaining, path_of
 from memtrace.symbols.recorded import RecordedBinaries
@@ -179,9 +179,14 @@ class JitRegistry:
 
     def __init__(self, recorded: RecordedBinaries | None, snapshots: LatestRemains | None) -> None:
         self.has_any = False
+        self._by_image: WeakKeyDictionary[ImageKey, Jit] = WeakKeyDictionary()
         self._recorded, self._snapshots = recorded, snapshots
         self._fork_times: dict[int, int] = {}  # by pid, for the forks that had a record
         self._running: WeakValueDictionary[tuple[int, int], Jit] = WeakValueDictionary()
+
+    def of(self, image: Image) -> Jit | None:
+        """The JIT symbols of an image, or None if it has no JIT code."""
+        return self._by_image.get(image.key)
 
     def _create_live(self, pid: int, process: procfs.Process | None, ancestors: int) -> Jit:
         jit = _LiveJit(pid, process, self._fork_times.get(pid, 0), self._snapshots)
@@ -204,11 +209,12 @@ class JitRegistry:
         """Note a new mapping of `image`."""
         if not record.prot & PROT_EXEC or record.path.startswith("[v"):
             return
+        jit = self.of(image)
         # A recording's files are not opened yet, so any of them may turn out not to be ELF.
-        if not image.jit and (self._recorded or not binary or not (binary.mapped and binary.elf)):
-            image.jit = self._create(record.pid, may_look_for_parent=True)
-        if image.jit:
-            image.jit.add_mapping(record)
+        if not jit and (self._recorded or not binary or not (binary.mapped and binary.elf)):
+            jit = self._by_image[image.key] = self._create(record.pid, may_look_for_parent=True)
+        if jit:
+            jit.add_mapping(record)
 
     def follow(self, record: Comm | Fork | Exit, spaces: AddressSpaces) -> None:
         """Apply a task's fork or exit. `spaces` must have applied it already."""
@@ -218,8 +224,9 @@ class JitRegistry:
             return
         if record.pid == record.tid != record.ppid:
             self._fork_times[record.pid] = record.time
-            if parent := spaces.image(record.ppid, record.time).jit:
-                jit = spaces.image(record.pid, record.time).jit = self._create(record.pid, False)
+            if parent := self.of(spaces.image(record.ppid, record.time)):
+                jit = self._create(record.pid, may_look_for_parent=False)
+                self._by_image[spaces.image(record.pid, record.time).key] = jit
                 jit.parent, jit.forked, jit.is_parent_followed = parent, record.time, True
                 if isinstance(jit, _RecordedJit) and isinstance(parent, _RecordedJit):
                     jit.fingerprint = [*parent.fingerprint]

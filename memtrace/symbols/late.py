@@ -14,9 +14,9 @@ import numpy as np
 from memtrace.model.fields import named_inputs
 from memtrace.model.samples import NA, Mask, Samples
 from memtrace.model.stream import Batch
-from memtrace.symbolize.lookup import Resolve
+from memtrace.symbolize.lookup import Lookup, Resolve
+from memtrace.symbolize.symbolizer import Namer
 from memtrace.symbols.image import Image, View
-from memtrace.symbols.symbolizer import Lookup, Namer
 from memtrace.symbols.resolve import Addresses
 
 MAX_ROWS = 500_000
@@ -34,10 +34,10 @@ class _PendingRows(NamedTuple):
 
 def _may_get_name(code: Addresses) -> Mask:
     """The rows in JIT code whose name may still appear or change."""
-    if not (code.image.jit and code.is_jitted.any()):
+    if not (code.jit and code.is_jitted.any()):
         return np.zeros(len(code.values), bool)
     may_change: Mask = code.functions[0] == NA
-    if dump := code.image.jit.dump:
+    if dump := code.jit.dump:
         may_change |= code.last > dump.flushed_until
     return may_change & code.is_jitted
 
@@ -62,7 +62,7 @@ class DeferredJitRows:
                 is_deferred[rows] = _may_get_name(code)
         if self._jit_fields & _STACK_FIELDS and "frames" in lookup.samples:
             for rows, frames in lookup.by_image("frames"):
-                if frames.image.jit:
+                if frames.jit:
                     code, depths, stack_of_row = lookup.call_sites(frames)
                     stacks = np.repeat(np.arange(len(depths)), depths)[_may_get_name(code)]
                     is_deferred[rows] |= np.isin(stack_of_row, stacks)

@@ -152,14 +152,3 @@ def placements_of(objects: Objects, data: Addresses) -> Column:
         differs = (_placements_at(objects, data, earlier[moved]) != placements[moved]).any(axis=1)
         placements[moved[differs]] = ObjectPlacement(label(AMBIGUOUS), NA, NA)
     return placements
-
-
-def _moved(name: str):  # type: ignore[no-untyped-def]
-    import importlib  # OBSOLETE
-
-    return lambda lookup: getattr(importlib.import_module("memtrace.symbols.providers"), name)(
-        lookup
-    )
-
-
-name, start, is_shared = map(_moved, ("object_name", "object_start", "object_is_shared"))

@@ -11,7 +11,7 @@ import numpy as np
 
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.text import CALLS, CUT, CUT_FRAME, LABELS, UNKNOWN, label
-from memtrace.symbols.namer import Lookup
+from memtrace.symbolize.lookup import Lookup
 from memtrace.symbols.objects import ObjectPlacement, placements_of
 from memtrace.symbols.resolve import Addresses
 

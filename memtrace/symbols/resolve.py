@@ -59,13 +59,9 @@ class Addresses:
     values: Column
     first: Column
     last: Column
+    jit: Jit | None = None  # the symbols of the image's JIT code, if it may have any
     # The real times of use, where `first` and `last` are those of a fork.
     sampled: Column | None = None
-
-    @property
-    def jit(self) -> Jit | None:
-        """The symbols of the image's JIT code, if it has any."""
-        return self.image.jit
 
     @cached_property
     def positions(self) -> Index:
@@ -226,7 +222,7 @@ class Addresses:
             if code.origin.binary and code.bias is not None:
                 linked = self.values[code.rows] - np.uint64(code.bias)
                 names[code.rows], offsets[code.rows] = code.origin.binary.symbols.find(linked)
-        if jit := self.image.jit:
+        if jit := self.jit:
             # A runtime can also list code that is in a file. Its own list is more reliable than our
             # inference that a mapping is a copy.
             is_copy = self._mask_of([each for each in self.code if each.origin is not each.mapping])
