@@ -23,9 +23,10 @@ def advised(*args):
 
 
 def findings(*args):
-    """Whatever their gain, which depends on the CPU."""
+    """A finding that is called negligible is neither found nor absent, so there must be none."""
     advice, _ = advised(*args)
-    return advice["findings"] + advice["negligible"]
+    assert advice["negligible"] == []
+    return advice["findings"]
 
 
 def assert_is_the_table(finding):
@@ -76,12 +77,12 @@ def test_filling_memory_once_is_not_hot():
 def test_a_later_mapping_at_the_same_address_is_not_cited():
     with running(workload("reused")) as process:
         process.stdout.readline()
-        with sampling("advise", "-e", "timer", "--json", "-p", process.pid) as run:
+        with sampling("advise", "-e", "timer", "--no-probe", "--json", "-p", process.pid) as run:
             print(file=process.stdin)
             assert process.stdout.readline() == "done\n"
             run.send_signal(signal.SIGINT)
             advice = json.loads(run.communicate()[0])
-    (finding,) = advice["findings"] + advice["negligible"]
+    (finding,) = advice["findings"]
     assert (finding["obstacle"], finding["resident_bytes"]) == ("nohugepage", 64 * MIB)
 
 
@@ -94,8 +95,8 @@ def test_the_allocation_site_of_a_finding():
 def shared_lines(stride, how, who, *options):
     """The contended_line findings, once each is seen to be about the right line."""
     advice, said = advised("-e", "timer", *options, "--", workload("sharing"), stride, how, who, 2)
-    found = advice["findings"] + advice["negligible"]  # On a busy machine the two seldom meet.
-    lines = [each for each in found if each["kind"] == "contended_line"]
+    assert "contended_line" not in [each["kind"] for each in advice["negligible"]]
+    lines = [each for each in advice["findings"] if each["kind"] == "contended_line"]
     for finding in lines:
         assert finding["start"] in said.split()
         assert len(finding["pids"]) == {"threads": 1, "processes": 2}[who]
