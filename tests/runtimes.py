@@ -1,11 +1,13 @@
 """Real runtimes at work on a large heap. Each is started by a line of shell that has COMMAND in it.
 
-Each function is a context manager that takes a folder and that line, and yields a pid.
+Each function is a context manager that takes a folder and that line, and yields a pid. Those at the
+end of the file run the same runtimes on work that allocates and frees often.
 """
 
 import contextlib
 import functools
 import os
+import resource
 import shlex
 import shutil
 import subprocess
@@ -60,11 +62,15 @@ def node(kind):
     return lambda _, line: _at_work(line, "node", WORKLOADS / "chain.js", kind)
 
 
-def go(folder, line):
-    if not (folder / "chain").exists():
-        build = ["go", "build", "-ldflags=-s", "-o", folder / "chain", WORKLOADS / "chain.go"]
+def _go_program(folder, name):
+    if not (folder / name).exists():
+        build = ["go", "build", "-ldflags=-s", "-o", folder / name, WORKLOADS / f"{name}.go"]
         subprocess.run(build, check=True, env=os.environ | {"GOCACHE": str(folder / "cache")})
-    return _at_work(line, folder / "chain")
+    return folder / name
+
+
+def go(folder, line):
+    return _at_work(line, _go_program(folder, "chain"))
 
 
 def _await(server, *ping):
@@ -129,3 +135,67 @@ def postgres(folder, line):
         finally:
             server.terminate()
             server.wait()
+
+
+# Programs that allocate and free often. Each takes a folder and a line of shell with COMMAND in it,
+# runs to its end, and returns its page faults.
+
+
+def _faults(line, *command):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+    with _started(line, *command, **QUIET) as process:
+        assert process.wait() == 0
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt - before
+
+
+def _faults_in_stat(text):
+    return int(text.rpartition(")")[2].split()[7])
+
+
+def c_churn(*flags, arguments=(1024, 100)):
+    return lambda _, line: _faults(line, workload("alloc_free", *flags), *arguments)
+
+
+def cpython_churn(_folder, line):
+    script = (
+        "for _ in range(20): objects = [(n,) for n in range(50_000)]; del objects; b'1' * 2**20"
+    )
+    return _faults(line, sys.executable, "-c", script)
+
+
+def jvm_churn(folder, line, *options):
+    if not (folder / "AllocFree.class").exists():
+        subprocess.run(["javac", "-d", folder, WORKLOADS / "AllocFree.java"], check=True)
+    return _faults(line, "java", "-Xms8m", "-Xmx256m", *options, "-cp", folder, "AllocFree")
+
+
+def zgc_churn(folder, line):
+    return jvm_churn(folder, line, "-XX:+UseZGC")
+
+
+def node_churn(_folder, line):
+    script = "for (let n = 0; n < 100; n++) Buffer.alloc(1 << 20, 1), new Array(1 << 17).fill(n)"
+    return _faults(line, "node", "-e", script)
+
+
+def go_churn(folder, line):
+    return _faults(line, _go_program(folder, "alloc_free"))
+
+
+def redis_churn(folder, line):
+    socket = folder / "churn.sock"
+    script = "for n = 1, 100 do redis.call('setrange', 'k', 2^20, n); redis.call('del', 'k') end"
+    settings = ("--port", 0, "--unixsocket", socket, "--save", "")
+    with _started(line, "redis-server", *settings, cwd=folder, **QUIET) as process:
+        _await(process, "redis-cli", "-s", socket, "ping")
+        subprocess.run(["redis-cli", "-s", socket, "eval", script, "0"], check=True, **QUIET)
+        return _faults_in_stat(Path(f"/proc/{process.pid}/stat").read_text())
+
+
+def postgres_churn(folder):
+    """The faults of one backend of a running server."""
+    query = "select sum(length(repeat('x', 1000000 + n))) from generate_series(1, 50) n"
+    command = ["psql", "-At", "-c", query, "-c", "select pg_read_file('/proc/self/stat')"]
+    return _faults_in_stat(
+        subprocess.check_output(command, env=postgres_environment(folder), text=True)
+    )

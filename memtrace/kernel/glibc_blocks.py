@@ -1,4 +1,9 @@
-"""Which anonymous memory glibc's malloc mapped, told by the headers that it leaves there."""
+"""Recognises the anonymous mappings that glibc's malloc made, by reading its headers in them.
+
+malloc maps two things: a large chunk, which starts with `prev_size` and `size`, and a heap of a
+thread's arena, which starts with a `heap_info`. The kernel merges adjacent mappings, so one entry
+of smaps can hold a series of them.
+"""
 
 import mmap
 import os
@@ -7,40 +12,41 @@ import struct
 from memtrace.model.residence import Area
 
 _HEADER = struct.Struct("=4Q")
-_IS_MMAPPED = 2
-_ARENA_HEAP = 64 << 20  # the size and the alignment of a heap of a thread's arena
-_MAX_GAP = 2 << 20  # of small mappings that the kernel has joined to malloc's
-_MAX_READS = 4096  # for one area
+_IS_MMAPPED = 2  # a flag in a chunk's size field
+_HEAP_MAX_SIZE = 64 << 20  # glibc's HEAP_MAX_SIZE, which is also a heap's alignment
+_MAX_GAP = 2 << 20  # This much foreign memory is skipped, as the kernel may have merged it in.
+_MAX_READS = 4096  # per entry of smaps
 
 
 def _is_present(pagemap: int, address: int) -> bool:
-    """To read a page that is absent would fault it in."""
+    """Check pagemap, because reading an absent page would fault it into the target."""
     entry = os.pread(pagemap, 8, 8 * (address // mmap.PAGESIZE))
     return len(entry) == 8 and struct.unpack("=q", entry)[0] < 0
 
 
 def _block_size(header: bytes, address: int) -> int:
-    """That of the mapping that starts with `header`; 0 if malloc did not make it."""
+    """Return the size of the chunk or heap that starts with `header`, or 0 if it is neither."""
+    # A chunk has prev_size and size here. A heap has ar_ptr, prev, size and mprotect_size.
     first, second, used, usable = _HEADER.unpack(header)
     if first == 0 and second % mmap.PAGESIZE == _IS_MMAPPED:
         return int(second) - _IS_MMAPPED
-    is_heap = first and 0 < used <= usable <= _ARENA_HEAP and usable % mmap.PAGESIZE == 0
-    return int(usable) if is_heap and address % _ARENA_HEAP == 0 else 0
+    is_heap = first and 0 < used <= usable <= _HEAP_MAX_SIZE and usable % mmap.PAGESIZE == 0
+    return int(usable) if is_heap and address % _HEAP_MAX_SIZE == 0 else 0
 
 
 def malloc_end(memory: int, pagemap: int, area: Area) -> int:
-    """Where the row of malloc's blocks ends that the area starts with; 0 if there is none.
+    """Return the end of the series of chunks and heaps at the start of a mapping, or 0 if none.
 
-    The first two arguments are descriptors of the process's mem and pagemap files.
+    `memory` and `pagemap` are descriptors of /proc/PID/mem and /proc/PID/pagemap.
     """
-    at, end = area.start, 0
+    address, end = area.start, 0
     for _ in range(_MAX_READS):
-        if at >= area.end or at >= max(end, area.start) + _MAX_GAP:
+        if address >= area.end or address >= max(end, area.start) + _MAX_GAP:
             break
-        header = os.pread(memory, _HEADER.size, at) if _is_present(pagemap, at) else b""
-        size = _block_size(header, at) if len(header) == _HEADER.size else 0
-        if 0 < size <= area.end - at:
-            at = end = at + size
+        header = os.pread(memory, _HEADER.size, address) if _is_present(pagemap, address) else b""
+        size = _block_size(header, address) if len(header) == _HEADER.size else 0
+        if 0 < size <= area.end - address:
+            address = end = address + size
         else:
-            at += mmap.PAGESIZE
+            address += mmap.PAGESIZE
     return end

@@ -1,15 +1,16 @@
-"""The runtimes and allocators that a process can be seen to contain: the `software` column."""
+"""The values of the `software` column: the runtimes and allocators that a process contains.
+
+The advisor uses them to print a remedy that fits the program. symbolize/software.py detects them.
+"""
 
 from enum import IntFlag, auto
 
 
 class Software(IntFlag):
-    """Several can hold at once, as for CPython with jemalloc loaded before glibc."""
+    """A process can have several flags, as when CPython runs with jemalloc preloaded over glibc."""
 
     GLIBC = auto()
-    OLD_GLIBC = auto()  # beside GLIBC: it lacks the tunable glibc.malloc.hugetlb
     JEMALLOC = auto()
-    PREFIXED_JEMALLOC = auto()  # beside JEMALLOC: its names begin with je_, as in Redis's own copy
     TCMALLOC = auto()
     CPYTHON = auto()
     JVM = auto()
@@ -18,6 +19,14 @@ class Software(IntFlag):
     POSTGRES = auto()
     REDIS = auto()
 
+    # These flags describe the version or the build of one of the above.
+    OLD_GLIBC = auto()  # before 2.35, so without the tunable glibc.malloc.hugetlb
+    OLD_JEMALLOC = auto()  # before 5.1, so without the option thp:always
+    PREFIXED_JEMALLOC = auto()  # built with the prefix je_, as Redis's bundled copy is
+    RUST_JEMALLOC = auto()  # built with the prefix _rjem_, as in the jemallocator crates
+    FREE_THREADED_CPYTHON = auto()  # It allocates with mimalloc, and rejects PYTHONMALLOC=malloc.
+    REDIS_THP_OPTION = auto()  # Redis 6.2 or later, which has the option disable-thp
 
-# Those whose data structures their users cannot change.
+
+# The users of these runtimes and servers cannot change the layout of their data structures.
 FIXED_LAYOUT = Software.CPYTHON | Software.JVM | Software.NODE | Software.POSTGRES | Software.REDIS

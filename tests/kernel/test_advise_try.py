@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from memtrace.cli import trying
+from memtrace.analysis.advice.huge_pages import experiment
 from memtrace.cli.main import main
 from memtrace.kernel import collapse, smaps, tasks
 from memtrace.kernel.room import Room
@@ -52,7 +52,7 @@ def test_it_says_what_it_will_do_does_it_and_measures(chain):
 
 
 def test_what_would_not_fit_is_refused_but_the_advice_is_given(chain, monkeypatch, capsys):
-    monkeypatch.setattr(trying, "room_for", lambda _: Room(MIB, "the cgroup /small"))
+    monkeypatch.setattr(experiment, "room_for", lambda _: Room(MIB, "the cgroup /small"))
     assert main(["advise", "--try", "-p", str(chain), *map(str, BRIEFLY)]) == 1
     said = capsys.readouterr()
     assert "changed nothing" in said.err and "the cgroup /small has room for 1M" in said.err

@@ -1,6 +1,8 @@
-"""The commands that advise prints for huge pages, run as they are printed."""
+"""The commands that advise prints, run as they are printed."""
 
 import contextlib
+import json
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import pytest
 
 from tests import runtimes
 from tests.advised import POOL, THP, restoring, sampled, thp_mode
-from tests.support import ROOT, memtrace, samples_by
+from tests.support import MEMTRACE, ROOT, memtrace, samples_by
 
 HUGETLBFS = Path("/run/hugepages")
 HEAPS = ("anon", "[heap]", "shared_anon", "/anon_hugepage", "/memfd:java_heap", str(HUGETLBFS))
@@ -72,28 +74,103 @@ CASES = {
 }
 
 
+CHURNERS = {
+    "jemalloc": runtimes.c_churn(*JEMALLOC),
+    "tcmalloc": runtimes.c_churn(*TCMALLOC),
+    "glibc in a thread, THP always": runtimes.c_churn(arguments=(1024, 100, "thread")),
+    "glibc, THP never": runtimes.c_churn(arguments=(20 << 10, 20)),
+    "CPython": runtimes.cpython_churn,
+    "JVM": runtimes.jvm_churn,
+    "ZGC": runtimes.zgc_churn,
+    "Redis": runtimes.redis_churn,
+    "Node's buffers": runtimes.node_churn,
+    "Node's large arrays": runtimes.node_churn,
+    "Go": runtimes.go_churn,
+}
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_the_remedy_moves_the_pages(case, tmp_path):
+def test_the_remedy_moves_the_pages_and_does_not_multiply_faults(case, tmp_path):
+    churn = CHURNERS.get(case, runtimes.c_churn())
     start, mode, runtime = CASES[case]
     with machine_in(mode):
         with start(tmp_path, "COMMAND") as pid:
             finding = huge_page_findings(pid)[0]
         assert finding["runtime"] == runtime
-        with start(tmp_path, apply(finding)) as pid:
+        faults, line = churn(tmp_path, "COMMAND"), apply(finding)
+        with start(tmp_path, line) as pid:
             assert huge_share(pid) > 0.8
+        assert churn(tmp_path, line) <= 2 * faults
+
+
+def defining(*symbols):
+    """Flags that make a C program stand in for software that is recognised by its symbols."""
+    return tuple(f"-Wl,--defsym={symbol}=main" for symbol in symbols)
+
+
+@pytest.mark.parametrize(
+    ("flags", "present", "absent"),
+    [
+        (defining("_Py_DecRefShared"), "MIMALLOC_ALLOW_LARGE_OS_PAGES=1", "PYTHONMALLOC"),
+        ((*JEMALLOC, *defining("redisSetProcTitle")), "MALLOC_CONF=thp:always", "--disable-thp"),
+        ((*JEMALLOC, *defining("_rjem_mallctl")), "_RJEM_MALLOC_CONF=thp:always", "GLIBC"),
+    ],
+    ids=["free-threaded CPython", "Redis before 6.2", "Rust's jemalloc"],
+)
+def test_the_remedy_fits_the_build(flags, present, absent, tmp_path):
+    with machine_in("madvise"):
+        with runtimes.c_program("nodes", *flags)(tmp_path, "COMMAND") as pid:
+            line = apply(huge_page_findings(pid)[0])
+        assert present in line and absent not in line
+        churn = runtimes.c_churn(*flags)
+        assert churn(tmp_path, line) <= 2 * churn(tmp_path, "COMMAND")
+
+
+def test_after_a_prctl_is_removed_the_rest_of_the_remedy_moves_the_pages(tmp_path):
+    with machine_in("never"):
+        with runtimes.c_program("prctl")(tmp_path, "COMMAND") as pid:
+            finding = huge_page_findings(pid)[0]
+        assert finding["obstacles"] == ["prctl", "thp_mode"]
+        assert finding["remedy"].startswith("Remove the prctl call")
+        with runtimes.c_program("block")(tmp_path, apply(finding)) as pid:
+            assert huge_share(pid) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("churn", "most"),
+    [
+        (runtimes.c_churn(arguments=(40 << 10, 10)), 0.2),
+        (runtimes.c_churn(arguments=(40 << 10, 10, "thread")), 0.2),
+        (runtimes.c_churn(arguments=(70 << 10, 8, "thread")), 0.2),
+        (runtimes.c_churn(*JEMALLOC, arguments=(40 << 10, 10)), 0.2),
+        (runtimes.cpython_churn, 0.5),
+        (runtimes.go_churn, 0.5),
+        (runtimes.jvm_churn, 2),  # How much its heap shrinks depends on the collector.
+    ],
+    ids=["glibc", "a thread", "beyond a thread's heap", "jemalloc", "CPython", "Go", "JVM"],
+)
+def test_the_command_of_fault_churn_removes_the_faults(churn, most, tmp_path):
+    file = tmp_path / "advice.json"
+    advise = shlex.join(map(str, [*MEMTRACE, "advise", "-e", "faults", "--json", "-o", file]))
+    with machine_in("madvise"):
+        faults = churn(tmp_path, "COMMAND")
+        churn(tmp_path, f"{advise} --as-root -- COMMAND")
+        finding = json.loads(file.read_text())["findings"][0]
+        assert finding["kind"] == "fault_churn"
+        assert churn(tmp_path, apply(finding)) <= most * faults
 
 
 def test_the_shared_buffers_of_postgres_are_one_finding_whose_remedy_moves_them():
     with machine_in("madvise"), runtimes.postgres_folder() as folder:
         with runtimes.postgres(folder, "COMMAND") as pid:
-            advice = sampled("advise", pid, 2)
-            found = advice["findings"] + advice["negligible"]  # which of them depends on the CPU
-            (finding,) = (each for each in found if each["kind"] == "huge_pages")
+            (finding,) = huge_page_findings(pid, 2)
             assert finding["obstacle"] == "shared_memory"
             assert finding["runtime"] == "postgres" and len(finding["pids"]) >= 8
+            faults = runtimes.postgres_churn(folder)
             line = apply(finding, env=runtimes.postgres_environment(folder))
         with runtimes.postgres(folder, line) as pid:
             assert huge_share(pid, ("shared_anon", "/anon_hugepage"), 1) > 0.8
+            assert runtimes.postgres_churn(folder) <= 2 * faults
 
 
 def test_the_objects_of_node_have_no_remedy_and_no_vast_range(tmp_path):
@@ -109,7 +186,7 @@ def test_the_objects_of_node_have_no_remedy_and_no_vast_range(tmp_path):
 def test_forked_workers_give_one_finding(is_starved, tmp_path, monkeypatch):
     if is_starved:  # Then memtrace reads no smaps while the samples come.
         patch = "from memtrace.cli.advising import Advising\n"
-        patch += "Advising.add = lambda self, samples: self._advisor.add(samples)"
+        patch += "Advising.add = lambda self, samples: self.advisor.add(samples)"
         (tmp_path / "sitecustomize.py").write_text(patch)
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
     with thp_mode("madvise"), runtimes.c_program("forks")(tmp_path, "COMMAND") as pid:

@@ -14,9 +14,9 @@ from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
 from memtrace.model.text import label
 from memtrace.model.waiting import Waiting
-from memtrace.reports.advice import render
 from memtrace.reports.advice.advisor import Advisor, fields_for
-from memtrace.reports.advice.obstacles import obstacle_in
+from memtrace.reports.advice.obstacles import obstacles_in
+from memtrace.reports.advice.render import closing
 from tests.written import TOPOLOGY
 
 MIB, BASE = 1 << 20, 1 << 40
@@ -114,7 +114,7 @@ def test_multi_size_thp_is_noted():
 )
 def test_obstacles(name, start, size, flags, mode, expected):
     area = Area(start * MIB, (start + size) * MIB, 1, 0, frozenset(flags.split()), name[0] != "/")
-    assert obstacle_in(area, name, HugePageSettings(mode=mode), False).name == expected
+    assert obstacles_in(area, name, HugePageSettings(mode=mode), False)[0].name == expected
 
 
 def test_remote_data_but_not_what_both_nodes_use_or_hold():
@@ -246,12 +246,12 @@ def test_findings_go_by_their_gain_and_a_tiny_one_is_not_advice():
     assert [each.gain.speedup for each in advice.findings] == pytest.approx([1 / 0.8, 1 / 0.9])
     assert all(each.gain.low < each.gain.speedup < each.gain.high for each in advice.findings)
     assert [each.samples for each in advice.negligible] == [2500]
-    assert "would gain under 2%" in render.closing(advice)[0]
+    assert "would gain under 2%" in closing(advice)[0]
 
 
 def test_samples_without_an_address_are_not_called_checked():
     advice = advice_on(spread(0, 4096, 100), spread(0, 1, 900, addr=NA, page_size=NA))
-    assert "Not checked: 90% of the samples, whose address is not known." in render.closing(advice)
+    assert "Not checked: 90% of the samples, whose address is not known." in closing(advice)
 
 
 def test_a_long_tail_is_found_behind_many_warm_pages():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from memtrace.kernel.room import room_for
-from memtrace.reports.advice.trial import State, Trial
+from memtrace.reports.advice.trial import Trial, TrialPhase
 from memtrace.timer.progress import speedup
 
 MIB = 1 << 20
@@ -110,7 +110,10 @@ def test_a_sum_of_latencies_loses_to_a_counter():
 )
 def test_a_trial_takes_the_most_direct_measure_that_it_has(in_ranges, progress, method, expected):
     trial = Trial(0, [5], MIB, MIB, 0)
-    before, after = State(5000, in_ranges[0], 0, 0.8, 200), State(5000, in_ranges[1], 1, 0.7, 150)
+    before, after = (
+        TrialPhase(5000, in_ranges[0], 0, 0.8, 200),
+        TrialPhase(5000, in_ranges[1], 1, 0.7, 150),
+    )
     trial.conclude(before, after, progress)
     assert (trial.method, trial.measured.speedup) == (method, pytest.approx(expected))
 
@@ -118,12 +121,17 @@ def test_a_trial_takes_the_most_direct_measure_that_it_has(in_ranges, progress, 
 def test_a_machine_that_slows_down_does_not_turn_a_gain_into_a_loss():
     """The counters say 0.85, and the share of the other work's time says 1.25."""
     trial = Trial(0, [5], MIB, MIB, 0)
-    trial.conclude(State(5000, 3000, 0, 0.6, 200), State(5000, 2500, 1, 0.5, 150), (0.85, 0.05))
+    trial.conclude(
+        TrialPhase(5000, 3000, 0, 0.6, 200), TrialPhase(5000, 2500, 1, 0.5, 150), (0.85, 0.05)
+    )
     assert 1 < trial.measured.low < trial.measured.speedup < 1.25
 
 
 def test_accesses_without_an_address_are_not_taken_for_other_work():
     trial = Trial(0, [5], MIB, MIB, 0)
-    before, after = State(5000, 1800, 0, 0.9, 200, 2200), State(5000, 1700, 1, 0.9, 150, 2100)
+    before, after = (
+        TrialPhase(5000, 1800, 0, 0.9, 200, 2200),
+        TrialPhase(5000, 1700, 1, 0.9, 150, 2100),
+    )
     trial.conclude(before, after, None)
     assert (trial.method, trial.measured.speedup) == ("time", pytest.approx(1.2))

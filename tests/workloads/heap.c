@@ -1,6 +1,7 @@
 /* heap KIND: follows a chain through 128M that it got in one of several ways, until it is killed.
  * KIND is block (one malloc), nodes (a malloc each), thread (nodes, from another thread), mapped
- * (its own mmap), shared (a shared mmap), or forks (a block in each of four children). */
+ * (its own mmap), shared (a shared mmap), forks (a block in each of four children), or prctl
+ * (a block, under PR_SET_THP_DISABLE). */
 #include <pthread.h>
 #include <signal.h>
 #include <string.h>
@@ -51,6 +52,8 @@ int main(int argc, char **argv)
 				pause();
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
 	}
+	if (!strcmp(kind, "prctl"))
+		CHECK(!prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
 	if (!strcmp(kind, "nodes")) {
 		link_nodes(NULL);
 	} else if (!strcmp(kind, "thread")) {

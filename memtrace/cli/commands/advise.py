@@ -1,22 +1,24 @@
-"""memtrace advise: what to change."""
+"""memtrace advise: prints findings with their remedies, and with --try measures one of them."""
 
 import contextlib
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from dataclasses import replace
 
+from memtrace.analysis.advice.collector import DRAIN_SECONDS
 from memtrace.cli import options, values
-from memtrace.cli.advising import Advised, advised
+from memtrace.cli.advising import Advising, fields_of
 from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial
-from memtrace.cli.session import session
-from memtrace.model.errors import MemtraceError
-from memtrace.model.query import Target
-from memtrace.reports import waiting
-from memtrace.reports.advice import render
+from memtrace.cli.session import Session, session
+from memtrace.cli.status import say
+from memtrace.model.errors import MemtraceError, UsageError
+from memtrace.model.query import Query, Target
+from memtrace.render.advice.json import advice_document
+from memtrace.reports.advice.advisor import AdviceReport
+from memtrace.reports.advice.render import advice_lines
 from memtrace.reports.advice.trial import Trial
-from memtrace.reports.export import json_head
-from memtrace.reports.heading import accounting_line, allocation_lines, comment, source_line
 
+_TRIAL_SECONDS = 5.0  # the default --duration of each of the two runs of --try
 _EXAMPLES = """Unless -e is given, page faults are sampled beside the usual source.
 
 examples:
@@ -45,72 +47,73 @@ def configure(parser: ArgumentParser) -> None:
     options.add_output_file(add)
 
 
-def _as_json(result: Advised, trial: Trial | None) -> list[str]:
-    advice, faults = result.advice, result.fault_accounting
-    document = json_head(result.info) | {
-        "memory": waiting.as_json(advice.waiting),
-        "findings": list(map(render.as_json, advice.findings)),
-        "negligible": list(map(render.as_json, advice.negligible)),
-        "not_checked": advice.not_checked,
-        "trial": trial and trial.as_json(),
-        "accounting": result.accounting.as_json(),
-        "fault_accounting": faults and faults.as_json(),
-    }
-    return [json.dumps(document, indent=1)]
+def _collect(args: Namespace, current: Session) -> AdviceReport:
+    """Run the session to its end."""
+    query = Query(
+        fields_of(args, current.run),
+        options.filter_of(args),
+        weight=True,
+        interval=None if current.run.target.file else DRAIN_SECONDS,
+        places=not args.json,
+        probe=args.probe,
+    )
+    info = current.start(query, ["stack"] if args.stacks else [])
+    collector = Advising(args, current, info)
+    with collector.watching():
+        for batch in current:
+            collector.add(batch.samples)
+    advice, pages = collector.advice(), collector.advisor.pages()
+    accounting = (current.accounting, collector.fault_accounting)
+    return AdviceReport(info, advice, pages, *accounting, current.was_stopped)
 
 
-def _as_text(result: Advised, trial: Trial | None, top: int, width: int | None) -> Iterator[str]:
-    head = waiting.head_lines(result.advice.waiting)
-    head += [source_line(result.info), accounting_line(result.accounting)]
-    head += allocation_lines(result.info)
-    if result.fault_accounting:
-        head.append(f"Page faults, sampled beside it: {accounting_line(result.fault_accounting)}")
-    yield from (line for text in head for line in comment(text, width))
-    yield ""
-    yield from render.as_text(result.advice, top, width)
-    if trial:
-        yield ""
-        yield from (line for text in trial.paragraphs() for line in render.wrapped(text, width))
-
-
-def _write(args: Namespace, output: Output, result: Advised, trial: Trial | None = None) -> None:
+def _write(args: Namespace, output: Output, report: AdviceReport, trial: Trial | None) -> None:
     if args.json:
-        output.write_lines(_as_json(result, trial))
+        output.write_lines([json.dumps(advice_document(report, trial), indent=1)])
     else:
-        output.write_lines(_as_text(result, trial, args.top, output.width))
+        output.write_lines(advice_lines(report, trial, args.top, output.width))
+
+
+def _check_trial_options(args: Namespace, target: Target) -> None:
+    others = (target.tids, target.comms, target.cgroup, target.cpus, target.command, target.file)
+    if not target.pids or any(others):
+        raise UsageError("--try changes a running process; name it with -p, and no other target")
+    is_filtered = args.filter or len(args.type) < 2 or args.all_user or args.all_kernel
+    if is_filtered or not args.probe or set(args.event or ["timer"]) - {"auto", "timer"}:
+        raise UsageError("--try compares all of the timer's samples; drop what selects among them")
 
 
 def _run_with_trial(args: Namespace, target: Target) -> int:
-    from memtrace.cli import trying  # which a plain run does not need
+    from memtrace.analysis.advice.huge_pages.experiment import CollapseExperiment
 
-    target = trying.checked(args, target)
-    args.event = ["timer"]
+    _check_trial_options(args, target)
+    target, args.event = replace(target, duration=target.duration or _TRIAL_SECONDS), ["timer"]
 
-    def sample() -> Advised:
+    def sample() -> AdviceReport:
         with session(args, target) as current:
-            return advised(args, current)
+            return _collect(args, current)
 
     with open_output(args.output) as output, contextlib.ExitStack() as stack:
-        attempt = trying.Trying(target, stack)
-        result = sample()
+        experiment = CollapseExperiment(target.pids, stack, say)
+        report = sample()
         try:
-            trial = attempt.trial(result, sample)
-        except MemtraceError:  # The advice holds all the same.
-            _write(args, output, result)
+            trial = experiment.run(report, sample)
+        except MemtraceError:  # The advice is still valid, so print it before the error.
+            _write(args, output, report, None)
             output.publish()
             raise
-        _write(args, output, result, trial)
+        _write(args, output, report, trial)
     return 0
 
 
 def run(args: Namespace) -> int:
-    """Sample or read, and print the findings."""
+    """Sample a target or read a recording, and print the findings."""
     target = options.target_of(args, claims_stdout=args.json and names_stdout(args.output))
     if args.tries:
         return _run_with_trial(args, target)
     with open_output(args.output, target.file) as output, session(args, target) as current:
-        result = advised(args, current)
+        report = _collect(args, current)
         if output.replaces and current.run.is_cut_short:
             raise refuse_partial(args.output)
-        _write(args, output, result)
+        _write(args, output, report, None)
     return current.run.exit_status

@@ -81,7 +81,7 @@ def run(args: Namespace) -> int:
     with session(args, target) as current:
         if args.probe and args.data and args.weight and current.run.source.has_probes:
             # The samples of a file have been judged already, so they are only copied.
-            fields = (*query.fields, *PROBE_FIELDS, "footprint", "page_size")
+            fields = (*query.fields, *PROBE_FIELDS, "footprint", "page_size", "rss_bound")
             query = replace(query, fields=fields, probe=not target.file)
         if not (target.file or current.run.source.uses_pmu):  # whose events are costly to read
             query = replace(query, interval=_COUNTS_EVERY)

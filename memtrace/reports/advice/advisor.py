@@ -1,4 +1,8 @@
-"""Counts what the kinds of finding need, and asks those that the source can answer."""
+"""The `Advisor`, which aggregates a run's samples and runs each kind of finding on them.
+
+To add a kind, write a module with a `find` function, list the fields that it needs in
+`_REQUIRED_FIELDS`, and call it from `Advisor.advice`.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -6,88 +10,92 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from memtrace.model.fields import value_of
 from memtrace.model.residence import Residence
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import Source
-from memtrace.model.stream import Info
+from memtrace.model.stream import Accounting, Info
 from memtrace.model.text import UNKNOWN
 from memtrace.model.waiting import Waiting
-from memtrace.reports.advice import (
-    contended_line,
-    fault_churn,
-    huge_pages,
-    ranges,
-    remote_node,
-    sparse_lines,
-)
+from memtrace.reports.advice import contended_line, fault_churn, ranges, remote_node, sparse_lines
 from memtrace.reports.advice.finding import MIN_SHARE, Finding
-from memtrace.reports.advice.gain import WORTH_IT, CpuTime
-from memtrace.reports.advice.owners import runtime_at
-from memtrace.reports.advice.spaces import once_for_workers
-from memtrace.reports.display import value_of
+from memtrace.reports.advice.gain import MIN_SPEEDUP, CpuTime
+from memtrace.reports.advice.huge_pages import find as find_huge_pages
+from memtrace.reports.advice.owners import runtime_of_rows
+from memtrace.reports.advice.spaces import merge_forked_workers
 from memtrace.reports.result import by_event
 from memtrace.reports.tally import Tally, group, with_span
 
-KINDS = ("huge_pages", "sparse_lines", "remote_node", "contended_line", "fault_churn")
-TOO_FEW = 100  # samples
-MAX_READ = 16  # processes whose smaps are read at a time
-_PROCESS = ("pid", "process_comm", "family", "software")
-_MAPPING = (
-    "mapping",
-    "in_bss",
-    "map_start",
-    "map_end",
-    "object",
-    "object_start",
-    "object_is_shared",
-)
-_WHO = (*_PROCESS, *_MAPPING, "sym", "stack", "srcline", "alloc_site", "alloc_line")
-_PAGES = (*_WHO, "page", "page_size", "folio_size", "map_time", "node", "cpu_node")
-_ACCESS = ("tid", "cpu", "mem_op", "mem_snoop", "mem_lock", "ip", "footprint")
-_DATA = ("cacheline", "addr", "phys_addr", "data_sym", "member", "typeoff", "layout")
-_LINES = (*_WHO, "page", "page_size", *_DATA, *_ACCESS)
-_ON_REQUEST = ("stack", "footprint", "alloc_site", "alloc_line")  # otherwise N/A
-_NEEDS = {
+_REQUIRED_FIELDS = {
     "huge_pages": ("addr", "page_size"),
     "sparse_lines": ("addr", "footprint"),
     "remote_node": ("addr", "node", "cpu_node"),
     "contended_line": ("addr", "tid", "data_src"),
     "fault_churn": ("addr",),
 }
-_MUCH_WAITING = 0.2  # of the CPU time
+KINDS = tuple(_REQUIRED_FIELDS)
+MIN_RUN_SAMPLES = 100
+MAX_SMAPS_PIDS = 16  # the processes whose smaps are read in one round
+_NOTABLE_WAIT_SHARE = 0.2  # of the CPU time
+
+# Samples are aggregated twice: by page, and by address and instruction for the cache-line findings.
+_COMMON_KEYS = (
+    *("pid", "process_comm", "family", "software"),
+    *("mapping", "in_bss", "map_start", "map_end", "object", "object_start", "object_is_shared"),
+    *("sym", "stack", "srcline", "alloc_site", "alloc_line", "page", "page_size"),
+)
+_PAGE_KEYS = (*_COMMON_KEYS, "folio_size", "map_time", "node", "cpu_node")
+_FAULT_KEYS = (*_PAGE_KEYS, "tid")
+_LINE_KEYS = (
+    *_COMMON_KEYS,
+    *("cacheline", "addr", "phys_addr", "data_sym", "member", "typeoff", "layout"),
+    *("tid", "cpu", "mem_op", "mem_snoop", "mem_lock", "ip", "footprint"),
+)
+_OPTIONAL_KEYS = ("stack", "footprint", "alloc_site", "alloc_line")  # N/A unless they are enabled
 
 
 @dataclass
 class Advice:
-    """Findings, the largest gain first; and for each kind that was not looked for, why."""
+    """The findings, largest gain first, and what else the user needs to interpret them."""
 
     findings: list[Finding] = field(default_factory=list)
-    not_checked: dict[str, str] = field(default_factory=dict)
-    negligible: list[Finding] = field(default_factory=list)  # which would gain too little
-    unexplained: list[str] = field(default_factory=list)  # what to say if there is no finding
-    unplaced_share: float = 0  # of the samples: those whose address is not known
+    not_checked: dict[str, str] = field(default_factory=dict)  # the reason, by kind
+    negligible: list[Finding] = field(default_factory=list)  # These would gain too little.
+    observations: list[str] = field(default_factory=list)  # shown if there is no finding
+    no_address_share: float = 0  # the share of the samples whose data address is unknown
     waiting: Waiting | None = None
-    cpu: CpuTime | None = None  # with probes
+    cpu: CpuTime | None = None  # only with probes
 
     def with_findings(self, findings: list[Finding]) -> "Advice":
-        """With some more, which get their gain and their place in the order."""
-        for finding in findings if self.cpu else ():
-            assert self.cpu
-            finding.gain = self.cpu.gain(finding.saving, finding.pids)
+        """Return a copy with more findings, which are given their gains and ranked."""
+        if self.cpu:
+            for finding in findings:
+                finding.gain = self.cpu.gain(finding.saving, finding.pids)
         kept: list[Finding] = []
-        small = list(self.negligible)
+        negligible = list(self.negligible)
         for finding in sorted([*self.findings, *findings], key=_rank):
-            # Loads and stores are judged apart, and may both find the same range.
-            if finding.gain and finding.gain.speedup < WORTH_IT:
-                small.append(finding)
-            elif not any(map(finding.overlaps, kept)):
+            if finding.gain and finding.gain.speedup < MIN_SPEEDUP:
+                negligible.append(finding)
+            elif not any(map(finding.duplicates, kept)):  # Loads and stores can find one range.
                 kept.append(finding)
-        return replace(self, findings=kept, negligible=small)
+        return replace(self, findings=kept, negligible=negligible)
 
-    def joined(self, other: "Advice") -> "Advice":
-        """With that from a second source, which may have checked what this one could not."""
+    def merged(self, other: "Advice") -> "Advice":
+        """Add the advice from a second source, which may have checked what this one could not."""
         unchecked = {k: why for k, why in self.not_checked.items() if k in other.not_checked}
         return replace(self.with_findings(other.findings), not_checked=unchecked)
+
+
+@dataclass
+class AdviceReport:
+    """The advice from one complete run, with the facts about that run."""
+
+    info: Info
+    advice: Advice
+    pages: Samples  # all samples, aggregated by page
+    accounting: Accounting
+    fault_accounting: Accounting | None  # that of the page faults, if they were sampled as well
+    was_interrupted: bool
 
 
 def _rank(finding: Finding) -> tuple[float, float]:
@@ -97,54 +105,55 @@ def _rank(finding: Finding) -> tuple[float, float]:
 def fields_for(
     source: Source, stacks: bool, probes: bool = False, allocations: bool = False
 ) -> tuple[str, ...]:
-    """The columns that an Advisor's batches need."""
-    keys = (*_PAGES, *(() if source.shows_faults else _LINES), "time")
-    wanted = dict(zip(_ON_REQUEST, (stacks, probes, allocations, allocations), strict=True))
-    return tuple(dict.fromkeys(key for key in keys if wanted.get(key, True)))
+    """Return the columns that the batches given to an Advisor must have."""
+    keys = _FAULT_KEYS if source.shows_faults else (*_PAGE_KEYS, *_LINE_KEYS)
+    enabled = dict(zip(_OPTIONAL_KEYS, (stacks, probes, allocations, allocations), strict=True))
+    return tuple(dict.fromkeys(key for key in (*keys, "time") if enabled.get(key, True)))
 
 
 class Advisor:
-    """For one run. With `beside`, it is of every fault, and only adds churn to another's advice."""
+    """Aggregates the batches of one run, and turns them into Advice.
 
-    def __init__(self, info: Info, beside: bool = False, probed: bool = False) -> None:
-        self._info, self._beside, self._probed = info, beside, probed
-        # HITM loads apart, so that their counts are exact however many addresses there are.
-        self._pages, self._lines, self._hitms = Tally(_PAGES), Tally(_LINES), Tally(_LINES)
-        self._on_small_pages = Tally(["pid", "family"])
-        self._samples = 0
+    With `churn_only`, the run is the page-fault sampling that accompanies another source.
+    """
+
+    def __init__(self, info: Info, churn_only: bool = False, probed: bool = False) -> None:
+        self._info, self._churn_only, self._probed = info, churn_only, probed
+        self._pages = Tally(_FAULT_KEYS if info.source.shows_faults else _PAGE_KEYS)
+        # HITM loads have a table of their own, so their counts stay exact if the other overflows.
+        self._lines, self._hitms = Tally(_LINE_KEYS), Tally(_LINE_KEYS)
+        self._on_base_pages = Tally(["pid", "family"])
+        self._sample_count = 0
 
     def add(self, samples: Samples) -> None:
-        """Count a batch in."""
+        """Add a batch."""
         samples = with_span(samples)
-        for name in _ON_REQUEST:
+        for name in _OPTIONAL_KEYS:
             samples[name] = samples.get(name)
-        self._samples += samples.total()
+        self._sample_count += samples.total()
         self._pages.add(samples)
         if not self._info.source.shows_faults:
-            hitm = contended_line.is_hitm(samples)
-            self._lines.add(samples.take(~hitm))
-            self._hitms.add(samples.take(hitm))
-            self._on_small_pages.add(ranges.on_base_pages(samples))
+            is_hitm = contended_line.is_hitm(samples)
+            self._lines.add(samples.take(~is_hitm))
+            self._hitms.add(samples.take(is_hitm))
+            self._on_base_pages.add(ranges.on_base_pages(samples))
 
     def pages(self) -> Samples:
-        """All samples so far, by page."""
+        """Return all samples so far, aggregated by page."""
         return self._pages.rows()
 
-    def totals(self) -> Samples:
-        """The measures of all samples so far."""
-        return group(self.pages(), ["event"])
-
-    def worth_reading(self) -> list[int]:
-        """The processes whose smaps a finding may need: the busiest of each busy family."""
-        rows = group(self._on_small_pages.rows(), ["pid", "family"])
+    def pids_needing_smaps(self) -> list[int]:
+        """Return the busiest processes of the families that may get a `huge_pages` finding."""
+        rows = group(self._on_base_pages.rows(), ["pid", "family"])
         families = group(rows, ["family"])
-        busy = families["family"][families["samples"] >= MIN_SHARE / 2 * self._samples]
+        busy = families["family"][families["samples"] >= MIN_SHARE / 2 * self._sample_count]
         rows = rows.take(np.isin(rows["family"], busy))
-        return list(dict.fromkeys(rows["pid"][np.argsort(~rows["samples"])[:MAX_READ]].tolist()))
+        busiest = np.argsort(~rows["samples"])[:MAX_SMAPS_PIDS]
+        return list(dict.fromkeys(rows["pid"][busiest].tolist()))
 
-    def _why_not(self, kind: str) -> str | None:
+    def _why_not_checked(self, kind: str) -> str | None:
         info = self._info
-        if kind != "fault_churn" and self._beside:
+        if kind != "fault_churn" and self._churn_only:
             return "left to the other source"
         if kind == "fault_churn" and not info.source.shows_faults:
             return "it takes the faults source (-e faults)"
@@ -152,78 +161,68 @@ class Advisor:
             return "it takes the probes of -e timer"
         if kind in ("huge_pages", "contended_line") and info.source.shows_faults:
             return "faults show first touches, not use; it takes -e timer or -e hardware"
-        if reason := next(filter(None, map(info.why_not, _NEEDS[kind])), None):
+        if reason := next(filter(None, map(info.why_not, _REQUIRED_FIELDS[kind])), None):
             return reason
         if kind == "remote_node" and not info.topology.memory:
             return "the layout of the nodes is not known"
-        if self._samples < TOO_FEW and not self._beside:
-            return f"too few samples ({self._samples}; it takes {TOO_FEW})"
+        if self._sample_count < MIN_RUN_SAMPLES and not self._churn_only:
+            return f"too few samples ({self._sample_count}; it takes {MIN_RUN_SAMPLES})"
         return None
 
     def _line_rows(self) -> Samples:
         return Samples.concatenate([self._lines.rows(), self._hitms.rows()])
 
-    def _contended(self) -> Iterator[Finding]:
-        rows = contended_line.with_lines(self._line_rows())
-        if self._probed:
-            for own in by_event(self._info, rows):
-                yield from contended_line.probed(self._info, own)
-        elif np.any(rows["mem_snoop"] != NA):
-            yield from contended_line.measured(self._info, rows)
-        else:
-            for own in by_event(self._info, rows):
-                yield from contended_line.suspected(self._info, own)
+    def _contended_lines(self) -> Iterator[Finding]:
+        yield from contended_line.find(self._info, self._line_rows(), self._probed)
 
-    def _sparse(self) -> Iterator[Finding]:
-        for own in by_event(self._info, self._line_rows()):
-            yield from sparse_lines.find(self._info, own)
+    def _sparse_lines(self) -> Iterator[Finding]:
+        for event in by_event(self._info, self._line_rows()):
+            yield from sparse_lines.find(self._info, event)
 
-    def _unexplained(self, waiting: Waiting | None) -> list[str]:
-        """What the samples show all the same."""
-        rows, said = self.pages(), []
+    def _observations(self, waiting: Waiting | None) -> list[str]:
+        """Describe what the samples show even if they lead to no finding."""
+        rows, sentences = self.pages(), []
         sized = rows.take(rows["page_size"] != NA)
-        if sized.total() >= TOO_FEW and not self._info.source.shows_faults:
-            huge = 1 - ranges.on_base_pages(sized).total() / sized.total()
-            said.append(f"{huge:.0%} of the samples are on huge pages.")
-        if waiting and (waiting.wait_share or 0) >= _MUCH_WAITING:
+        if sized.total() >= MIN_RUN_SAMPLES and not self._info.source.shows_faults:
+            huge_share = 1 - ranges.on_base_pages(sized).total() / sized.total()
+            sentences.append(f"{huge_share:.0%} of the samples are on huge pages.")
+        if waiting and (waiting.wait_share or 0) >= _NOTABLE_WAIT_SHARE:
             functions = group(rows, ["sym"])
             name = value_of("sym", int(functions["sym"][functions["wait_ns"].argmax()])) or UNKNOWN
-            said.append(
+            sentences.append(
                 f"It does wait for memory, most in {name}. "
                 "To see where, replace `advise` with `report --sort srcline,member --order wait`."
             )
-        return said
+        return sentences
 
     def advice(
         self,
-        residence: Residence | None,
+        history: Residence | None,
         waiting: Waiting | None = None,
         samples_taken: int | None = None,
     ) -> Advice:
-        """What the samples so far say.
+        """Analyse the samples so far.
 
-        `residence` is None for a recording. Without `waiting` there are no gains. For
-        `samples_taken`, see CpuTime.
+        `history` has the snapshots of smaps, and is None for a recording. Without `waiting`, the
+        findings have no gains. CpuTime explains `samples_taken`.
         """
-        info, events = self._info, list(by_event(self._info, self.pages()))
-        finders = {
-            "huge_pages": (f for own in events for f in huge_pages.find(info, own, residence)),
-            "sparse_lines": self._sparse(),
-            "remote_node": (f for own in events for f in remote_node.find(info, own)),
-            "contended_line": itertools.islice(self._contended(), contended_line.MAX_LINES),
-            "fault_churn": (f for own in events for f in fault_churn.find(info, own)),
+        info, pages = self._info, self.pages()
+        events = list(by_event(info, pages))
+        finders = {  # These are generators, so a kind that is not checked costs nothing.
+            "huge_pages": (f for event in events for f in find_huge_pages(info, event, history)),
+            "sparse_lines": self._sparse_lines(),
+            "remote_node": (f for event in events for f in remote_node.find(info, event)),
+            "contended_line": itertools.islice(self._contended_lines(), contended_line.MAX_LINES),
+            "fault_churn": (f for event in events for f in fault_churn.find(info, event)),
         }
-        unchecked = {kind: reason for kind in KINDS if (reason := self._why_not(kind))}
+        unchecked = {kind: reason for kind in KINDS if (reason := self._why_not_checked(kind))}
         findings = [f for kind in KINDS if kind not in unchecked for f in finders[kind]]
         for finding in findings:
-            if finding.kind != "huge_pages":  # which has asked about each of its rows
-                finding.runtime = runtime_at(finding.rows, residence)
-            if finding.kind == "contended_line":
-                finding.details["members"] = [each["member"] for each in finding.named("member")]
-        cpu = CpuTime(self.pages(), samples_taken) if waiting else None
+            if finding.kind != "huge_pages":  # That kind has looked up the owner of every row.
+                finding.runtime = runtime_of_rows(finding.rows, history)
+        cpu = CpuTime(pages, samples_taken) if waiting else None
         advice = Advice(not_checked=unchecked, waiting=waiting, cpu=cpu)
-        advice.unexplained = self._unexplained(waiting)
-        if self._samples >= TOO_FEW and not info.why_not("addr"):
-            rows = self.pages()
-            advice.unplaced_share = rows.take(rows["page"] == NA).total() / self._samples
-        return advice.with_findings(once_for_workers(findings))
+        advice.observations = self._observations(waiting)
+        if self._sample_count >= MIN_RUN_SAMPLES and not info.why_not("addr"):
+            advice.no_address_share = pages.take(pages["page"] == NA).total() / self._sample_count
+        return advice.with_findings(merge_forked_workers(findings))

@@ -1,7 +1,7 @@
-"""Why each row's data is on small pages: its mapping's owner, and the obstacle at that time.
+"""Explains why each row of samples is on base pages: who owns the memory, and what is in the way.
 
-An address can be in one mapping after another, so a reading of smaps speaks only for the rows of
-the mapping that was there when it was taken.
+The explanation comes from snapshots of smaps. One address can belong to different mappings over
+time, so a snapshot is applied only to the samples of the mapping that existed when it was taken.
 """
 
 import bisect
@@ -12,135 +12,140 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memtrace.model.groupby import GroupBy, groups
 from memtrace.model.residence import Area, Reading, Residence
-from memtrace.model.samples import NA, Column, Index, Samples, groups
-from memtrace.model.software import Software
-from memtrace.model.text import ANONYMOUS, LABELS
-from memtrace.reports.advice.obstacles import Obstacle, obstacle_in, obstacle_of_name
-from memtrace.reports.advice.owners import Owner, Place, owner_of
+from memtrace.model.samples import NA, Column, Index, Samples
+from memtrace.model.text import ANONYMOUS
+from memtrace.reports.advice.obstacles import ThpObstacle, obstacles_from_name, obstacles_in
+from memtrace.reports.advice.owners import MemoryOwner, SampledMapping, owner_of
+from memtrace.reports.advice.spaces import address_shifts
 
-MAX_MAPPINGS = 4096  # that are looked at, in one space; the others are taken to be like them
-_LIFE = ("pid", "mapping", "map_start", "map_end", "map_time")
+# The busiest mappings of an address space are examined. The rest are assumed to be like them.
+MAX_MAPPINGS = 4096
+_MAPPING_IDENTITY = ("pid", "mapping", "map_start", "map_end", "map_time")
 
 
-class Cause(NamedTuple):
-    """Of the rows in one area of smaps, or in one mapping if there is no reading of it."""
+class SmallPageCause(NamedTuple):
+    """The explanation for the rows in one smaps entry, or in one mapping that was never read."""
 
-    owner: Owner | None
-    obstacle: Obstacle
+    owner: MemoryOwner | None
+    obstacles: tuple[ThpObstacle, ...]
     pid: int
-    area: Area | None
+    entry: Area | None
+
+    @property
+    def obstacle_names(self) -> tuple[str, ...]:
+        """The names of the obstacles, the most fundamental first."""
+        return tuple(obstacle.name for obstacle in self.obstacles)
 
 
-def _areas_over(reading: Reading, place: Place) -> list[Area]:
-    first = bisect.bisect(reading.areas, place.start, key=attrgetter("end"))
-    return reading.areas[
-        first : bisect.bisect_left(reading.areas, place.end, key=attrgetter("start"))
-    ]
+def _overlapping(snapshot: Reading, mapping: SampledMapping) -> list[Area]:
+    first = bisect.bisect(snapshot.areas, mapping.start, key=attrgetter("end"))
+    last = bisect.bisect_left(snapshot.areas, mapping.end, key=attrgetter("start"))
+    return snapshot.areas[first:last]
 
 
-def _has_only_grown(place: Place, areas: list[Area]) -> bool:
-    """Whether a reading from another time is of the same memory all the same."""
-    if place.name != ANONYMOUS:
-        return place.name in ("[heap]", "[stack]")
-    return (areas[0].start == place.start) != (areas[-1].end == place.end)
+def _has_only_grown(mapping: SampledMapping, entries: list[Area]) -> bool:
+    """Whether entries from another time are the same memory, with only one end moved."""
+    if mapping.name != ANONYMOUS:
+        return mapping.name in ("[heap]", "[stack]")
+    return (entries[0].start == mapping.start) != (entries[-1].end == mapping.end)
 
 
-def _reading_of(readings: list[Reading], place: Place, born: int, until: int) -> Reading | None:
-    """The last one from while the mapping is known to have been there."""
-    holding = [each for each in readings if _areas_over(each, place)]
-    if during := [each for each in holding if born <= each.time <= until]:
+def _reading_of(
+    snapshots: list[Reading], mapping: SampledMapping, created: int, last_sampled: int
+) -> Reading | None:
+    """Return the latest snapshot from the time in which the mapping is known to have existed."""
+    covering = [each for each in snapshots if _overlapping(each, mapping)]
+    if during := [each for each in covering if created <= each.time <= last_sampled]:
         return during[-1]
-    nearest = min(holding, key=lambda each: abs(each.time - until), default=None)
-    return nearest if nearest and _has_only_grown(place, _areas_over(nearest, place)) else None
+    nearest = min(covering, key=lambda each: abs(each.time - last_sampled), default=None)
+    return nearest if nearest and _has_only_grown(mapping, _overlapping(nearest, mapping)) else None
 
 
-def _lives(rows: Samples) -> list[Index]:
-    """The rows of each mapping, from one record of it to the next, the busiest first."""
-    keys = np.stack([rows[name] for name in _LIFE], axis=1).view(f"V{8 * len(_LIFE)}")[:, 0]
-    _, numbers = np.unique(keys, return_inverse=True)
-    order = np.argsort(numbers, kind="stable")
-    bounds = np.append(0, np.cumsum(np.bincount(numbers)))
-    busiest = np.argsort(-np.bincount(numbers, rows["samples"].astype(float)))[:MAX_MAPPINGS]
-    return [order[bounds[at] : bounds[at + 1]] for at in busiest.tolist()]
+def _rows_by_mapping(rows: Samples) -> list[Index]:
+    """Return the row indexes of each version of each mapping, the busiest first."""
+    mappings = GroupBy(*(rows[name] for name in _MAPPING_IDENTITY))
+    members, indexes = list(mappings.rows()), np.arange(len(rows))
+    busiest = np.argsort(~mappings.sum(rows["samples"]), kind="stable")[:MAX_MAPPINGS]
+    return [indexes[members[number]] for number in busiest.tolist()]
 
 
-class Causes:
-    """Adds the column `cause` to `rows`, which is a position in `table`."""
+class CauseTable:
+    """Holds a copy of the rows with the extra column `cause`, which is an index into `causes`."""
 
-    def __init__(self, rows: Samples, residence: Residence | None) -> None:
-        self._rows, self._residence = rows, residence
-        self.table: list[Cause] = []
-        shift = rows.get("shift")
-        self._shift = np.where(shift == NA, np.uint64(0), shift)
-        numbers = np.full(len(rows), NA, np.uint64)
-        lives = _lives(rows)
-        read = {int(rows["pid"][life[0]]) for life in lives if self._was_read_by_end_of(life)}
-        # A worker that was not read while it worked is like those that were.
-        for life in [each for each in lives if int(rows["pid"][each[0]]) in read] or lives:
-            for cause, chosen in self._causes_in(life):
-                numbers[chosen] = len(self.table)
-                self.table.append(cause)
-        self._fill_in(numbers)
-        self.rows = Samples(rows.columns | {"cause": numbers})
+    def __init__(self, rows: Samples, history: Residence | None) -> None:
+        self._rows, self._history, self._shifts = rows, history, address_shifts(rows)
+        self.causes: list[SmallPageCause] = []
+        column = np.full(len(rows), NA, np.uint64)
+        mappings = _rows_by_mapping(rows)
+        # A worker process that was not read in time is assumed to be like those that were.
+        read_pids = {self._pid(each) for each in mappings if self._was_read_in_time(each)}
+        for indexes in [each for each in mappings if self._pid(each) in read_pids] or mappings:
+            for cause, chosen in self._causes_in(indexes):
+                column[chosen] = len(self.causes)
+                self.causes.append(cause)
+        self._fill_in(column)
+        self.rows = Samples(rows.columns | {"cause": column})
 
-    def _was_read_by_end_of(self, life: Index) -> bool:
-        pid = int(self._rows["pid"][life[0]])
-        readings = self._residence.readings.get(pid, []) if self._residence else []
-        return bool(readings) and readings[0].time <= int(self._rows["until"][life].max())
+    def _pid(self, indexes: Index) -> int:
+        return int(self._rows["pid"][indexes[0]])
 
-    def _place(self, row: int) -> Place:
-        name, software = int(self._rows["mapping"][row]), int(self._rows["software"][row])
-        start, end = (int(self._rows[key][row]) for key in ("map_start", "map_end"))
-        shift = int(self._shift[row])
-        is_static = bool(self._rows.get("in_bss")[row] == 1)
-        return Place(
-            ANONYMOUS if name == NA or is_static else LABELS[name],
-            start - shift & NA,
-            end - shift & NA,
-            Software(0 if software == NA else software),
-            is_static,
-        )
+    def _snapshots(self, indexes: Index) -> list[Reading]:
+        return self._history.readings.get(self._pid(indexes), []) if self._history else []
 
-    def _unread(self, row: int) -> Cause:
-        place = self._place(row)
-        pid = int(self._rows["pid"][row])
-        return Cause(owner_of(place, None, False), obstacle_of_name(place.name), pid, None)
+    def _was_read_in_time(self, indexes: Index) -> bool:
+        """Whether the process's smaps was read before the last sample of these rows."""
+        snapshots = self._snapshots(indexes)
+        return bool(snapshots) and snapshots[0].time <= int(self._rows["until"][indexes].max())
 
-    def _causes_in(self, life: Index) -> Iterator[tuple[Cause, Index]]:
-        rows, residence, first = self._rows, self._residence, int(life[0])
-        place, pid = self._place(first), int(rows["pid"][first])
-        readings = residence.readings.get(pid, []) if residence else []
-        born, until = int(rows["map_time"][first]), int(rows["until"][life].max())
-        reading = _reading_of(readings, place, born, until)
-        if not (residence and reading):
-            yield self._unread(first), life
+    def _mapping(self, indexes: Index) -> SampledMapping:
+        keys = ("mapping", "map_start", "map_end", "software", "in_bss")
+        name, start, end, software, in_bss = (int(self._rows.get(k)[indexes[0]]) for k in keys)
+        shift = int(self._shifts[indexes[0]])
+        start, end = start - shift & NA, end - shift & NA
+        return SampledMapping.from_columns(name, start, end, software, in_bss)
+
+    def _cause_without_smaps(self, indexes: Index) -> SmallPageCause:
+        mapping = self._mapping(indexes)
+        owner = owner_of(mapping, None, False)
+        return SmallPageCause(owner, obstacles_from_name(mapping.name), self._pid(indexes), None)
+
+    def _causes_in(self, indexes: Index) -> Iterator[tuple[SmallPageCause, Index]]:
+        """Split the rows of one mapping by smaps entry, and by whether glibc's malloc owns them."""
+        rows, history, mapping = self._rows, self._history, self._mapping(indexes)
+        created, last_sampled = int(rows["map_time"][indexes[0]]), int(rows["until"][indexes].max())
+        snapshot = _reading_of(self._snapshots(indexes), mapping, created, last_sampled)
+        if not (history and snapshot):
+            yield self._cause_without_smaps(indexes), indexes
             return
-        areas, pages = _areas_over(reading, place), rows["page"][life] - self._shift[life]
-        starts = np.array([area.start for area in areas], np.uint64)
-        for at, chosen in groups(np.maximum(np.searchsorted(starts, pages, side="right") - 1, 0)):
-            area = areas[at]
-            obstacle = obstacle_in(area, place.name, residence.settings, reading.opted_out)
-            for in_block, part in groups((pages[chosen] < area.malloc_end).astype(np.intp)):
-                owner = owner_of(place, area, bool(in_block))
-                yield Cause(owner, obstacle, pid, area), life[chosen][part]
+        entries = _overlapping(snapshot, mapping)
+        pages = rows["page"][indexes] - self._shifts[indexes]
+        starts = np.array([entry.start for entry in entries], np.uint64)
+        for number, chosen in groups(np.maximum(np.searchsorted(starts, pages, "right") - 1, 0)):
+            entry = entries[number]
+            obstacles = obstacles_in(entry, mapping.name, history.settings, snapshot.opted_out)
+            for in_chunk, part in groups((pages[chosen] < entry.malloc_end).astype(np.intp)):
+                owner = owner_of(mapping, entry, bool(in_chunk))
+                cause = SmallPageCause(owner, obstacles, self._pid(indexes), entry)
+                yield cause, indexes[chosen][part]
 
-    def _fill_in(self, numbers: Column) -> None:
-        """Rows without a cause get the commonest one of the mappings of their name."""
+    def _fill_in(self, column: Column) -> None:
+        """Give each unexplained row the most common cause among the mappings of the same name."""
         for _, chosen in groups(self._rows["mapping"]):
-            named = np.arange(len(numbers))[chosen]
-            known = numbers[named] != NA
-            if known.any():
-                usual = int(np.bincount(numbers[named][known].astype(np.intp)).argmax())
+            indexes = np.arange(len(column))[chosen]
+            is_known = column[indexes] != NA
+            if is_known.any():
+                usual = int(np.bincount(column[indexes][is_known].astype(np.intp)).argmax())
             else:
-                usual = len(self.table)
-                self.table.append(self._unread(int(named[0])))
-            numbers[named[~known]] = usual
+                usual = len(self.causes)
+                self.causes.append(self._cause_without_smaps(indexes))
+            column[indexes[~is_known]] = usual
 
-    def of(self, rows: Samples) -> Counter[Cause]:
-        """How many samples have each cause, among some of `self.rows`."""
+    def count(self, rows: Samples) -> Counter[SmallPageCause]:
+        """Count the samples of each cause in a subset of `self.rows`."""
         sums = np.bincount(rows["cause"].astype(np.intp), rows["samples"].astype(float))
-        counts: Counter[Cause] = Counter()
-        for at in np.flatnonzero(sums).tolist():
-            counts[self.table[at]] += int(sums[at])
+        counts: Counter[SmallPageCause] = Counter()
+        for number in np.flatnonzero(sums).tolist():
+            counts[self.causes[number]] += int(sums[number])
         return counts

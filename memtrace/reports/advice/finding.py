@@ -1,27 +1,37 @@
-"""A finding, and what every kind of them says in the same way."""
+"""The `Finding` record, and the helpers that every kind of finding uses to build one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from memtrace.model.fields import value_of
+from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Samples, distinct_values
 from memtrace.model.stream import Info
 from memtrace.reports.advice.gain import Gain, Saving
-from memtrace.reports.display import value_of
 from memtrace.reports.result import EventRows
 from memtrace.reports.tally import group
 
-MIN_SHARE = 0.05  # of an event's samples or of its weight, for a range to be worth a finding
-MIN_SAMPLES = 50
-_TOP = 3  # functions, source lines and allocation sites
-_MINOR = 0.05  # of a finding's samples; what has fewer is not named
+# To be worth a finding, a range needs this many samples, and this share of its event's samples
+# or of its event's weight.
+MIN_SAMPLES, MIN_SHARE = 50, 0.05
+# A finding lists this many functions, source lines and allocation sites, each with at least this
+# share of its samples.
+_MAX_LISTED, _MIN_LISTED_SHARE = 3, 0.05
+
+
+class Remedy(NamedTuple):
+    """What to change. In `commands`, the word COMMAND stands for the program's command line."""
+
+    text: str
+    commands: tuple[str, ...] = ()
 
 
 @dataclass
 class Finding:
-    """render.as_json says which of its members `advise --json` has."""
+    """One problem in one range of memory. render/advice.py chooses the members for JSON."""
 
     kind: str
     source: str | None
@@ -33,80 +43,84 @@ class Finding:
     mapping: str | None
     samples: int
     share: float  # of the event's samples
-    rows: Samples  # those that it is about
-    code: list[dict[str, Any]]  # sym, share of this finding's samples, and stack with -g
-    pids: list[int] = field(default_factory=list)  # all that it is about, `pid` among them
-    runtime: str | None = None  # that which owns the memory
-    saving: Saving | None = None  # from which the advisor works out the gain
+    rows: Samples  # the aggregated samples behind the finding
+    code: list[dict[str, Any]]  # the top functions: `sym`, `share`, and with -g `stack`
+    pids: list[int] = field(default_factory=list)  # all affected processes, including `pid`
+    runtime: str | None = None  # the runtime or allocator that owns the memory
+    saving: Saving | None = None  # The advisor converts this into `gain`.
     gain: Gain | None = None
     evidence: list[str] = field(default_factory=list)
     remedy: str = ""
-    commands: tuple[str, ...] = ()  # the remedy, for a shell
-    details: dict[str, Any] = field(default_factory=dict)
+    commands: tuple[str, ...] = ()  # shell commands that apply the remedy
+    details: dict[str, Any] = field(default_factory=dict)  # JSON members specific to the kind
 
-    def overlaps(self, other: "Finding") -> bool:
-        """Whether both say the same of the same memory."""
+    def duplicates(self, other: "Finding") -> bool:
+        """Whether both give the same advice about overlapping memory."""
         same = (self.kind, self.pid, self.remedy) == (other.kind, other.pid, other.remedy)
         return same and self.start < other.end and other.start < self.end
 
-    def named(self, *keys: str) -> list[dict[str, Any]]:
-        """The commonest values of some keys, where the first is known, each with its `share`."""
+    def top_known(self, *keys: str) -> list[dict[str, Any]]:
+        """Like `top_values` for this finding's samples, but skips rows whose first key is N/A."""
         known = self.rows.take(self.rows.get(keys[0]) != NA)
         scale = known.total() / self.rows.total()
-        found = [each | {"share": each["share"] * scale} for each in leaders(known, keys, _TOP)]
-        return [each for each in found if each["share"] >= _MINOR]
+        top = [e | {"share": e["share"] * scale} for e in top_values(known, keys, _MAX_LISTED)]
+        return [each for each in top if each["share"] >= _MIN_LISTED_SHARE]
 
 
-def leaders(rows: Samples, keys: Sequence[str], count: int) -> list[dict[str, Any]]:
-    """The commonest values of `keys` as JSON has them, each with its `share` of `rows`."""
+def top_values(rows: Samples, keys: Sequence[str], count: int) -> list[dict[str, Any]]:
+    """Return the most frequent values of `keys` as JSON objects, each with its `share`."""
     sums = group(rows, keys)
     return [
-        {key: value_of(key, int(sums[key][at])) for key in keys}
-        | {"share": int(sums["samples"][at]) / rows.total()}
-        for at in np.argsort(~sums["samples"], kind="stable")[:count]
+        {key: value_of(key, int(sums[key][row])) for key in keys}
+        | {"share": int(sums["samples"][row]) / rows.total()}
+        for row in np.argsort(~sums["samples"], kind="stable")[:count]
     ]
 
 
-def commonest(rows: Samples, key: str) -> int:
-    """The value of a column that most samples have."""
-    values, inverse = np.unique(rows.get(key), return_inverse=True)
-    return int(values[np.bincount(inverse, rows["samples"].astype(float)).argmax()])
+def most_common(rows: Samples, key: str) -> int:
+    """Return the raw value of a column that the most samples have."""
+    values = GroupBy(rows.get(key))
+    return int(values.keys[0][values.sum(rows["samples"]).argmax()])
 
 
-def is_significant(own: EventRows, rows: Samples) -> bool:
-    """Whether `rows` are many, or few but slow."""
+def is_significant(event: EventRows, rows: Samples) -> bool:
+    """Whether `rows` are a large enough part of their event, by count or by weight."""
     if rows.total() < MIN_SAMPLES:
         return False
-    return bool(max(rows.total() / own.rows.total(), own.shares(rows).sum()) >= MIN_SHARE)
+    return bool(max(rows.total() / event.rows.total(), event.shares(rows).sum()) >= MIN_SHARE)
 
 
-def code_of(rows: Samples) -> list[dict[str, Any]]:
-    """A finding's `code`."""
-    code = leaders(rows, ("sym", "stack") if (rows["stack"] != NA).any() else ("sym",), _TOP)
-    return code[:1] + [each for each in code[1:] if each["share"] >= _MINOR]
+def top_functions(rows: Samples) -> list[dict[str, Any]]:
+    """Return the value of a finding's `code`. The first function is listed whatever its share."""
+    keys = ("sym", "stack") if (rows["stack"] != NA).any() else ("sym",)
+    code = top_values(rows, keys, _MAX_LISTED)
+    return code[:1] + [each for each in code[1:] if each["share"] >= _MIN_LISTED_SHARE]
 
 
-def found(kind: str, info: Info, own: EventRows, rows: Samples, start: int, end: int) -> Finding:
-    """The finding for some of an event's rows, with the process that has most of them.
+def new_finding(
+    kind: str, info: Info, event: EventRows, rows: Samples, start: int, end: int
+) -> Finding:
+    """Start a finding about some of an event's rows, attributed to their busiest process.
 
-    Until its kind says otherwise, the remedy is taken to remove all their waiting.
+    The default saving assumes that the remedy removes all their waiting.
     """
-    home = commonest(rows, "home")  # the process whose addresses a shared object is shown with
-    at_home = rows.take(rows["pid"] == home)
-    (who,) = leaders(at_home if len(at_home) else rows, ("pid", "process_comm", "mapping"), 1)
+    reference = most_common(rows, "reference_pid")  # See address_spaces.py.
+    own_rows = rows.take(rows["pid"] == reference)
+    keys = ("pid", "process_comm", "mapping")
+    (busiest,) = top_values(own_rows if len(own_rows) else rows, keys, 1)
     return Finding(
         kind,
         info.source.name or None,
-        own.event.name,
-        who["pid"] if home == NA else home,
-        who["process_comm"],
+        event.event.name,
+        busiest["pid"] if reference == NA else reference,
+        busiest["process_comm"],
         start,
         end,
-        who["mapping"],
+        busiest["mapping"],
         rows.total(),
-        rows.total() / own.rows.total(),
+        rows.total() / event.rows.total(),
         rows,
-        code_of(rows),
+        top_functions(rows),
         pids=distinct_values(rows["pid"]).tolist(),
         saving=Saving.of(rows, "wait_ns", "wait_error_ns"),
     )

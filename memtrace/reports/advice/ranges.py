@@ -1,7 +1,7 @@
-"""Where in a mapping the samples are dense.
+"""Finds the address ranges in which samples are dense, and measures their sizes.
 
-The kernel joins neighbouring anonymous mappings, and a heap is one mapping, so a mapping's own
-bounds say little about which data is hot.
+The kernel merges adjacent anonymous mappings, and a whole heap is one mapping, so the bounds of a
+mapping say little about where the hot data lies.
 """
 
 from collections.abc import Iterator
@@ -11,99 +11,107 @@ import numpy as np
 from memtrace.model.samples import NA, Column, Index, Samples
 from memtrace.reports.tally import group
 
-BLOCK = 2 << 20
-_BASE_PAGE_SIZES = (4 << 10, 16 << 10, 64 << 10)  # on one architecture or another
-# With this many sampled pages in a typical block, one that has under a quarter is really thinner.
-_ENOUGH = 16
-_LEVELS = 3  # of density, in one mapping
-_WIDE_GAP = 64 << 20  # in one mapping, a narrower gap between samples does not end a range
-_UNLIKELY = 64  # nor does one that is under so many times the usual gap
+BLOCK = 2 << 20  # Density is measured in blocks of this size, or of a multiple of it.
+_BASE_PAGE_SIZES = (4 << 10, 16 << 10, 64 << 10)  # on any supported architecture
+# If a typical block has this many sampled pages, one with under a quarter of that is really
+# sparser, and not just unlucky.
+_MIN_PAGES_PER_BLOCK = 16
+_DENSITY_LEVELS = 3  # how many different densities are told apart in one mapping
+# Within a mapping, a gap ends an extent only if it is this wide, and this many times the median.
+_MIN_GAP, _MIN_GAP_FACTOR = 64 << 20, 64
 
 
-def runs(ordered: Column, gap: int) -> list[Index]:
-    """The positions in `ordered`, split wherever neighbours are more than `gap` apart."""
-    return np.split(np.arange(len(ordered)), np.flatnonzero(np.diff(ordered) > gap) + 1)
+def runs(ordered: Column, max_gap: int) -> list[Index]:
+    """Split the indexes of a sorted column wherever neighbours are over `max_gap` apart."""
+    return np.split(np.arange(len(ordered)), np.flatnonzero(np.diff(ordered) > max_gap) + 1)
 
 
 def base_page_size(rows: Samples) -> int:
-    """That of the machine that was sampled, which need not be this one; 4K if no row tells."""
+    """Return the base page size of the machine that was sampled, or 4K if no row shows it."""
     smallest = int(rows["page_size"].min(initial=NA))
     return smallest if smallest in _BASE_PAGE_SIZES else _BASE_PAGE_SIZES[0]
 
 
 def on_base_pages(rows: Samples) -> Samples:
-    """The rows whose data is not on huge pages."""
+    """Select the rows whose data is known not to be on huge pages."""
     return rows.take(rows["page_size"] == base_page_size(rows))
 
 
 def inside(rows: Samples, start: int, end: int) -> Samples:
-    """The rows of the pages in a range."""
+    """Select the rows whose page starts in an address range."""
     return rows.take((rows["page"] >= start) & (rows["page"] < end))
 
 
-def end_of(rows: Samples) -> int:
-    """The first address after their last page."""
+def _page_ends(rows: Samples) -> Column:
     sizes = np.where(rows["page_size"] == NA, np.uint64(base_page_size(rows)), rows["page_size"])
-    return int((rows["page"] + sizes).max())
+    ends: Column = rows["page"] + sizes
+    return ends
 
 
-def _small_pages(rows: Samples) -> Column:
-    """The sampled pages in order. A huge page is repeated for each of its samples, up to 512."""
+def end_of(rows: Samples) -> int:
+    """Return the first address after the highest page of the rows."""
+    return int(_page_ends(rows).max())
+
+
+def _sampled_pages(rows: Samples) -> Column:
+    """Return the sorted pages. A huge page counts once per sample, as up to 512 base pages."""
     pages = group(rows, ["page", "page_size"])
     order, sizes = np.argsort(pages["page"]), pages["page_size"]
-    times = np.minimum(pages["samples"], np.where(sizes == NA, 1, sizes // base_page_size(rows)))
-    return np.repeat(pages["page"][order], np.clip(times[order], 1, 512).astype(np.intp))
+    copies = np.minimum(pages["samples"], np.where(sizes == NA, 1, sizes // base_page_size(rows)))
+    return np.repeat(pages["page"][order], np.clip(copies[order], 1, 512).astype(np.intp))
 
 
 def _densest(pages: Column) -> list[tuple[int, int]]:
-    """The first and last page of each stretch that is about as dense as most pages' own."""
+    """Return the first and last page of each stretch that has about the typical density.
+
+    The block size doubles until a typical block has enough pages to compare. Blocks with under a
+    quarter of that many are dropped, and the stretches are the runs of the remaining ones.
+    """
     size = BLOCK
     while True:
-        blocks, counts = np.unique(pages // np.uint64(size), return_counts=True)
+        _, counts = np.unique(pages // np.uint64(size), return_counts=True)
         typical = np.median(np.repeat(counts, counts))
-        if typical >= min(_ENOUGH, len(pages) / 2):
+        if typical >= min(_MIN_PAGES_PER_BLOCK, len(pages) / 2):
             break
         size *= 2
     pages = pages[np.repeat(counts >= typical / 4, counts)]
-    blocks, gap = pages // np.uint64(size), 2  # one thin block does not end a range
-    return [(int(pages[run[0]]), int(pages[run[-1]])) for run in runs(blocks, gap)]
+    stretches = runs(pages // np.uint64(size), max_gap=2)  # One sparse block does not end one.
+    return [(int(pages[run[0]]), int(pages[run[-1]])) for run in stretches]
 
 
-def dense_parts(rows: Samples, least: int) -> Iterator[Samples]:
-    """The rows of each dense range with `least` samples or more. Those of one mapping go in."""
+def dense_parts(rows: Samples, min_samples: int) -> Iterator[Samples]:
+    """Yield the rows of each dense range of one mapping, removing the densest ones first."""
     rows = rows.take(np.argsort(rows["page"]))
-    for _ in range(_LEVELS):
-        if rows.total() < least:
+    for _ in range(_DENSITY_LEVELS):
+        if rows.total() < min_samples:
             return
-        left = np.ones(len(rows), bool)
-        for first, last in _densest(_small_pages(rows)):
+        remaining = np.ones(len(rows), bool)
+        for first, last in _densest(_sampled_pages(rows)):
             part = slice(*np.searchsorted(rows["page"], np.array([first, last + 1], np.uint64)))
-            left[part] = False
-            if rows["samples"][part].sum() >= least:
+            remaining[part] = False
+            if rows["samples"][part].sum() >= min_samples:
                 yield rows.take(part)
-        rows = rows.take(left)
+        rows = rows.take(remaining)
 
 
-def pieces(rows: Samples) -> list[tuple[int, int]]:
-    """The ranges that hold the rows, the busiest first. None crosses a hole between mappings."""
+def extents(rows: Samples) -> list[tuple[int, int]]:
+    """Return the ranges that cover the rows, busiest first. None spans a hole between mappings."""
     pages = group(rows, ["page", "page_size", "map_start", "map_end"])
     pages = pages.take(np.argsort(pages["page"]))
-    sizes = np.where(pages["page_size"] == NA, np.uint64(base_page_size(rows)), pages["page_size"])
-    starts, ends = pages["page"], pages["page"] + sizes
-    is_known = pages["map_start"] != NA
-    reach = np.maximum.accumulate(np.where(is_known, pages["map_end"], ends))
-    is_apart = is_known[1:] & (pages["map_start"][1:] > reach[:-1])
+    starts, ends, has_mapping = pages["page"], _page_ends(pages), pages["map_start"] != NA
+    mapped_until = np.maximum.accumulate(np.where(has_mapping, pages["map_end"], ends))
+    is_split = has_mapping[1:] & (pages["map_start"][1:] > mapped_until[:-1])
     gaps = np.diff(starts)
-    is_apart |= gaps > max(_WIDE_GAP, _UNLIKELY * np.median(gaps)) if len(gaps) else False
-    firsts = np.flatnonzero(np.append(True, is_apart))
+    is_split |= gaps > max(_MIN_GAP, _MIN_GAP_FACTOR * np.median(gaps)) if len(gaps) else False
+    firsts = np.flatnonzero(np.append(True, is_split))
     order = np.argsort(~np.add.reduceat(pages["samples"], firsts), kind="stable")
     lows, highs = starts[firsts][order], np.maximum.reduceat(ends, firsts)[order]
     return list(zip(lows.tolist(), highs.tolist(), strict=True))
 
 
 def mapped_bytes(rows: Samples) -> int:
-    """The size of the mappings that hold the rows, with what overlaps counted once."""
+    """Return the size of the union of the mappings that hold the rows."""
     maps = group(rows.take(rows["map_start"] != NA), ["map_start", "map_end"])
     maps = maps.take(np.argsort(maps["map_start"]))
-    reach = np.maximum.accumulate(maps["map_end"])
-    return int((reach - np.maximum(maps["map_start"], np.append(np.uint64(0), reach)[:-1])).sum())
+    ends = np.maximum.accumulate(maps["map_end"])
+    return int((ends - np.maximum(maps["map_start"], np.append(np.uint64(0), ends)[:-1])).sum())

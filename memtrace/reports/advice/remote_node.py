@@ -1,46 +1,56 @@
-"""Data that is used mostly from another node's CPUs."""
+"""The `remote_node` finding: data that is accessed mostly from the CPUs of another NUMA node."""
 
 from collections.abc import Iterator
 
-from memtrace.model.samples import NA, groups
+from memtrace.model.groupby import groups
+from memtrace.model.samples import NA, Samples
 from memtrace.model.stream import Info
 from memtrace.reports.advice import ranges
-from memtrace.reports.advice.finding import MIN_SAMPLES, Finding, found, is_significant, leaders
+from memtrace.reports.advice.finding import (
+    MIN_SAMPLES,
+    Finding,
+    is_significant,
+    most_common,
+    new_finding,
+)
 from memtrace.reports.advice.gain import Saving
-from memtrace.reports.advice.spaces import by_mapping, by_space
+from memtrace.reports.advice.spaces import by_address_space, by_mapping
 from memtrace.reports.result import EventRows
 
-MOSTLY = 2 / 3  # clear of the half that data shared by two nodes gets wherever it lies
-# The share of a remote access's time that a local one would save, with its bounds. Another node's
-# memory is taken to be 1.6 times as slow, and from 1.2 to 2.2 times; that is not measured.
-_SAVED = (1 - 1 / 1.6, 1 - 1 / 1.2, 1 - 1 / 2.2)
+# Data that two nodes share is half remote wherever it lies, so the threshold is well above that.
+MIN_REMOTE_SHARE = 2 / 3
+# The share of a remote access's time that a local one would save, with its bounds. Remote memory
+# is assumed, not measured, to be 1.6 times as slow, and between 1.2 and 2.2 times.
+_SAVED_SHARE = (1 - 1 / 1.6, 1 - 1 / 1.2, 1 - 1 / 2.2)
 
 
-def find(info: Info, own: EventRows) -> Iterator[Finding]:
-    """A range is judged by all its samples, so interleaved memory is not reported."""
-    known = own.rows.take((own.rows["node"] != NA) & (own.rows["cpu_node"] != NA))
-    spaces = by_space(own, known, joins_forks=False)  # Workers can be on different nodes.
-    for mapping in (each for space in spaces for each in by_mapping(own, space)):
-        far = mapping.take(mapping["node"] != mapping["cpu_node"])
-        for node, on_node in groups(far["node"]):
-            for remote in ranges.dense_parts(far.take(on_node), MIN_SAMPLES):
-                start, end = int(remote["page"][0]), ranges.end_of(remote)
-                rows = ranges.inside(mapping, start, end)
-                part = remote.total() / rows.total()
-                if part < MOSTLY or not is_significant(own, remote):
-                    continue
-                finding = found("remote_node", info, own, rows, *ranges.pieces(rows)[0])
-                waiting = Saving.of(remote, "wait_ns", "wait_error_ns")
-                finding.saving = waiting and waiting.part(*_SAVED)
-                user = leaders(remote, ["cpu_node"], 1)[0]["cpu_node"]
-                finding.details = {"node": node, "cpu_node": user, "remote_share": part}
-                finding.evidence.append(
-                    f"{part:.0%} of its {rows.total():,} samples reached memory on node {node} "
-                    f"from another node's CPUs, most of them from node {user}."
-                )
-                finding.remedy = (
-                    f"Put the range on node {user}: mbind() it, or first touch it from a thread "
-                    f"there. `migratepages {finding.pid} {node} {user}` moves the whole process's "
-                    f"pages now. Or run the threads on node {node} (numactl --cpunodebind={node})."
-                )
-                yield finding
+def _finding(info: Info, event: EventRows, rows: Samples, remote: Samples, node: int) -> Finding:
+    finding = new_finding("remote_node", info, event, rows, *ranges.extents(rows)[0])
+    waiting = Saving.of(remote, "wait_ns", "wait_error_ns")
+    finding.saving = waiting and waiting.scaled(*_SAVED_SHARE)
+    cpu_node, share = most_common(remote, "cpu_node"), remote.total() / rows.total()
+    finding.details = {"node": node, "cpu_node": cpu_node, "remote_share": share}
+    finding.evidence.append(
+        f"{share:.0%} of its {rows.total():,} samples reached memory on node {node} "
+        f"from another node's CPUs, most of them from node {cpu_node}."
+    )
+    finding.remedy = (
+        f"Put the range on node {cpu_node}: mbind() it, or first touch it from a thread "
+        f"there. `migratepages {finding.pid} {node} {cpu_node}` moves the whole process's "
+        f"pages now. Or run the threads on node {node} (numactl --cpunodebind={node})."
+    )
+    return finding
+
+
+def find(info: Info, event: EventRows) -> Iterator[Finding]:
+    """Local samples count against a range, so interleaved memory is not reported."""
+    known = event.rows.take((event.rows["node"] != NA) & (event.rows["cpu_node"] != NA))
+    spaces = by_address_space(event, known, merge_forks=False)  # Workers may use different nodes.
+    for mapping in (each for space in spaces for each in by_mapping(event, space)):
+        all_remote = mapping.take(mapping["node"] != mapping["cpu_node"])
+        for node, chosen in groups(all_remote["node"]):
+            for remote in ranges.dense_parts(all_remote.take(chosen), MIN_SAMPLES):
+                rows = ranges.inside(mapping, int(remote["page"][0]), ranges.end_of(remote))
+                is_mostly_remote = remote.total() / rows.total() >= MIN_REMOTE_SHARE
+                if is_mostly_remote and is_significant(event, remote):
+                    yield _finding(info, event, rows, remote, node)

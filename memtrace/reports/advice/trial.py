@@ -1,155 +1,123 @@
-"""What `advise --try` found: a range before and after it was put on huge pages."""
+"""The result of `advise --try`, and the estimators of its speed-up.
+
+There are three, named as in the JSON member `method`:
+- progress: the rate of a counter in the program's registers (timer/progress.py);
+- time: the share of the CPU time that goes to the work outside the collapsed ranges;
+- latency: the probes' latency in those ranges, which is used only if neither other applies.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from memtrace.model.samples import NA, Samples
-from memtrace.model.units import format_size
 from memtrace.model.waiting import MIN_SAMPLES, waiting_of
 from memtrace.reports.advice import ranges
-from memtrace.reports.advice.gain import WORTH_IT, CpuTime, Gain
+from memtrace.reports.advice.gain import CpuTime, Gain
 
-_METHODS = {
-    "progress": "from how fast the counters in the program's registers grew",
-    "time": "from the time that went to these ranges, against that of the rest of the work",
-    "progress+time": "from the program's counters, and from the time that went to these ranges",
-    "latency": "from how much faster the probes of these ranges became",
-}
-# Half a 95% interval, as a share of the speed-up. A counter follows the machine's own speed, which
-# drifts. A share of time hardly does, and a latency tells least of a speed.
-_LEAST_ERROR = {"progress": 0.15, "time": 0.1, "latency": 0.2}
-LEFT = (
+# The least half-width of a 95% interval, relative to the speed-up. A counter is exposed to drift in
+# the machine's own speed, a share of time hardly is, and latency is the most indirect measure.
+_MIN_ERROR = {"progress": 0.15, "time": 0.1, "latency": 0.2}
+LASTING_EFFECT = (
     "The pages stay huge until the program frees them or the kernel needs to split them. Memory "
     "that it gets later is as before, so apply the remedy to keep the gain."
 )
 
 
-class State(NamedTuple):
-    """The processes of a finding during one run."""
+class TrialPhase(NamedTuple):
+    """Statistics of the affected processes, either before or after the collapse."""
 
-    samples: float  # all that their CPU time amounts to
-    in_ranges: int  # those at accesses to the ranges that are tried
-    huge_share: float | None  # of those
-    wait_share: float | None  # of their CPU time
-    latency_ns: float | None  # the mean of the ranges' probes
-    without_address: int = 0  # those at accesses that may be to the ranges, or not
+    samples: float  # their whole CPU time, in sampling periods
+    in_ranges: int  # the samples at accesses to the collapsed ranges
+    huge_share: float | None  # the share of those that were on huge pages
+    wait_share: float | None  # the share of the CPU time spent waiting for memory
+    latency_ns: float | None  # the mean latency of the probes in the ranges
+    without_address: int = 0  # the samples at accesses whose address is unknown
 
     @classmethod
-    def of(cls, rows: Samples, cpu: CpuTime, blocks: dict[int, list[int]], size: int) -> "State":
-        """`blocks` has the starts of the huge pages, by pid."""
-        rows = rows.take(np.isin(rows["pid"], np.array(list(blocks), np.uint64)))
-        is_inside = np.zeros(len(rows), bool)
-        for pid, starts in blocks.items():
-            in_block = np.isin(rows["page"] // np.uint64(size), np.array(starts, np.uint64) // size)
-            is_inside |= (rows["pid"] == pid) & in_block
+    def of(
+        cls, rows: Samples, cpu: CpuTime, starts: dict[int, list[int]], size: int
+    ) -> "TrialPhase":
+        """`starts` has, for each pid, the addresses of the huge pages of `size` bytes."""
+        rows = rows.take(np.isin(rows["pid"], np.array(list(starts), np.uint64)))
+        is_inside, blocks = np.zeros(len(rows), bool), rows["page"] // np.uint64(size)
+        for pid, addresses in starts.items():
+            is_collapsed = np.isin(blocks, np.array(addresses, np.uint64) // size)
+            is_inside |= (rows["pid"] == pid) & is_collapsed
         inside = rows.take(is_inside)
         sized = inside.take(inside["page_size"] != NA)
-        small = ranges.on_base_pages(sized).total()
+        on_base_pages = ranges.on_base_pages(sized).total()
         probed = int(inside.get("probed_samples").sum())
         return cls(
-            cpu.of(blocks) / max(cpu.period, 1),
+            cpu.of(starts) / max(cpu.period, 1),
             inside.total(),
-            1 - small / sized.total() if len(sized) else None,
+            1 - on_base_pages / sized.total() if len(sized) else None,
             waiting_of(rows).wait_share,
             inside.total("probe_ns") / probed if probed else None,
             rows.take(rows["page"] == NA).total(),
         )
 
-    def as_json(self) -> dict[str, Any]:
-        """The member `before` or `after`."""
-        return {
-            "samples": self.in_ranges,
-            **{name: getattr(self, name) for name in ("huge_share", "wait_share", "latency_ns")},
-        }
 
-
-def _gain(speedup: float, error: float, method: str) -> Gain:
-    """`error` is a standard error, as a share of the speed-up."""
-    factor = math.exp(math.hypot(2 * error, _LEAST_ERROR[method]))
+def _measured_gain(speedup: float, relative_error: float, method: str) -> Gain:
+    factor = math.exp(math.hypot(2 * relative_error, _MIN_ERROR[method]))
     return Gain(speedup, speedup / factor, speedup * factor, measured=True)
 
 
-def _by_time(before: State, after: State) -> Gain | None:
-    """The work that is not at these ranges costs what it did, so its share shows the speed."""
-    rests = [each.samples - each.in_ranges - each.without_address for each in (before, after)]
-    if min(rests) < MIN_SAMPLES:
+def _gain_by_time(before: TrialPhase, after: TrialPhase) -> Gain | None:
+    """The work outside the ranges costs what it did, so its share of time grows with throughput."""
+    outside = [each.samples - each.in_ranges - each.without_address for each in (before, after)]
+    if min(outside) < MIN_SAMPLES:
         return None
-    old, new = rests[0] / before.samples, rests[1] / after.samples
-    return _gain(new / old, math.sqrt((1 - old) / rests[0] + (1 - new) / rests[1]), "time")
+    old, new = outside[0] / before.samples, outside[1] / after.samples
+    error = math.sqrt((1 - old) / outside[0] + (1 - new) / outside[1])
+    return _measured_gain(new / old, error, "time")
 
 
-def _combined(*gains: Gain) -> Gain:
-    """The mean of independent measurements, in which a narrower interval counts for more."""
+def _gain_by_latency(before: TrialPhase, after: TrialPhase) -> Gain | None:
+    """If nearly all the time is spent in the ranges, the waiting shrinks as their latency does."""
+    if not (before.latency_ns and after.latency_ns and before.wait_share):
+        return None
+    saved = before.wait_share * (1 - after.latency_ns / before.latency_ns)
+    return _measured_gain(1 / (1 - saved), 0, "latency")
+
+
+def _weighted_mean(*gains: Gain) -> Gain:
+    """Combine independent measurements by inverse-variance weighting of their logarithms."""
     weights = [1 / math.log(gain.high / gain.speedup) ** 2 for gain in gains]
     speedup = math.exp(np.average([math.log(gain.speedup) for gain in gains], weights=weights))
     factor = math.exp(1 / math.sqrt(sum(weights)))
     return Gain(speedup, speedup / factor, speedup * factor, measured=True)
 
 
-def _by_latency(before: State, after: State) -> Gain | None:
-    """Where nearly all the time is at these ranges, the waiting shrinks as their latency does."""
-    if not (before.latency_ns and after.latency_ns and before.wait_share):
-        return None
-    saved = before.wait_share * (1 - after.latency_ns / before.latency_ns)
-    return _gain(1 / (1 - saved), 0, "latency")
-
-
 @dataclass
 class Trial:
-    """The member `trial` of `advise --json`."""
+    """The fields are the members of `trial` in `advise --json`. Sizes are in bytes."""
 
-    finding: int  # its position
+    finding: int  # the index of the finding that was tried
     pids: list[int]
-    asked: int  # bytes
+    asked: int
     collapsed: int
-    added: int  # the most that the use of memory can have grown by
-    failure: str | None = None  # why not all were collapsed
-    before: State | None = None
-    after: State | None = None
+    added: int  # the most by which the memory use can have grown
+    failure: str | None = None  # why `collapsed` is less than `asked`
+    before: TrialPhase | None = None
+    after: TrialPhase | None = None
     method: str | None = None
     predicted: Gain | None = None
     measured: Gain | None = None
 
-    def conclude(self, before: State, after: State, progress: tuple[float, float] | None) -> None:
-        """`progress` is a speed-up by the program's counters, and its relative standard error."""
+    def conclude(
+        self, before: TrialPhase, after: TrialPhase, progress: tuple[float, float] | None
+    ) -> None:
+        """Set `measured`. `progress` is the counters' speed-up and its relative standard error."""
         self.before, self.after = before, after
         if min(before.samples, after.samples) < MIN_SAMPLES:
             return
-        gains = {"progress": _gain(*progress, "progress")} if progress else {}
-        if gain := _by_time(before, after):
+        gains = {"progress": _measured_gain(*progress, "progress")} if progress else {}
+        if gain := _gain_by_time(before, after):
             gains["time"] = gain
         if gains:
-            self.method, self.measured = "+".join(gains), _combined(*gains.values())
-        elif gain := _by_latency(before, after):
+            self.method, self.measured = "+".join(gains), _weighted_mean(*gains.values())
+        elif gain := _gain_by_latency(before, after):
             self.method, self.measured = "latency", gain
-
-    def as_json(self) -> dict[str, Any]:
-        """Sizes are bytes."""
-        nested = ("before", "after", "predicted", "measured")
-        return vars(self) | {
-            name: value.as_json() if (value := getattr(self, name)) else None for name in nested
-        }
-
-    def paragraphs(self) -> list[str]:
-        """For people."""
-        said = [
-            f"Tried finding {self.finding + 1}: {format_size(self.collapsed)} of "
-            f"{format_size(self.asked)} was put on huge pages."
-        ]
-        said += [f"The rest was not: {self.failure}."] if self.failure else []
-        for title, state in (("Before", self.before), ("After", self.after)):
-            if state and state.huge_share is not None:
-                wait = state.wait_share
-                waits = "" if wait is None else f"; waits for memory {wait:.0%} of its CPU time"
-                said.append(f"{title}: {state.huge_share:.0%} of its samples on huge pages{waits}.")
-        if self.measured and self.method:
-            said.append(f"Speed-up: {self.measured}, {_METHODS[self.method]}.")
-        else:
-            said.append("Speed-up: not known, as there are too few samples to compare.")
-        said += [f"Predicted: {self.predicted}."] if self.predicted else []
-        if self.measured and self.measured.speedup < WORTH_IT:
-            said.append("This shows no gain, though a gain within its interval is not ruled out.")
-        return [*said, LEFT] if self.collapsed else said

@@ -1,0 +1,81 @@
+"""Feeds an Advisor from a run, and reads the smaps of live processes while they still exist.
+
+Reading smaps makes the kernel walk the target's page tables. So the interval between readings
+grows with the length of the run, and an extra reading is taken only when the busiest mapping is
+a new one.
+"""
+
+import time
+from collections.abc import Iterable
+
+from memtrace.kernel import smaps, tasks
+from memtrace.kernel.thp import huge_page_settings
+from memtrace.model.residence import Residence
+from memtrace.model.samples import NA, Samples
+from memtrace.model.stream import Accounting, Info
+from memtrace.reports.advice.advisor import MAX_SMAPS_PIDS, Advice, Advisor
+from memtrace.reports.advice.finding import most_common
+from memtrace.reports.tally import group
+from memtrace.run import Run
+
+DRAIN_SECONDS = 0.2  # Batches must come often, so that a short program is read before it exits.
+_EXTRA_READING_BUDGET = 0.02  # the share of the time that extra readings may take
+
+
+class AdviceCollector:
+    """Create it after the run has started. `accounting` is the caller's running total."""
+
+    def __init__(self, run: Run, info: Info, accounting: Accounting) -> None:
+        self._run, self._accounting = run, accounting
+        self.advisor = Advisor(info, probed=run.probes)
+        self._history = None if run.target.file else Residence(huge_page_settings())
+        self._first_batch_time: float | None = None  # Starting a run can take seconds.
+        self._next_reading = self._next_extra_reading = 0.0
+        self._newest_map_time = -1  # of the mappings that have caused an extra reading
+        self._fault_advice: Advice | None = None
+        self.fault_accounting: Accounting | None = None
+
+    def _read_smaps(self, pids: Iterable[int]) -> None:
+        if self._history:
+            for pid in pids:
+                smaps.read_into(self._history, pid)
+
+    def read_targets(self) -> None:
+        """Take a first reading, so that there is one however late the first batch arrives."""
+        if self._history:
+            self._read_smaps(tasks.with_descendants(self._run.target.pids)[:MAX_SMAPS_PIDS])
+
+    def add(self, samples: Samples) -> None:
+        """Add a batch, and read smaps if that is due."""
+        self.advisor.add(samples)
+        if not (len(samples) and self._history):
+            return
+        now, map_time = time.monotonic(), most_common(samples, "map_time")
+        self._first_batch_time = self._first_batch_time or now
+        is_new_mapping = map_time != NA and map_time > self._newest_map_time
+        if is_new_mapping and now >= self._next_extra_reading:
+            self._newest_map_time = map_time
+        elif now < self._next_reading:
+            return
+        self._next_reading = now + max((now - self._first_batch_time) / 2, DRAIN_SECONDS)
+        started = time.thread_time()
+        self._read_smaps(self.advisor.pids_needing_smaps())
+        self._next_extra_reading = now + (time.thread_time() - started) / _EXTRA_READING_BUDGET
+
+    def add_faults(self, run: Run, info: Info) -> Accounting:
+        """Consume a second run, of page faults, to look for churn. Call it in another thread."""
+        advisor, self.fault_accounting = Advisor(info, churn_only=True), Accounting()
+        for batch in run:
+            advisor.add(batch.samples)
+            self.fault_accounting.add(batch.accounting)
+        self._fault_advice = advisor.advice(None)
+        return self.fault_accounting
+
+    def advice(self) -> Advice:
+        """Return the advice, after the run has ended."""
+        self._read_smaps(self.advisor.pids_needing_smaps())
+        accounting = self._accounting
+        waiting = self._run.waiting(group(self.advisor.pages(), ["event"]), accounting)
+        taken = None if self._run.target.drops_others else accounting.seen - accounting.total_lost
+        advice = self.advisor.advice(self._history, waiting, taken)
+        return advice.merged(self._fault_advice) if self._fault_advice else advice
