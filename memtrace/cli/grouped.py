@@ -1,4 +1,7 @@
-"""What `report` and `hist` share: printing a Result in the format that the options choose."""
+"""Shared by the commands that print grouped rows: `report`, `hist`, `diff` and `types`.
+
+It checks the options that concern keys and ordering, and prints a result in the chosen format.
+"""
 
 from argparse import Namespace
 from collections.abc import Iterable
@@ -24,22 +27,22 @@ from memtrace.run import Run
 
 
 def is_for_programs(args: Namespace) -> bool:
-    """Whether the result is anything but a table."""
+    """Whether the output is JSON, CSV or folded stacks, as opposed to a table."""
     return bool(args.json or args.csv or args.folded or getattr(args, "separator", None))
 
 
 def shows_places(args: Namespace) -> bool:
-    """Whether people will read the names: in a table, or in a flame graph."""
+    """Whether unnamed code is shown as "file+offset", as it is in tables and flame graphs."""
     return bool(args.folded) or not is_for_programs(args)
 
 
 def claims_stdout(args: Namespace) -> bool:
-    """Whether a command's own output would spoil ours."""
+    """Whether a launched command's own output would corrupt ours."""
     return is_for_programs(args) and names_stdout(args.output)
 
 
 def check_weight_key(keys: tuple[str, ...], source: Source) -> None:
-    """Refuse a distribution of what is not a latency."""
+    """Reject the key `weight` for a source whose weight is not a latency."""
     if "local_weight" in keys and not source.weight_is_latency:
         raise UsageError(
             f"a {source.name} sample's weight is time spent, not a latency, so it has no "
@@ -48,7 +51,7 @@ def check_weight_key(keys: tuple[str, ...], source: Source) -> None:
 
 
 def probes(args: Namespace, fields: Iterable[str]) -> bool:
-    """Whether to probe: with weights, or for an order, a key or a filter that needs it."""
+    """Whether the timer should probe: for weights, or for an order, key or filter that needs it."""
     if args.order == "wait" and not args.probe:
         raise UsageError("--order wait needs the probes; drop --no-probe")
     is_needed = args.order == "wait" or not PROBED_KEYS.isdisjoint(fields)
@@ -58,19 +61,19 @@ def probes(args: Namespace, fields: Iterable[str]) -> bool:
 def result_of(
     args: Namespace, run: Run, info: Info, keys: tuple[str, ...], rows: Samples, counts: Accounting
 ) -> Result:
-    """The rows, with the estimate of their waiting and the order that was asked for."""
+    """Bundle the rows with the estimate of their waiting and the requested order."""
     return Result(info, keys, rows, counts, run.waiting(rows, counts), args.order == "wait")
 
 
 def check_order(args: Namespace, run: Run) -> None:
-    """Refuse to sort by what no row will have."""
+    """Reject --order wait if the samples have no probes."""
     if args.order == "wait" and not run.probes:
-        cure = "record with -e timer, and without --no-probe" if args.input else "use -e timer"
-        raise MemtraceError(f"cannot order by wait: these samples have no probes; {cure}")
+        hint = "record with -e timer, and without --no-probe" if args.input else "use -e timer"
+        raise MemtraceError(f"cannot order by wait: these samples have no probes; {hint}")
 
 
 def with_site(args: Namespace, keys: tuple[str, ...]) -> tuple[str, ...]:
-    """--allocations adds its key, unless the user has already said what to do with the blocks."""
+    """Add the key alloc_site for --allocations, unless a key or filter uses the blocks already."""
     if args.allocations is None:
         return keys
     is_used = BLOCK_FIELDS & sampled_inputs((*keys, *options.filter_of(args).fields))
@@ -78,12 +81,12 @@ def with_site(args: Namespace, keys: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def counted_as(keys: tuple[str, ...]) -> tuple[str, ...]:
-    """The fields behind a histogram's keys: weights go in powers of two."""
+    """Return the fields to count for a histogram's keys. Weights are bucketed in powers of two."""
     return tuple("weight_bucket" if key == "local_weight" else key for key in keys)
 
 
 def histogram_rows(tally: Tally) -> Samples:
-    """The rows of a tally by `counted_as`, under the keys' own names."""
+    """Return the rows of a tally by `counted_as`, with the buckets under the key's own name."""
     rows = tally.rows()
     rows["local_weight"] = rows.get("weight_bucket")
     return rows
@@ -96,7 +99,7 @@ def show(
     style: Style,
     summaries: dict[str, list[str]] | None = None,
 ) -> None:
-    """Print it. Formats that have no place for the source and the accounting put them on stderr."""
+    """Print a result. For CSV and folded stacks, the header lines go to stderr."""
     if args.json:
         output.write(export.as_json(result))
     elif is_for_programs(args):
@@ -115,7 +118,7 @@ def show(
 
 
 def warn_of_folding(args: Namespace, result: Result) -> None:
-    """Say so if there were more rows than --max-rows."""
+    """Warn if rows beyond --max-rows were folded into one."""
     if folded := result.rows.take(result.rows["other"] == 1).total():
         warn(
             f"past {args.max_rows:,} rows, {folded:,} samples were folded into (other); raise "

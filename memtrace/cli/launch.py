@@ -1,4 +1,4 @@
-"""The first code of both programs, which runs before anything slow is imported."""
+"""The console scripts `memtrace` and `memtop`. They run before any slow import."""
 
 import gc
 import signal
@@ -6,8 +6,8 @@ import sys
 
 
 def memtrace() -> None:
-    """Until main.run takes over, Ctrl-C ends it without a traceback."""
-    gc.disable()  # until the command line has been parsed
+    """Run the command line. Until `main.run` takes over, Ctrl-C exits without a traceback."""
+    gc.disable()  # `main` enables it again once the command line is parsed.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     from memtrace.cli.main import run
@@ -16,6 +16,6 @@ def memtrace() -> None:
 
 
 def memtop() -> None:
-    """The same as `memtrace top`."""
+    """Run `memtrace top`."""
     sys.argv.insert(1, "top")
     memtrace()

@@ -1,4 +1,4 @@
-"""What script, dump and report -D share: text for each sample, in time order."""
+"""Shared by `script`, `dump` and `report -D`, which print each sample, in time order."""
 
 import contextlib
 from argparse import ArgumentParser, Namespace
@@ -26,8 +26,8 @@ def configure(parser: ArgumentParser, short_freq: bool) -> None:
 
 
 @dataclass
-class Listing:
-    """A session, and where its text goes."""
+class SampleListing:
+    """A session whose samples are printed one by one, and the output that they go to."""
 
     session: Session
     output: Output
@@ -35,35 +35,35 @@ class Listing:
 
     @property
     def is_live(self) -> bool:
-        """Whether it samples, as opposed to reading a file."""
+        """Whether it samples a live target, as opposed to reading a file."""
         return not self.session.run.target.file
 
     def start(self, columns: tuple[str, ...]) -> tuple[Info, dict[str, Attr]]:
-        """Begin. Also returns each event's attr, which live is what a recording would have."""
+        """Start the run. Also return each event's attr, as a recording of it would store it."""
         weight = "local_weight" in columns
         info = self.session.start(Query(columns, self.filter, weight, each=True, ordered=True))
         attrs = stored_attrs(info) if self.is_live else [event.attr for event in info.events]
         return info, {event.name: attr for event, attr in zip(info.events, attrs, strict=True)}
 
-    def print(self, text: Callable[[Samples], Iterator[bytes]], heading: str = "") -> None:
-        """Go through the run."""
+    def print(self, format_batch: Callable[[Samples], Iterator[bytes]], heading: str = "") -> None:
+        """Run to the end, writing what `format_batch` makes of each batch."""
         self.output.write([heading])
         for batch in self.session:
-            self.output.write(piece.decode() for piece in text(batch.samples))
+            self.output.write(piece.decode() for piece in format_batch(batch.samples))
             forget_names(batch.time)
             if len(batch.samples) and not self.output.replaces:
                 self.output.publish()
 
 
 @contextlib.contextmanager
-def listing(args: Namespace, reads_file: bool = True) -> Iterator[Listing]:
-    """No status line is drawn among lines that go to a terminal."""
+def listing(args: Namespace, reads_file: bool = True) -> Iterator[SampleListing]:
+    """Open a SampleListing. The status line is off if the samples go to a terminal."""
     selection = options.filter_of(args)
     target = options.target_of(args, reads_file, claims_stdout=names_stdout(args.output))
     with (
         open_output(args.output, target.file, grows=True) as output,
         session(args, target, status=not output.stream.isatty()) as current,
     ):
-        yield Listing(current, output, selection)
+        yield SampleListing(current, output, selection)
         if output.replaces and current.run.is_cut_short:
             raise refuse_partial(args.output)

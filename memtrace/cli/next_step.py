@@ -1,4 +1,7 @@
-"""The command to type after a report, for the same target and ready to paste."""
+"""Builds the "Next:" line of the default report: a command for the same target, ready to paste.
+
+It suggests a longer or faster run if there were too few samples, and otherwise `advise`.
+"""
 
 import os
 import shlex
@@ -11,23 +14,23 @@ from memtrace.model.query import Target
 from memtrace.reports.result import Result
 from memtrace.sources.plan import Sampling
 
-_SECONDS = 10.0  # for a target that was sampled until Ctrl-C
-_LONGER = 4  # times, after too few samples
+_DEFAULT_SECONDS = 10.0  # the --duration to suggest if the run was ended by Ctrl-C
+_DURATION_FACTOR = 4  # how much longer to sample if there were too few samples
 _FAST_HZ = 9973
-_LONGEST_COMMAND = 160  # characters of a launched command that are worth repeating
+_MAX_COMMAND_LENGTH = 160  # A launched command that is longer than this is not repeated.
 
 
 def quoted(word: str) -> str:
-    """As a shell reads it back, and with nothing in it that a terminal would obey."""
+    """Quote a word for a shell, escaping any control characters with $'...'."""
     if word.isprintable():
         return shlex.quote(word)
     plain = set(range(0x20, 0x7F)) - set(b"'\\!")
-    spelled = (chr(byte) if byte in plain else f"\\{byte:03o}" for byte in os.fsencode(word))
-    return f"$'{''.join(spelled)}'"
+    escaped = (chr(byte) if byte in plain else f"\\{byte:03o}" for byte in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"
 
 
-def _program() -> list[str]:
-    """How this run was started."""
+def _invocation() -> list[str]:
+    """Return the words that start memtrace in the same way as this run was started."""
     path = os.path.abspath(sys.argv[0])
     words = [sys.executable, "-m", "memtrace"]
     if os.path.basename(path) == "memtrace":
@@ -37,7 +40,7 @@ def _program() -> list[str]:
 
 
 def _option(name: str, value: object) -> list[str]:
-    """Nothing for no value. One that starts with a dash must be joined to its option."""
+    """Spell an option, or nothing if it is unset. A value that starts with a dash is attached."""
     if not value:
         return []
     if str(value).startswith("-"):
@@ -63,25 +66,25 @@ def _selection_options(args: Namespace) -> list[str]:
     return [*words, *(name for name, is_set in flags.items() if is_set)]
 
 
-def _job(args: Namespace, target: Target, result: Result) -> tuple[list[str], float | None]:
-    """The subcommand with its own options, and the --duration."""
-    seconds = target.duration or (None if target.file or target.command else _SECONDS)
+def _suggestion(args: Namespace, target: Target, result: Result) -> tuple[list[str], float | None]:
+    """Return the suggested subcommand with its own options, and the --duration."""
+    seconds = target.duration or (None if target.file or target.command else _DEFAULT_SECONDS)
     rate = [*_option("-c", args.period), *_option("--freq", args.freq)]
     if result.waiting and not result.waiting.has_enough_samples and not target.file:
         if not (target.command or rate):
-            return [], max(_LONGER * (target.duration or 0), _SECONDS)
+            return [], max(_DURATION_FACTOR * (target.duration or 0), _DEFAULT_SECONDS)
         if not args.period and (args.freq or 0) < _FAST_HZ:
             return ["--freq", str(_FAST_HZ)], seconds
     source = result.info.source
     has_addresses = not (target.file and result.info.why_not("addr"))
     if source.name and not source.example and has_addresses:
         return ["advise", *rate], seconds
-    # One watched address, or another kind of event, leaves only the question of who.
+    # With a watchpoint or a non-memory event, all that is left to ask is which code it was.
     return ["report", "--sort", "comm,sym,srcline", *rate], seconds
 
 
 def next_step(args: Namespace, target: Target, result: Result) -> str:
-    """One line; empty if the target has gone, or the input cannot be read again."""
+    """Return the line, or an empty string if the target is gone or the input cannot be reread."""
     pids, tids = (
         [number for number in numbers if target.file or os.path.exists(f"/proc/{number}")]
         for numbers in (target.pids, target.tids)
@@ -90,10 +93,15 @@ def next_step(args: Namespace, target: Target, result: Result) -> str:
         return ""
     if target.file and (target.file == "-" or not os.path.exists(target.file)):
         return ""
-    job, seconds = _job(args, target, result)
-    words = [*_program(), *job, *_target_options(target, pids, tids), *_selection_options(args)]
+    subcommand, seconds = _suggestion(args, target, result)
+    words = [
+        *_invocation(),
+        *subcommand,
+        *_target_options(target, pids, tids),
+        *_selection_options(args),
+    ]
     words += ["--duration", f"{seconds:g}"] if seconds else []
     line, command = (" ".join(map(quoted, each)) for each in (words, target.command))
-    if len(command) > _LONGEST_COMMAND:
+    if len(command) > _MAX_COMMAND_LENGTH:
         return f"Next, with your command at its end: {line} --"
     return f"Next: {line} -- {command}" if command else f"Next: {line}"

@@ -1,4 +1,8 @@
-"""The options that commands share, and what they amount to."""
+"""The options that commands share.
+
+Each `add_*` function declares a group of options. Each `*_of` function converts the parsed values
+into the object that the lower layers take.
+"""
 
 import argparse
 import textwrap
@@ -23,7 +27,7 @@ DEFAULT_FILE = "perf.data"
 
 
 def add_target(parser: ArgumentParser, files: bool = True) -> None:
-    """Whose samples, and for how long. With `files`, also -i."""
+    """Add the options that choose what to profile and for how long. `files` adds -i."""
     parser.usage = "%(prog)s [OPTIONS] [-- COMMAND]"
     add = parser.add_argument_group("target").add_argument
     add("-p", "--pid", type=values.pids, nargs="?", const="", action="extend", default=[],
@@ -49,7 +53,7 @@ def add_target(parser: ArgumentParser, files: bool = True) -> None:
 
 def add_sampling(parser: ArgumentParser, short_freq: bool = True,
                  timer_hz: int = Sampling.timer_hz) -> None:
-    """What to sample, how often, and what to keep. `short_freq` lets -F mean --freq."""
+    """Add the options for the source, the rate and the filter. `short_freq` makes -F --freq."""
     parser.set_defaults(timer_hz=timer_hz)
     group = parser.add_argument_group("sampling")
     add = group.add_argument
@@ -59,14 +63,14 @@ def add_sampling(parser: ArgumentParser, short_freq: bool = True,
         help="which accesses (default: both)")
     add("--ldlat", type=values.number(0, 65535, "cycles"), metavar="CYCLES",
         help="hardware: the shortest load latency to sample")
-    rate = group.add_mutually_exclusive_group().add_argument
-    rate("-c", "--count", type=values.number(1), dest="period", metavar="PERIOD",
-         help="take one sample in this many events (timer: nanoseconds)")
-    rate(*(["-F", "--freq"] if short_freq else ["--freq"]), type=values.number(1, unit="hz"),
-         metavar="HZ", help=f"take this many samples a second (timer default: {timer_hz})")
-    level = group.add_mutually_exclusive_group().add_argument
-    level("--all-user", action="store_true", help="only what user code does")
-    level("--all-kernel", action="store_true", help="only what the kernel does")
+    add_rate = group.add_mutually_exclusive_group().add_argument
+    add_rate("-c", "--count", type=values.number(1), dest="period", metavar="PERIOD",
+             help="take one sample in this many events (timer: nanoseconds)")
+    add_rate(*(["-F", "--freq"] if short_freq else ["--freq"]), type=values.number(1, unit="hz"),
+             metavar="HZ", help=f"take this many samples a second (timer default: {timer_hz})")
+    add_level = group.add_mutually_exclusive_group().add_argument
+    add_level("--all-user", action="store_true", help="only what user code does")
+    add_level("--all-kernel", action="store_true", help="only what the kernel does")
     add("--filter", action="append", default=[], metavar="EXPR",
         help="keep only samples such as 'page_size == 4K, sym == dictFind'")
     add("--no-probe", action="store_false", dest="probe",
@@ -86,7 +90,7 @@ def add_sampling(parser: ArgumentParser, short_freq: bool = True,
 
 
 def add_fields(parser: ArgumentParser, on: bool = True) -> None:
-    """What each sample carries. `on` is the default for -d and -W."""
+    """Add the options for what each sample carries. `on` is the default for -d and -W."""
     add = parser.add_argument_group("fields").add_argument
     default = " (default)" if on else ""
     add("-d", "--data", action="store_true", default=on, help="data address and source" + default)
@@ -101,9 +105,10 @@ def add_fields(parser: ArgumentParser, on: bool = True) -> None:
 
 
 def add_stacks(parser: ArgumentParser, implied: bool) -> None:
-    """-g, for a command that picks its own fields. The other field options do nothing there.
+    """Add -g, for a command that chooses its own fields.
 
-    Without `implied`, the command has a --phys-data of its own.
+    The other field options are accepted and ignored, since the command turns them on anyway.
+    Pass `implied=False` if the command defines its own --phys-data.
     """
     add = parser.add_argument
     add("-g", action="store_true", dest="stacks", help="name callers")
@@ -112,7 +117,7 @@ def add_stacks(parser: ArgumentParser, implied: bool) -> None:
 
 
 def add_output_file(add: Callable[..., object]) -> None:
-    """-o, through the add_argument of a group."""
+    """Add -o, through the `add_argument` of a group."""
     add("-o", "--output", type=values.word, metavar="FILE", help="write here, not to stdout")
 
 
@@ -123,16 +128,17 @@ def add_order(add: Callable[..., object], what: str) -> None:
 
 
 def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> None:
-    """Grouped rows, and the formats that they come in."""
+    """Add the options of a table of grouped rows. `folded` adds --folded and --order."""
     group = parser.add_argument_group("output")
     add = group.add_argument
     add("--top", type=values.number(0), default=top, metavar="N",
         help="rows in a table; 0 for all (default: %(default)s)")
-    form = group.add_mutually_exclusive_group().add_argument
-    form("--json", action="store_true", help="all rows, as JSON")
-    form("--csv", action="store_true", help="all rows, as CSV")
+    add_format = group.add_mutually_exclusive_group().add_argument
+    add_format("--json", action="store_true", help="all rows, as JSON")
+    add_format("--csv", action="store_true", help="all rows, as CSV")
     if folded:
-        form("--folded", action="store_true", help="call stacks for flame-graph tools; implies -g")
+        add_format("--folded", action="store_true",
+                   help="call stacks for flame-graph tools; implies -g")
         add_order(add, "rows")
     add_output_file(add)
     add("--bucket", type=values.power_of_two("1", "1024T"), default=0, metavar="SIZE",
@@ -145,7 +151,7 @@ def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> N
 
 
 def keys_help() -> str:
-    """Every key, for the end of --help."""
+    """Return the list of keys that ends --help."""
     lines = ["keys:"]
     for entry in FIELDS.values():
         if entry.title:
@@ -158,7 +164,11 @@ def keys_help() -> str:
 
 
 def target_of(args: Namespace, reads_file: bool = False, claims_stdout: bool = False) -> Target:
-    """With `reads_file`, no target means perf.data; -C alone then picks among its CPUs."""
+    """Build the Target.
+
+    With `reads_file`, the default target is perf.data, and -C alone selects among its CPUs.
+    `claims_stdout` sends a launched command's stdout to stderr, to keep ours machine-readable.
+    """
     is_live = any((args.pid, args.tid, args.comm, args.cgroup, args.all_cpus, args.command))
     if args.all_cpus and (args.pid or args.tid):
         raise UsageError("-a is the whole system; drop it, or drop -p and --tid")
@@ -182,7 +192,7 @@ def target_of(args: Namespace, reads_file: bool = False, claims_stdout: bool = F
 
 
 def sampling_of(args: Namespace) -> Sampling:
-    """What add_sampling's options say."""
+    """Build the Sampling from the options of `add_sampling`."""
     event = ",".join(dict.fromkeys(args.event or ["auto"]))
     rate = (args.ldlat, args.period, args.freq)
     levels = (not args.all_kernel, not args.all_user)
@@ -192,7 +202,7 @@ def sampling_of(args: Namespace) -> Sampling:
 
 
 def flagged_fields(args: Namespace) -> tuple[str, ...]:
-    """The sampled fields that -d, -W, --phys-data and the like ask for."""
+    """Return the sampled fields that -d, -W, --phys-data and similar options ask for."""
     given = {
         "-d": args.data,
         "-W": args.weight,
@@ -207,10 +217,10 @@ def flagged_fields(args: Namespace) -> tuple[str, ...]:
 
 
 def limits_of(args: Namespace) -> Limits:
-    """--map-entries, --ring-size and --max-blocks."""
+    """Build the Limits from --map-entries, --ring-size and --max-blocks."""
     return Limits(args.map_entries, args.ring_size, args.max_blocks)
 
 
 def filter_of(args: Namespace) -> Filter:
-    """Every --filter must hold."""
+    """Combine all the --filter options into one Filter that requires each of them."""
     return Filter(tuple(clause for text in args.filter for clause in parse_filter(text).clauses))

@@ -1,4 +1,7 @@
-"""Where results go: stdout, or the file that -o names."""
+"""The destination of a command's result: stdout, or the file that -o names.
+
+A file is written as a draft and renamed into place, so a failed run leaves the old one intact.
+"""
 
 import contextlib
 import os
@@ -14,27 +17,27 @@ MAX_COLUMNS, MAX_LINES = 1000, 1000
 
 
 def terminal_size() -> os.terminal_size:
-    """COLUMNS and LINES, or else the terminal's own size, as far as it can be believed."""
-    import shutil  # which is slow to import, and not needed for a file or a pipe
+    """Return COLUMNS and LINES, or else the terminal's size, capped at plausible values."""
+    import shutil  # It is slow to import, and a file or a pipe does not need it.
 
     columns, lines = shutil.get_terminal_size((100, 24))
     return os.terminal_size((min(columns, MAX_COLUMNS), min(lines, MAX_LINES)))
 
 
 class Output:
-    """A stream for text. A file's old contents stay until `publish`."""
+    """A text stream for a result. An existing file keeps its contents until `publish`."""
 
     def __init__(self, stream: TextIO, destination: Destination | None = None) -> None:
         self.stream, self._destination = stream, destination
 
     @property
     def width(self) -> int | None:
-        """The terminal's, or COLUMNS; None for a file or pipe, in which nothing is cut."""
-        known = self.stream.isatty() or os.environ.get("COLUMNS")
-        return terminal_size().columns if known else None
+        """The width to fit lines to. It is None for a file or a pipe, unless COLUMNS is set."""
+        has_width = self.stream.isatty() or os.environ.get("COLUMNS")
+        return terminal_size().columns if has_width else None
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except BrokenPipeError:
@@ -44,29 +47,29 @@ class Output:
             raise MemtraceError(f"cannot write {name}: {error.strerror}") from None
 
     def write(self, pieces: Iterable[str]) -> None:
-        """Write and flush."""
-        with self._explained():
+        """Write pieces of text, and flush."""
+        with self._reporting_errors():
             self.stream.writelines(pieces)
             self.stream.flush()
 
     def write_lines(self, lines: Iterable[str]) -> None:
-        """The same, for lines that lack their newline."""
+        """Write lines that have no newline yet, and flush."""
         self.write(line + "\n" for line in lines)
 
     @property
     def replaces(self) -> bool:
-        """Whether publishing it would be the end of another file."""
+        """Whether publishing would overwrite an existing file."""
         return bool(self._destination and self._destination.replaces)
 
     def publish(self) -> None:
-        """Say that what has been written is a whole result. More may follow."""
+        """Rename the draft into place, as it is now a valid result. More may be appended."""
         if self._destination:
-            with self._explained():
+            with self._reporting_errors():
                 self._destination.publish()
 
 
 def names_stdout(path: str | None) -> bool:
-    """Whether -o leads to standard output, by any of its names."""
+    """Whether the value of -o refers to standard output, under any of its names."""
     if path is None or path == "-":
         return True
     try:
@@ -76,19 +79,19 @@ def names_stdout(path: str | None) -> bool:
 
 
 def refuse_partial(path: str) -> MemtraceError:
-    """The error for a result that lacks the end of its input, and would replace a file."""
+    """Return the error for an incomplete result that would have overwritten a file."""
     return MemtraceError(f"interrupted before the end of the input, so {path} is unchanged")
 
 
 @contextlib.contextmanager
 def open_output(path: str | None, *inputs: str | None, grows: bool = False) -> Iterator[Output]:
-    """Fails at once if `path` cannot be written, or is one of `inputs`.
+    """Open the destination. This fails at once if `path` is unwritable or is one of `inputs`.
 
-    The file is published at the end, unless there is an error. With `grows`, a new file can be
-    followed from the start.
+    The file is published at the end, unless there is an error. With `grows`, a new file appears
+    immediately, so that it can be followed as it is written.
     """
     if path is None or path == "-":
-        with contextlib.suppress(OSError):  # stdout need not have a descriptor
+        with contextlib.suppress(OSError):  # stdout may have no descriptor, as under pytest.
             if is_among(os.fstat(sys.stdout.fileno()), inputs):
                 raise UsageError("standard output is also the input; write to another file")
         yield Output(sys.stdout)
@@ -102,5 +105,5 @@ def open_output(path: str | None, *inputs: str | None, grows: bool = False) -> I
             yield output
             output.publish()
         finally:
-            with contextlib.suppress(OSError):  # `write` has reported it
+            with contextlib.suppress(OSError):  # `write` has already reported the error.
                 stream.close()

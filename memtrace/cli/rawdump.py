@@ -1,4 +1,4 @@
-"""memtrace report -D: perf mem's raw dump."""
+"""memtrace report -D: prints one row per sample, in the format of `perf mem report -D`."""
 
 from argparse import Namespace
 
@@ -10,11 +10,11 @@ from memtrace.reports.rawdump import COLUMNS, OPTIONAL, RawDump
 
 def run(args: Namespace) -> int:
     """Print a row for each sample."""
-    flagged = options.flagged_fields(args)
-    optional = tuple(name for name in OPTIONAL if name in flagged)
-    unwanted = {"addr", "data_src", "local_weight"}.difference(flagged)
+    requested = options.flagged_fields(args)
+    optional = tuple(name for name in OPTIONAL if name in requested)
+    disabled = {"addr", "data_src", "local_weight"}.difference(requested)
     with listing.listing(args, reads_file=bool(args.subcommand)) as current:
-        info, attrs = current.start((*(n for n in COLUMNS if n not in unwanted), *optional))
+        info, attrs = current.start((*(n for n in COLUMNS if n not in disabled), *optional))
         for name in optional:
             if reason := info.why_not(name):
                 raise MemtraceError(f"cannot print {OPTIONAL[name]}: {reason}")

@@ -1,4 +1,8 @@
-"""A Run as the command line has it: stopped by signals, with its status and warnings on stderr."""
+"""`Session` wraps a `Run` for the command line.
+
+It stops the run on a signal, draws the status line, and prints warnings about unavailable fields
+and lost samples. Every command that reads samples goes through it.
+"""
 
 import contextlib
 import signal
@@ -7,68 +11,68 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 
 from memtrace.cli import options
-from memtrace.cli.status import Status, say, warn
-from memtrace.cli.streams import Impatience
+from memtrace.cli.status import StatusLine, say, warn
+from memtrace.cli.streams import OutputWatchdog
 from memtrace.model.query import Query, Target
 from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.reports.heading import loss_warnings, why_no_samples
 from memtrace.run import Run
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_ECHO_SECONDS = 1.0  # timeout and sudo can deliver one signal twice
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_DUPLICATE_SECONDS = 1.0  # timeout(1) and sudo can deliver the same signal twice.
 
 
 @contextlib.contextmanager
 def _stopped_by_signals(stop: Callable[[int], None]) -> Iterator[None]:
-    """The first signal ends the run, which then reports; a later one ends the process."""
-    first: list[float] = []
+    """The first signal stops the run, which still reports. A later one kills the process."""
+    arrivals: list[float] = []
 
     def handle(number: int, _: object) -> None:
-        first.append(time.monotonic())
+        arrivals.append(time.monotonic())
         stop(number)
-        if first[-1] - first[0] > _ECHO_SECONDS:
+        if arrivals[-1] - arrivals[0] > _DUPLICATE_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    # nohup means it; but a shell ignores SIGINT for every background job of a script.
+    # Respect nohup. An ignored SIGINT is overridden, as shells set that for all background jobs.
     ignored = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []
-    before = {
-        number: signal.signal(number, handle) for number in _STOPPING if number not in ignored
+    previous_handlers = {
+        number: signal.signal(number, handle) for number in _STOP_SIGNALS if number not in ignored
     }
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
 class Session:
-    """Iterating yields the run's batches, and adds up their accounting."""
+    """Iterate over it to get the run's batches. It sums their accounting as they pass."""
 
     def __init__(self, run: Run, verbose: bool, status: bool, quiet: bool) -> None:
         self.run = run
         self.accounting = Accounting()
-        self.was_stopped = False  # by a signal
-        self.status = Status(status)
+        self.was_stopped = False  # A signal ended the run.
+        self.status = StatusLine(status)
         self.info: Info | None = None
-        self.impatience = Impatience()
-        self.was_terminated = False  # by any signal but Ctrl-C's
+        self.watchdog = OutputWatchdog()
+        self.was_terminated = False  # That signal was not SIGINT.
         self._verbose, self._quiet = verbose, quiet
         self._warned: set[str] = set()
 
     def warn_of_notes(self) -> None:
-        """Print those of the run's notes that have not been printed."""
+        """Print the run's warnings that have not been printed yet."""
         for note in self.run.notes:
             if note not in self._warned:
                 self._warned.add(note)
                 self.status.clear()
                 warn(note)
 
-    def start(self, query: Query, named: Iterable[str] = ()) -> Info:
-        """Begin, and warn of each field that the user `named` but that will be N/A."""
+    def start(self, query: Query, requested: Iterable[str] = ()) -> Info:
+        """Start the run, and warn about each field that the user `requested` but that is N/A."""
         self.info = info = self.run.start(query)
         reasons: dict[str, list[str]] = {}
-        for name in dict.fromkeys(named):
+        for name in dict.fromkeys(requested):
             if reason := info.why_not(name):
                 reasons.setdefault(reason, []).append(name)
         for reason, names in reasons.items():
@@ -79,13 +83,13 @@ class Session:
 
     def __iter__(self) -> Iterator[Batch]:
         target = self.run.target
-        what = f"sampling {target.describe()} ({self.run.source.name})"
-        if not (target.file or self.status.is_live or self._quiet):
-            say(what)
+        description = f"sampling {target.describe()} ({self.run.source.name})"
+        if not (target.file or self.status.is_shown or self._quiet):
+            say(description)
         if not target.file:
             self.warn_of_notes()
-            if not target.command:  # whose own output would start in the middle of the line
-                self.status.sampling(what, self.accounting)
+            if not target.command:  # A command's output would land in the middle of the line.
+                self.status.sampling(description, self.accounting)
         try:
             for batch in self.run:
                 self.accounting.add(batch.accounting)
@@ -94,14 +98,14 @@ class Session:
                     self.status.reading(*self.run.origin.progress)
                 elif batch.time:
                     self.warn_of_notes()
-                    self.status.sampling(what, self.accounting)
+                    self.status.sampling(description, self.accounting)
         finally:
             self.status.clear()
         if not self.was_terminated:
-            self.impatience.end()  # The report that follows Ctrl-C may be read in a pager.
+            self.watchdog.disarm()  # The report that follows Ctrl-C may be read in a pager.
 
     def conclude(self) -> None:
-        """Say what the user should know before trusting the result."""
+        """Print the final warnings, and explain an empty result."""
         self.warn_of_notes()
         for message in loss_warnings(self.accounting):
             warn(message)
@@ -114,7 +118,11 @@ class Session:
 def session(
     args: Namespace, target: Target, status: bool = True, quiet: bool = False
 ) -> Iterator[Session]:
-    """`args` has options.add_sampling's options. Afterwards, return `.run.exit_status`."""
+    """Open a Session for the options of `options.add_sampling`.
+
+    `status` enables the status line, and `quiet` suppresses the notice that replaces it in a pipe.
+    After the block, the command should return the session's `run.exit_status`.
+    """
     run = Run(target, options.sampling_of(args), options.limits_of(args))
     current = Session(run, args.verbose, status, quiet)
 
@@ -124,12 +132,12 @@ def session(
             run.stop()
             current.was_stopped = True
             current.was_terminated |= number != signal.SIGINT
-            current.impatience.begin()
+            current.watchdog.arm()
 
     try:
         with _stopped_by_signals(stop), run:
             yield current
             current.conclude()
-        current.warn_of_notes()  # of how the command ended
+        current.warn_of_notes()  # Closing the run adds a note of how the command ended.
     finally:
-        current.impatience.end()
+        current.watchdog.disarm()

@@ -1,4 +1,4 @@
-"""What stderr shows during a run: warnings, and a status line or a progress bar."""
+"""Messages on stderr: notices, warnings, and the status line or progress bar of a run."""
 
 import contextlib
 import shutil
@@ -9,9 +9,9 @@ from memtrace.model.stream import Accounting
 from memtrace.model.text import printable
 from memtrace.model.units import format_size
 
-_QUIET_START = 0.5  # seconds; a short read shows no bar
-_REDRAW = 0.1
-_BAR = 30
+_PROGRESS_DELAY = 0.5  # seconds. A file that is read faster than this shows no progress bar.
+_REDRAW_SECONDS = 0.1
+_BAR_WIDTH = 30
 
 
 def _write(text: str) -> None:
@@ -20,44 +20,46 @@ def _write(text: str) -> None:
 
 
 def say(message: str) -> None:
-    """A line on stderr."""
+    """Print a message on stderr, with control characters escaped."""
     _write(f"memtrace: {printable(message)}\n")
 
 
 def warn(message: str) -> None:
-    """A warning on stderr."""
+    """Print a warning on stderr."""
     say(f"warning: {message}")
 
 
-class Status:
-    """One line of a terminal that is drawn over and over; nothing where stderr is not one."""
+class StatusLine:
+    """A line on stderr that is redrawn in place. It shows nothing unless stderr is a terminal."""
 
-    def __init__(self, wanted: bool) -> None:
-        self.is_live = wanted and sys.stderr.isatty()
-        self._began = time.monotonic()
-        self._drawn: float | None = None
+    def __init__(self, enabled: bool) -> None:
+        self.is_shown = enabled and sys.stderr.isatty()
+        self._start_time = time.monotonic()
+        self._last_drawn: float | None = None
 
     def _draw(self, text: str) -> None:
         now = time.monotonic()
-        if self.is_live and now - (self._drawn or 0) >= _REDRAW:
-            self._drawn = now
-            room = shutil.get_terminal_size().columns - 1
-            _write(f"\r{printable(text)[:room]}\x1b[K")
+        if self.is_shown and now - (self._last_drawn or 0) >= _REDRAW_SECONDS:
+            self._last_drawn = now
+            width = shutil.get_terminal_size().columns - 1
+            _write(f"\r{printable(text)[:width]}\x1b[K")
 
-    def sampling(self, what: str, counts: Accounting) -> None:
-        """Show how a live run is going."""
+    def sampling(self, description: str, counts: Accounting) -> None:
+        """Show the elapsed time and the sample counts of a live run."""
         totals = f"{counts.counted:,} samples, {counts.total_lost:,} lost"
-        self._draw(f"{what}: {time.monotonic() - self._began:.0f}s, {totals}; Ctrl-C to stop")
+        self._draw(
+            f"{description}: {time.monotonic() - self._start_time:.0f}s, {totals}; Ctrl-C to stop"
+        )
 
     def reading(self, position: int, size: int | None) -> None:
-        """Show how much of a file has been read."""
-        if time.monotonic() - self._began >= _QUIET_START:
+        """Show how much of a file has been read. `size` is None for a pipe."""
+        if time.monotonic() - self._start_time >= _PROGRESS_DELAY:
             share = min(position / size, 1) if size else 0
-            bar = f"[{'#' * round(_BAR * share):{_BAR}}] {share:4.0%} " if size else ""
+            bar = f"[{'#' * round(_BAR_WIDTH * share):{_BAR_WIDTH}}] {share:4.0%} " if size else ""
             self._draw(f"reading {bar}{format_size(position)}")
 
     def clear(self) -> None:
-        """Make way for other output."""
-        if self._drawn:
-            self._drawn = None
+        """Erase the line, so that other output can be printed."""
+        if self._last_drawn:
+            self._last_drawn = None
             _write("\r\x1b[K")

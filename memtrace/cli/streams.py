@@ -1,4 +1,8 @@
-"""Standard output and error that work however they were handed over, and never hold us up."""
+"""Makes stdout and stderr safe to use, however the caller set them up.
+
+They may be closed, non-blocking, or a pipe that nobody reads. None of those may lose output
+silently, or keep memtrace from exiting after a signal.
+"""
 
 import io
 import os
@@ -11,13 +15,13 @@ from typing import Any
 from memtrace.kernel.outputs import full_outputs
 from memtrace.model.errors import MemtraceError
 
-_LOOK_EVERY = 0.5  # seconds
-_PATIENCE = 6  # looks
-_BUSY = 0.02  # seconds of CPU time between two looks
+_CHECK_SECONDS = 0.5
+_MAX_BLOCKED_CHECKS = 6
+_IDLE_CPU_SECONDS = 0.02  # A thread that used less than this between two checks is blocked.
 
 
-class _WaitingFile(io.FileIO):
-    """Waits for room even if another process has made the file non-blocking."""
+class _BlockingFile(io.FileIO):
+    """Blocks until it can write, even if another process has set O_NONBLOCK on the file."""
 
     def write(self, data: Any) -> int:
         while (written := super().write(data)) is None:
@@ -25,57 +29,57 @@ class _WaitingFile(io.FileIO):
         return written
 
 
-def _reopened(fd: int, old: Any) -> io.TextIOWrapper:
+def _text_stream(fd: int, original: Any) -> io.TextIOWrapper:
     return io.TextIOWrapper(
-        io.BufferedWriter(_WaitingFile(fd, "w", closefd=False)),
-        old.encoding if old else "utf-8",  # Python has None for a stream that was closed.
+        io.BufferedWriter(_BlockingFile(fd, "w", closefd=False)),
+        original.encoding if original else "utf-8",  # It is None if the stream was closed at start.
         errors="backslashreplace",
         line_buffering=fd == 2 or os.isatty(fd),
     )
 
 
 def reopen() -> None:
-    """Replace Python's streams. All three descriptors must be open."""
+    """Replace Python's standard streams. Descriptors 0, 1 and 2 must all be open."""
     sys.stdin = sys.stdin or open(0, closefd=False)  # noqa: SIM115
-    sys.stdout, sys.stderr = _reopened(1, sys.stdout), _reopened(2, sys.stderr)
+    sys.stdout, sys.stderr = _text_stream(1, sys.stdout), _text_stream(2, sys.stderr)
 
 
-def discard(fd: int) -> None:
-    """Send all that is written to `fd` from now on to nowhere."""
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, fd)
-    os.close(nowhere)
+def _redirect_to_null(fd: int) -> None:
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, fd)
+    os.close(null)
 
 
-class Impatience:
-    """Once begun, gives up on an output that has kept the main thread waiting for three seconds."""
+class OutputWatchdog:
+    """While it is armed, abandons an output that has blocked the main thread for three seconds."""
 
     def __init__(self) -> None:
-        self._looks, self._cpu_time = 0, 0.0
-        self._has_begun = False
+        self._blocked_checks, self._cpu_time = 0, 0.0
+        self._is_armed = False
 
-    def begin(self) -> None:
-        """Safe in a signal handler."""
-        if not self._has_begun:
-            self._has_begun = True
-            signal.signal(signal.SIGALRM, self._look)
-            signal.setitimer(signal.ITIMER_REAL, _LOOK_EVERY, _LOOK_EVERY)
+    def arm(self) -> None:
+        """Start checking on SIGALRM. It is safe to call this from a signal handler."""
+        if not self._is_armed:
+            self._is_armed = True
+            signal.signal(signal.SIGALRM, self._check)
+            signal.setitimer(signal.ITIMER_REAL, _CHECK_SECONDS, _CHECK_SECONDS)
 
-    def end(self) -> None:
-        """Wait for outputs again, however long they take."""
-        if self._has_begun:
-            self._has_begun = False
+    def disarm(self) -> None:
+        """Let writes block for as long as they take again."""
+        if self._is_armed:
+            self._is_armed = False
             signal.setitimer(signal.ITIMER_REAL, 0)
 
-    def _look(self, *_: object) -> None:
-        is_idle = time.thread_time() - self._cpu_time < _BUSY
+    def _check(self, *_: object) -> None:
+        is_idle = time.thread_time() - self._cpu_time < _IDLE_CPU_SECONDS
         full = full_outputs() if is_idle else set()
-        self._looks, self._cpu_time = self._looks + 1 if full else 0, time.thread_time()
-        if self._looks >= _PATIENCE:
-            self._looks = 0
+        self._blocked_checks = self._blocked_checks + 1 if full else 0
+        self._cpu_time = time.thread_time()
+        if self._blocked_checks >= _MAX_BLOCKED_CHECKS:
+            self._blocked_checks = 0
             for fd in full:
-                discard(fd)
-            if full != {2}:
+                _redirect_to_null(fd)
+            if full != {2}:  # Losing stderr alone does not spoil the result.
                 raise MemtraceError(
                     "told to stop while nothing reads the output, so it is cut short"
                 )

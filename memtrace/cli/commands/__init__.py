@@ -1,1 +1,1 @@
-"""A module for each command, with its configure() and run()."""
+"""One module for each subcommand. Each has `configure(parser)`, and `run(args)` for its status."""

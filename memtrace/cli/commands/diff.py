@@ -1,4 +1,4 @@
-"""memtrace diff: how shares moved between two recordings."""
+"""memtrace diff: compares the rows of two recordings, to show how their shares changed."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -37,7 +37,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_output(parser)
 
 
-def _counted(args: Namespace, path: str, keys: tuple[str, ...]) -> Result:
+def _read_recording(args: Namespace, path: str, keys: tuple[str, ...]) -> Result:
     target = Target(file=path, symfs=args.symfs, comms=tuple(args.comm))
     fields = grouped.counted_as(keys)
     with Run(target, Sampling(args.event)) as run:
@@ -56,12 +56,14 @@ def _counted(args: Namespace, path: str, keys: tuple[str, ...]) -> Result:
 
 
 def run(args: Namespace) -> int:
-    """Read both, and print."""
+    """Read both recordings, and print the comparison."""
     keys = parse_keys(",".join(args.by or ["sym"]))
     if args.before == args.after == "-":
         raise UsageError("only one recording can come from standard input")
     with open_output(args.output, args.before, args.after) as output:
-        difference = Difference(*(_counted(args, p, keys) for p in (args.before, args.after)))
+        difference = Difference(
+            *(_read_recording(args, p, keys) for p in (args.before, args.after))
+        )
         for name in difference.unpaired:
             warn(f"event {name} is in only one of the recordings, and is left out")
         if args.json or args.csv:

@@ -1,4 +1,4 @@
-"""Say which sources and fields work here, why the others do not, and the cure."""
+"""memtrace doctor: reports which sources and fields work here, and how to enable the others."""
 
 import argparse
 import shutil
@@ -14,7 +14,7 @@ from memtrace.model.errors import MemtraceError
 from memtrace.model.sources import SOURCES
 from memtrace.model.text import printable
 
-EXAMPLES = """\
+_EXAMPLES = """\
 examples:
   memtrace doctor                   what can be told without privilege
   sudo memtrace doctor              start each source, and list the keys that it gives
@@ -24,7 +24,7 @@ examples:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's options."""
-    parser.epilog = EXAMPLES
+    parser.epilog = _EXAMPLES
     parser.add_argument(
         "--self-test",
         action="store_true",
@@ -32,27 +32,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _show(checks: Iterable[Check]) -> None:
+def _print_checks(checks: Iterable[Check]) -> None:
     width = min(max(shutil.get_terminal_size((100, 0)).columns, 50), 100)
     for check in checks:
-        head = f"  {check.verdict.value:<7}{check.subject:<12}"
+        prefix = f"  {check.verdict.value:<7}{check.subject:<12}"
         lines = textwrap.wrap(
             printable(check.text),
-            width - len(head),
+            width - len(prefix),
             break_long_words=False,
             break_on_hyphens=False,
         )
-        print(head + f"\n{' ' * len(head)}".join(lines), flush=True)
+        print(prefix + f"\n{' ' * len(prefix)}".join(lines), flush=True)
 
 
-def _show_keys(sources: dict[str, Examined]) -> None:
-    present = {name: source for name, source in sources.items() if source.info}
-    print(f"\n{'Keys':<40}" + "  ".join(present))
+def _print_key_table(sources: dict[str, Examined]) -> None:
+    available = {name: source for name, source in sources.items() if source.info}
+    print(f"\n{'Keys':<40}" + "  ".join(available))
     for field, keys in KEY_GROUPS.items():
-        cells = (("yes" if s.gives(field) else "N/A").ljust(len(n)) for n, s in present.items())
+        cells = (("yes" if s.gives(field) else "N/A").ljust(len(n)) for n, s in available.items())
         print(f"  {keys:<38}{'  '.join(cells)}".rstrip())
     print("  Every source gives the other keys: pid, comm, cpu, sym, dso and so on.")
-    _show(gap for source in present.values() for gap in gaps(source))
+    _print_checks(gap for source in available.values() for gap in gaps(source))
 
 
 def _self_test(working: list[str]) -> None:
@@ -62,7 +62,7 @@ def _self_test(working: list[str]) -> None:
     print("\nSelf-test")
     failed = []
     for source in working:
-        _show(checks := self_test(SOURCES[source]))
+        _print_checks(checks := self_test(SOURCES[source]))
         if any(check.verdict is Verdict.FAILED for check in checks):
             failed.append(source)
     if failed:
@@ -74,21 +74,21 @@ def _self_test(working: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """A diagnosis succeeds whatever it finds; a self-test fails unless every check passes."""
+    """Print the diagnosis. The status is 0 whatever it finds, unless a --self-test fails."""
     print("Machine")
-    _show(requirements := machine.requirements())
-    _show(machine.circumstances())
+    _print_checks(requirements := machine.requirements())
+    _print_checks(machine.circumstances())
     obstacles = [check.subject for check in requirements if check.verdict is Verdict.NO]
 
     print("\nSources")
     sources = {}
     for name, source in SOURCES.items():
         sources[name] = examine(source, obstacles)
-        _show([sources[name].check])
+        _print_checks([sources[name].check])
     automatic = (name for name in SOURCES if SOURCES[name].is_automatic and sources[name].info)
     if default := next(automatic, None):
         print(f"  Without -e, memtrace {'would use' if obstacles else 'uses'} {default}.")
-        _show_keys(sources)
+        _print_key_table(sources)
     if args.self_test:
         working = (name for name in sources if sources[name].check.verdict is Verdict.OK)
         _self_test([name for name in working if SOURCES[name].self_test])

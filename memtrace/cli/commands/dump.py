@@ -1,4 +1,4 @@
-"""memtrace dump: every field of each sample, as perf report -D prints it."""
+"""memtrace dump: prints every field of each sample, in the format of `perf report -D`."""
 
 from argparse import ArgumentParser, Namespace
 

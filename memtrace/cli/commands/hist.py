@@ -1,4 +1,4 @@
-"""memtrace hist: a histogram that the kernel counts."""
+"""memtrace hist: prints a histogram by any keys. In a live run, BPF does the counting."""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
@@ -34,7 +34,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    """Count and print."""
+    """Count the samples, and print one histogram at the end or one for each --interval."""
     keys = parse_keys(",".join([*args.by, "stack"] if args.stacks or args.folded else args.by))
     keys = grouped.with_site(args, keys)
     fields = grouped.counted_as(keys)

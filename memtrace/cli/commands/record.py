@@ -1,4 +1,4 @@
-"""memtrace record: write samples to a perf.data file."""
+"""memtrace record: writes samples to a perf.data file, from a live run or from another file."""
 
 import contextlib
 import time
@@ -22,7 +22,7 @@ from memtrace.reports.heading import allocation_lines
 from memtrace.symbols.cache import caches
 
 _ON_BY_DEFAULT = ("-d", "-W")
-_COUNTS_EVERY = 0.1  # seconds; how finely a file tells when its uncounted samples were taken
+_ACCOUNTING_SECONDS = 0.1  # how often the counts of filtered and lost samples are stored
 _EXAMPLES = """examples:
   sudo memtrace record --phys-data --data-page-size -- ./program
   sudo memtrace record -e faults --filter 'page_size == 4K' -p 1234 --duration 10
@@ -55,7 +55,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _fields(args: Namespace) -> tuple[str, ...]:
-    """From another file, all that it has, less what --no-data and --no-weight take away."""
+    """Return the fields to store. From a file, keep all but what --no-data and --no-weight drop."""
     flagged = options.flagged_fields(args)
     return tuple(
         name
@@ -66,33 +66,33 @@ def _fields(args: Namespace) -> tuple[str, ...]:
     )
 
 
-def _on_our_clock(event: Event) -> Event:
-    """Say in the file that its times are CLOCK_MONOTONIC's, as those of a jitdump file are."""
+def _with_monotonic_clock(event: Event) -> Event:
+    """Mark an event's timestamps as CLOCK_MONOTONIC, so that perf can match them to a jitdump."""
     flags = event.attr.flags | Flag.USE_CLOCKID
     return replace(event, attr=replace(event.attr, flags=flags, clockid=time.CLOCK_MONOTONIC))
 
 
 def run(args: Namespace) -> int:
-    """Sample until the run ends."""
+    """Write batches until the run ends."""
     query = Query(_fields(args), options.filter_of(args), args.weight, each=True, recording=True)
     target = options.target_of(args, claims_stdout=names_stdout(args.output))
-    named = [n for n in options.flagged_fields(args) if SAMPLED[n].option not in _ON_BY_DEFAULT]
-    named = [name for name in named if name != "folio_size"]  # which comes along where it can
+    flagged = set(options.flagged_fields(args)) - {"folio_size"}  # That one is best effort.
+    requested = [n for n in SAMPLED if n in flagged and SAMPLED[n].option not in _ON_BY_DEFAULT]
     with session(args, target) as current:
         if args.probe and args.data and args.weight and current.run.source.has_probes:
-            # The samples of a file have been judged already, so they are only copied.
+            # A file's probes have been evaluated already, so their fields are only copied.
             fields = (*query.fields, *PROBE_FIELDS, "footprint", "page_size", "rss_bound")
             query = replace(query, fields=fields, probe=not target.file)
-        if not (target.file or current.run.source.uses_pmu):  # whose events are costly to read
-            query = replace(query, interval=_COUNTS_EVERY)
-        info = current.start(query, named)
+        if not (target.file or current.run.source.uses_pmu):  # PMU counts are costly to read.
+            query = replace(query, interval=_ACCOUNTING_SECONDS)
+        info = current.start(query, requested)
         if reason := info.why_not("time"):
             raise MemtraceError(f"cannot copy samples that have no time: {reason}")
         info = replace(info, fields=info.fields.intersection(query.fields))
-        keeper = current.run.origin.namer.keeper  # None for a file, whose build ids are passed on
+        keeper = current.run.origin.namer.keeper  # None for a file, whose build ids are copied
         if keeper:
             keeper.caches = [] if args.no_buildid_cache else caches()
-            info.events = [_on_our_clock(event) for event in info.events]
+            info.events = [_with_monotonic_clock(event) for event in info.events]
         build_ids = keeper.build_ids if keeper else info.build_ids
         with contextlib.closing(Writer(args.output, info, sudo_user(), target.file)) as writer:
             for batch in current:

@@ -1,4 +1,7 @@
-"""memtrace report, and plain memtrace: the perf-mem-like report."""
+"""memtrace report, and plain `memtrace`: prints a table of samples like that of `perf mem report`.
+
+In a terminal, the default report opens with an overview (see first_screen.py).
+"""
 
 import importlib
 from argparse import ArgumentParser, Namespace
@@ -15,9 +18,9 @@ from memtrace.reports.summary import Summary
 from memtrace.reports.table import Style
 from memtrace.reports.tally import Tally
 
-# perf mem's orders, with the address that its Data Symbol column implies.
-_LOADS = parse_keys("weight,mem,sym,dso,data_sym,addr,mapping,snoop,tlb,locked,blocked")
-_STORES = parse_keys("mem,sym,dso,data_sym,addr,mapping,tlb,locked")
+# perf mem's default sort keys, plus the address that its Data Symbol column implies.
+_LOAD_KEYS = parse_keys("weight,mem,sym,dso,data_sym,addr,mapping,snoop,tlb,locked,blocked")
+_STORE_KEYS = parse_keys("mem,sym,dso,data_sym,addr,mapping,tlb,locked")
 _EXAMPLES = """examples:
   sudo memtrace --phys-data -p 1234 --duration 5
   sudo memtrace -e faults --data-page-size -- ./program
@@ -27,7 +30,7 @@ _EXAMPLES = """examples:
 
 
 class _DefaultTop(int):
-    """The number of rows when --top was not typed."""
+    """Marks the default value of --top, so that it can be told from the same number typed."""
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -50,15 +53,15 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _default_keys(args: Namespace, source: Source) -> tuple[str, ...]:
-    """Rows split by weight only where it is a hardware latency; faults show their mean instead."""
-    unwanted = set() if args.data else {"addr", "data_src"}
+    """Weight is a key only if it is a hardware latency. Faults show their mean weight instead."""
+    disabled = set() if args.data else {"addr", "data_src"}
     if not args.weight or not source.weight_is_exact:
-        unwanted.add("local_weight")
-    order = _STORES if args.type == {"store"} else _LOADS
-    return tuple(key for key in order if not sampled_inputs([key]) & unwanted)
+        disabled.add("local_weight")
+    order = _STORE_KEYS if args.type == {"store"} else _LOAD_KEYS
+    return tuple(key for key in order if not sampled_inputs([key]) & disabled)
 
 
-def _named_keys(args: Namespace) -> tuple[str, ...]:
+def _requested_keys(args: Namespace) -> tuple[str, ...]:
     """The keys that the user asked for, whose columns stay even if they are all N/A."""
     stack = ("stack",) if args.stacks or args.folded else ()
     if args.sort or args.folded:
@@ -72,61 +75,61 @@ def _named_keys(args: Namespace) -> tuple[str, ...]:
     return (*(key for key in flags if flags[key]), *stack)
 
 
-def _opens_with_answer(args: Namespace, output: Output) -> bool:
-    """Whether a person asked for the default report. --phys-data asks for perf mem's."""
+def _shows_overview(args: Namespace, output: Output) -> bool:
+    """Whether this is the default report in a terminal. --phys-data selects perf mem's layout."""
     is_default = not (args.sort or args.phys_data or grouped.is_for_programs(args))
     return is_default and output.stream.isatty()
 
 
 def run(args: Namespace) -> int:
-    """Count and print."""
+    """Count the samples, and print the report."""
     if args.dump_raw_samples:
         if args.json or args.csv or args.folded or args.sort:
             raise UsageError(
                 "-D prints samples, not rows; use -x, in place of --json, --csv or --sort"
             )
         return int(importlib.import_module("memtrace.cli.rawdump").run(args))
-    named, selection = _named_keys(args), options.filter_of(args)
+    requested, selection = _requested_keys(args), options.filter_of(args)
     if args.hide_unresolved:
         selection &= parse_filter("sym != na")
     target = options.target_of(args, bool(args.subcommand), grouped.claims_stdout(args))
     with open_output(args.output, target.file) as output, session(args, target) as current:
         source = current.run.source
-        grouped.check_weight_key(named, source)
+        grouped.check_weight_key(requested, source)
         defaults = () if args.sort or args.folded else _default_keys(args, source)
-        keys = counted = (*defaults, *named)
+        keys = counted = (*defaults, *requested)
         is_table = bool(defaults) and not grouped.is_for_programs(args)
         counted += ("data_symoff",) if is_table and args.data else ()
-        answers, summary, fields = _opens_with_answer(args, output), None, counted
-        if answers:
+        has_overview, summary, fields = _shows_overview(args, output), None, counted
+        if has_overview:
             fields += ("page_size",) if args.data else ()
         elif is_table:
             summary = Summary(source, args.data, args.phys_data, args.max_rows)
             fields += summary.fields
         weight = args.weight or "local_weight" in keys
         places = grouped.shows_places(args)
-        probe = grouped.probes(args, (*named, *selection.fields))
+        probe = grouped.probes(args, (*requested, *selection.fields))
         query = Query(fields, selection, weight, args.bucket, places=places, probe=probe)
-        info = current.start(query, named)
+        info = current.start(query, requested)
         grouped.check_order(args, current.run)
         tally, screen = Tally(counted, args.max_rows), None
-        if answers:
-            from memtrace.cli.first_screen import FirstScreen  # which a pipe has no use for
+        if has_overview:
+            from memtrace.cli.first_screen import FirstScreen  # Output to a pipe never needs it.
 
             screen = FirstScreen(args, current)
         for batch in current:
             tally.add(batch.samples)
-            if beside := screen or summary:
-                beside.add(batch.samples)
+            if overview := screen or summary:
+                overview.add(batch.samples)
         if output.replaces and current.run.is_cut_short:
             raise refuse_partial(args.output)
         result = grouped.result_of(args, current.run, info, keys, tally.rows(), current.accounting)
         style = Style(optional=frozenset(defaults))
         if screen and result.events:
-            is_cut = isinstance(args.top, _DefaultTop) and "stack" not in keys
-            screen.show(result, output, style, is_cut)
+            fits_screen = isinstance(args.top, _DefaultTop) and "stack" not in keys
+            screen.show(result, output, style, fits_screen)
         else:
             summaries = summary.lines(info, output.width) if summary else {}
             grouped.show(args, result, output, style, summaries)
-        output.publish()  # now, as the command may be slow to end
+        output.publish()  # Do it now, because a launched command may be slow to exit.
     return current.run.exit_status

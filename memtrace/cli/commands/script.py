@@ -1,4 +1,4 @@
-"""memtrace script: a line for each sample, as perf script prints it."""
+"""memtrace script: prints one line per sample, in the format of `perf script`."""
 
 import textwrap
 from argparse import ArgumentParser, Namespace
@@ -40,17 +40,17 @@ def configure(parser: ArgumentParser) -> None:
         "-G", "--hide-call-graph", action="store_true", help="leave out a file's call stacks"
     )
     listing.configure(parser, short_freq=False)
-    parser.set_defaults(data=None, weight=None)  # so that giving -d or -W shows
+    parser.set_defaults(data=None, weight=None)  # None tells the default from -d or -W.
 
 
-def _flagged(args: Namespace) -> set[str]:
+def _fields_from_flags(args: Namespace) -> set[str]:
     columns = options.flagged_fields(args)
     columns += ("alloc_site",) if "alloc_origin" in columns else ()
     return {name for name in COLUMNS if COLUMNS[name] in columns}
 
 
-def _defaults(args: Namespace, current: listing.Listing) -> set[str]:
-    """For a file, perf's. Live, all that is sampled."""
+def _default_fields(args: Namespace, current: listing.SampleListing) -> set[str]:
+    """For a file, use perf's defaults. For a live run, print everything that is sampled."""
     run = current.session.run
     defaults = set(PLAIN)
     if current.is_live:
@@ -61,32 +61,32 @@ def _defaults(args: Namespace, current: listing.Listing) -> set[str]:
         defaults -= {"addr", "data_src"}
     if args.weight is False:
         defaults -= {"weight", "ins_lat"}
-    return defaults | _flagged(args)
+    return defaults | _fields_from_flags(args)
 
 
 def _why_not(name: str, info: Info, attrs: dict[str, Attr]) -> str | None:
-    """Our recordings of any source have a data_src, if only to say N/A."""
+    """Say why a field is unavailable. memtrace always records a data_src, even if it is N/A."""
     if name == "data_src" and any(attr.sample_type & Sample.DATA_SRC for attr in attrs.values()):
         return None
     return info.why_not(COLUMNS[name])
 
 
 def run(args: Namespace) -> int:
-    """Print the lines."""
+    """Print the samples."""
     choice = FieldChoice.parse(",".join(args.fields).lower()) if args.fields else FieldChoice()
     with listing.listing(args) as current:
         run = current.session.run
-        fields = choice.fields(_defaults(args, current))
+        fields = choice.fields(_default_fields(args, current))
         has_faults = run.source.shows_faults or any(map(is_fault, run.origin.attrs))
         is_recorded = any(attr.sample_type & Sample.CALLCHAIN for attr in run.origin.attrs)
         stacks = (args.stacks or (is_recorded and "ip" in fields)) and not args.hide_call_graph
         info, attrs = current.start(columns_for(fields, has_faults, stacks))
-        demanded = choice.named | _flagged(args) & fields - {"data_src", "ins_lat"}
+        required = choice.named | _fields_from_flags(args) & fields - {"data_src", "ins_lat"}
         for name in COLUMNS:
-            if name in demanded and (reason := _why_not(name, info, attrs)):
+            if name in required and (reason := _why_not(name, info, attrs)):
                 raise MemtraceError(f"cannot print {name}: {reason}")
         if stacks and (reason := info.why_not("frames")):
             raise MemtraceError(f"cannot print call stacks: {reason}")
-        fields = demanded | {name for name in fields if not info.why_not(COLUMNS[name])}
+        fields = required | {name for name in fields if not info.why_not(COLUMNS[name])}
         current.print(Script(fields, attrs, has_faults, run.resolve if stacks else None).text)
     return run.exit_status

@@ -1,4 +1,4 @@
-"""memtrace serve: counts for Prometheus to scrape."""
+"""memtrace serve: samples continuously, and publishes the counts as Prometheus metrics."""
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -20,14 +20,14 @@ _EXAMPLES = """examples:
 """
 
 
-def _address(text: str) -> tuple[str, int]:
+def _listen_address(text: str) -> tuple[str, int]:
     match = re.fullmatch(r"(?:(?:\[(.+)\]|([^:/]*)):)?([0-9]{1,5})", text.strip(", "))
     if not match or int(match[3]) > 65535:
         raise ArgumentTypeError(f"expected 127.0.0.1:PORT, [::1]:PORT or PORT, not {text!r}")
     return match[1] or match[2] or _LOOPBACK, int(match[3])
 
 
-def _owners(text: str) -> tuple[str, ...]:
+def _label_names(text: str) -> tuple[str, ...]:
     names = text.replace(",", " ").lower().split()
     for name in names or [""]:
         if name not in OWNERS:
@@ -40,9 +40,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
     add = parser.add_argument
     # fmt: off
-    add("--listen", type=_address, default=f"{_LOOPBACK}:9464", metavar="HOST:PORT",
+    add("--listen", type=_listen_address, default=f"{_LOOPBACK}:9464", metavar="HOST:PORT",
         help="where to serve (default: %(default)s); port 0 takes any")
-    add("--by", type=_owners, default="comm", metavar="comm,cgroup",
+    add("--by", type=_label_names, default="comm", metavar="comm,cgroup",
         help="whose samples they are, beside page size and node (default: comm)")
     add("--max-series", type=values.number(1), default=1000, metavar="N",
         help="past this many sets of labels, count under `other` (default: %(default)s)")
@@ -52,7 +52,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    """Serve until told to stop."""
+    """Serve the metrics until a signal arrives or the target exits."""
     host, port = args.listen
     fields = (*(OWNERS[name] for name in args.by), "page_size", "node")
     registry = CollectorRegistry()

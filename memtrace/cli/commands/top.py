@@ -1,4 +1,4 @@
-"""memtrace top, which is also memtop."""
+"""memtrace top, also installed as memtop: a live view of processes, mappings and pages."""
 
 import contextlib
 import itertools
@@ -49,34 +49,37 @@ def configure(parser: ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def _output_held() -> Iterator[None]:
-    """Keep a command and our warnings off the screen and the keys, and print them afterwards."""
+def _deferred_output() -> Iterator[None]:
+    """Keep a launched command and our warnings away from the screen and the keyboard.
+
+    Their output goes to a temporary file, which is printed afterwards.
+    """
     saved = [os.dup(fd) for fd in range(3)]
-    with open(os.devnull) as nothing, tempfile.TemporaryFile() as held:
-        for fd, file in enumerate((nothing, held, held)):
+    with open(os.devnull) as null, tempfile.TemporaryFile() as buffer_file:
+        for fd, file in enumerate((null, buffer_file, buffer_file)):
             os.dup2(file.fileno(), fd)
         try:
             yield
         finally:
             for fd, copy in enumerate(saved):
                 os.dup2(copy, fd)
-            held.seek(0)
-            shutil.copyfileobj(held, sys.stderr.buffer)
+            buffer_file.seek(0)
+            shutil.copyfileobj(buffer_file, sys.stderr.buffer)
             sys.stderr.flush()
 
 
 def run(args: Namespace) -> int:
-    """Watch until told to stop."""
+    """Show frames until the user quits, a signal arrives or the target exits."""
     if not MIN_DELAY <= args.delay <= MAX_DELAY:
         raise UsageError(f"-d is the seconds between frames, from {MIN_DELAY:g} to {MAX_DELAY:g}")
-    is_capable = os.isatty(0) and os.isatty(1) and os.environ.get("TERM", "dumb") != "dumb"
-    terminal = Terminal() if is_capable and not args.batch else None
+    is_interactive = os.isatty(0) and os.isatty(1) and os.environ.get("TERM", "dumb") != "dumb"
+    terminal = Terminal() if is_interactive and not args.batch else None
     target = options.target_of(args, claims_stdout=True)
     fields, selection = intervals.FIELDS, options.filter_of(args)
     query = Query(fields, selection, True, interval=args.delay, places=True, probe=args.probe)
     output = Output(sys.stdout)
     with (
-        _output_held() if terminal else contextlib.nullcontext(),
+        _deferred_output() if terminal else contextlib.nullcontext(),
         session(args, target, status=False, quiet=bool(terminal)) as current,
         contextlib.closing(Processes()) as processes,
     ):

@@ -1,4 +1,4 @@
-"""memtrace types: the hottest types' layouts."""
+"""memtrace types: prints the layouts of the hottest types, with each member's samples."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -38,7 +38,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    """Sample or read, and print the types."""
+    """Sample a target or read a recording, and print the types."""
     claims_stdout = args.json and names_stdout(args.output)
     target = options.target_of(args, claims_stdout=claims_stdout)
     query = Query(counts.FIELDS, options.filter_of(args), True, probe=grouped.probes(args, ()))
