@@ -124,6 +124,7 @@ class Collector:
         self._enabled, self._running = enabled, running
 
     def _send(self, batch: Batch) -> None:
+        """Attach the pending side-band records to a batch, and queue it unless it is empty."""
         batch.records = self._sideband.read() if self._sideband else []
         if batch.time or batch.records:
             self._rows_queued += len(batch.samples) + len(batch.records)
@@ -151,6 +152,7 @@ class Collector:
         return poller
 
     def _collect(self, deadline: float) -> None:
+        """The thread's main loop, which runs until sampling should end."""
         pidfds = [fd for tasks in self._handles for fd in tasks.pidfds.values()]
         poller = self._poller(pidfds)
         last_drain = interval_start = time.monotonic()
@@ -162,9 +164,8 @@ class Collector:
                 time.sleep(max(deadline - now, 0))
                 return
             interval_end = interval_start + (self.interval or math.inf)
-            if self._rows_queued - self._rows_consumed > _MAX_BACKLOG or self._consumer_is_blocked(
-                now
-            ):
+            backlog = self._rows_queued - self._rows_consumed
+            if backlog > _MAX_BACKLOG or self._consumer_is_blocked(now):
                 time.sleep(_TICK)
                 continue
             if now >= min(interval_end, last_drain + _DRAIN_SECONDS) or self._drain.is_due():
@@ -181,6 +182,7 @@ class Collector:
                     poller.unregister(fd)  # Otherwise poll() would never block again.
 
     def _last_batch(self, occurrences: int) -> Batch:
+        """Drain what is left, and reconcile the accounting with the events' counters."""
         batch = self._take()
         self._end_interval(batch)
         accounting = batch.accounting
