@@ -49,7 +49,7 @@ class WorkingSetCollector:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
                 self._resident.add(pid, Reading(kernel_time(), read_smaps(pid)))
 
-    def working_set(self, top: int) -> WorkingSet:
+    def estimate(self, top: int) -> WorkingSet:
         """Estimate the curves, once the run has ended."""
         self._read_smaps()
         return working_set(self._info, self._counts, self._resident, top)

@@ -1,52 +1,63 @@
-"""Every row, for other programs: JSON, CSV and folded stacks."""
+"""A report's rows in machine-readable formats: JSON, CSV and folded stacks.
+
+There can be millions of rows, so the text is yielded in chunks and each distinct value is formatted
+only once. docs/json.md describes the formats.
+"""
 
 import json
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from memtrace.model.fields import value_of
 from memtrace.model.samples import MEASURES, NA, Column, Samples
 from memtrace.model.stream import Info
 from memtrace.model.text import CALLS, UNKNOWN, printable
 from memtrace.reports import waiting
-from memtrace.reports.display import text_of, value_of
+from memtrace.reports.display import text_of
 from memtrace.reports.result import Result
 
 SCHEMA = 1
-_CHUNK = 1 << 15
+_CHUNK_ROWS = 1 << 15
 _WITH_WAITING = (*MEASURES, *waiting.ROW_MEMBERS)
 
 
-def _texts(column: Column, spell: Callable[[int], str]) -> list[str]:
+def _format_column(column: Column, format_value: Callable[[int], str]) -> list[str]:
     values, inverse = np.unique(column, return_inverse=True)
-    texts: list[str] = np.array(list(map(spell, values.tolist())), object)[inverse].tolist()
+    texts: list[str] = np.array(list(map(format_value, values.tolist())), object)[inverse].tolist()
     return texts
 
 
 def _chunks(result: Result) -> Iterator[Samples]:
-    for own in result.events:
-        rows = own.top(result.keys)
-        for at in range(0, len(rows), _CHUNK):
-            chunk = rows.take(slice(at, at + _CHUNK))
+    """Yield every event's rows in order, with the columns that are derived for output."""
+    for event in result.events:
+        rows = event.top(result.keys)
+        for start in range(0, len(rows), _CHUNK_ROWS):
+            chunk = rows.take(slice(start, start + _CHUNK_ROWS))
             chunk["weight"] = np.where(chunk["weighted_samples"], chunk["weight"], np.uint64(NA))
             chunk.columns |= waiting.row_columns(chunk)
             yield chunk
 
 
 def _cells(
-    keys: tuple[str, ...], measures: tuple[str, ...], rows: Samples, spell: Callable[[object], str]
+    keys: tuple[str, ...],
+    measures: tuple[str, ...],
+    rows: Samples,
+    format_value: Callable[[object], str],
 ) -> Iterator[tuple[str, ...]]:
     def key_cells(key: str) -> list[str]:
-        return _texts(rows[key], lambda value: spell(value_of(key, value)))
+        return _format_column(rows[key], lambda value: format_value(value_of(key, value)))
 
     def measure_cells(name: str) -> list[str]:
-        return _texts(rows[name], lambda amount: spell(None) if amount == NA else str(amount))
+        return _format_column(
+            rows[name], lambda amount: format_value(None) if amount == NA else str(amount)
+        )
 
     return zip(*map(key_cells, keys), *map(measure_cells, measures), strict=True)
 
 
 def json_head(info: Info) -> dict[str, object]:
-    """What every JSON document starts with."""
+    """The members with which every JSON document starts."""
     events = [{"name": event.name, "weight_unit": event.weight_unit} for event in info.events]
     head: dict[str, object] = {"schema": SCHEMA, "source": info.source.name or None}
     head["events"] = events
@@ -54,23 +65,23 @@ def json_head(info: Info) -> dict[str, object]:
 
 
 def as_json(result: Result) -> Iterator[str]:
-    """One document: a row to a line, or all on one line for an interval."""
-    keys, gap = result.all_keys, "" if result.interval else "\n"
+    """One JSON document. Each row has its own line, except that an interval is a single line."""
+    keys, newline = result.all_keys, "" if result.interval else "\n"
     head = json_head(result.info) | {"memory": waiting.as_json(result.waiting), "keys": keys}
     head |= {"interval": result.interval} if result.interval else {}
     yield f'{json.dumps(head)[:-1]}, "rows": ['
     measures = _WITH_WAITING if result.info.source.has_probes else MEASURES
     members = ", ".join(f'"{name}": %s' for name in (*keys, *measures))
-    templates = (f"{gap}{{{members}}}", f'{gap}{{{members}, "other": true}}')
+    templates = (f"{newline}{{{members}}}", f'{newline}{{{members}, "other": true}}')
     for number, rows in enumerate(_chunks(result)):
         pairs = zip(rows["other"].tolist(), _cells(keys, measures, rows, json.dumps), strict=True)
         text = ",".join([templates[other] % cells for other, cells in pairs])
         yield "," + text if number else text
-    yield f'{gap}], "accounting": {json.dumps(result.accounting.as_json())}}}\n'
+    yield f'{newline}], "accounting": {json.dumps(result.accounting.as_json())}}}\n'
 
 
 def csv_cell(value: object, separator: str = ",") -> str:
-    """N/A is empty. A name that a spreadsheet would run as a formula gets a leading '."""
+    """Format one cell. N/A is empty, and text that a spreadsheet would run gets a leading '."""
     if isinstance(value, list):
         value = ";".join(reversed(value))
     if not isinstance(value, str):
@@ -81,17 +92,19 @@ def csv_cell(value: object, separator: str = ",") -> str:
 
 
 def as_csv(result: Result, separator: str = ",") -> Iterator[str]:
-    """A header and the rows. With intervals, one header, and each row starts with its number."""
-    keys, lead = result.all_keys, f"{result.interval}{separator}" if result.interval else ""
+    """A header and the rows. With --interval, the header comes once and rows start with their
+    interval.
+    """
+    keys, prefix = result.all_keys, f"{result.interval}{separator}" if result.interval else ""
     measures = _WITH_WAITING if result.waiting else MEASURES
     if (result.interval or 1) == 1:
-        names = ("interval", *keys) if lead else keys
+        names = ("interval", *keys) if prefix else keys
         yield separator.join((*names, *measures)) + "\n"
     for rows in _chunks(result):
         cells = _cells(keys, measures, rows, lambda value: csv_cell(value, separator))
         for other, row in zip(rows["other"].tolist(), cells, strict=True):
             shown = [cell or "(other)" for cell in row[: len(keys)]] if other else row[: len(keys)]
-            yield lead + separator.join((*shown, *row[len(keys) :])) + "\n"
+            yield prefix + separator.join((*shown, *row[len(keys) :])) + "\n"
 
 
 def as_folded(result: Result) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Columns of text, fitted to the width of a terminal."""
+"""Laying out columns of text as a table that fits the width of a terminal."""
 
 import textwrap
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ from rich.cells import cell_len, set_cell_size
 
 from memtrace.reports.shorten import shortened
 
-_SHORTEST = 9  # a name is not cut to less than this
+_MIN_NAME_WIDTH = 9  # A name is never truncated to fewer cells than this.
 
 
 @dataclass
 class TextColumn:
-    """One column. Only names, which are `elastic`, are ever cut."""
+    """One column of a table. Only an `elastic` column, which holds names, is ever truncated."""
 
     title: str
     texts: list[str]
@@ -21,18 +21,18 @@ class TextColumn:
 
     @property
     def needed(self) -> int:
-        """The width of its texts, and of its title once that is wrapped."""
+        """The width that shows every cell in full, with the title wrapped."""
         return max(map(cell_len, (*self.texts, *self.title.split())), default=0)
 
     @property
     def least(self) -> int:
-        """The width below which it stops being of use. Addresses stay whole."""
+        """The narrowest width at which it is still useful. Addresses are never truncated."""
         whole = (t for t in self.texts if not self.elastic or t.startswith("0x"))
         floor = max(map(cell_len, (*whole, *self.title.split())), default=0)
-        return max(floor, min(self.needed, _SHORTEST))
+        return max(floor, min(self.needed, _MIN_NAME_WIDTH))
 
-    def fitted(self, text: str, width: int) -> str:
-        """Exactly `width` cells."""
+    def pad(self, text: str, width: int) -> str:
+        """Pad or truncate `text` to exactly `width` terminal cells."""
         text = shortened(text, width) if self.elastic else text
         spare = width - cell_len(text)
         if spare < 0:
@@ -41,7 +41,10 @@ class TextColumn:
 
 
 def _widths(columns: list[TextColumn], limit: int | None) -> tuple[list[int], int]:
-    """Give up, in turn: one-line titles, the long tails of names, and wide gaps."""
+    """Choose each column's width and the gap between columns.
+
+    To fit `limit`, it first wraps the titles, then truncates long names, and then narrows the gaps.
+    """
     needed = [column.needed for column in columns]
     natural = [max(width, len(c.title)) for width, c in zip(needed, columns, strict=True)]
     gaps = len(columns) - 1
@@ -57,15 +60,14 @@ def _widths(columns: list[TextColumn], limit: int | None) -> tuple[list[int], in
 
 
 def lay_out(columns: list[TextColumn], limit: int | None) -> tuple[list[str], list[str]]:
-    """The lines of the titles and those of the rows. With no limit, nothing is cut or wrapped."""
+    """Return the title lines and the row lines. With no `limit`, nothing is truncated
+    or wrapped.
+    """
     widths, gap = _widths(columns, limit)
     titles = [textwrap.wrap(c.title, max(w, 1)) for c, w in zip(columns, widths, strict=True)]
     height = max(map(len, titles))
     texts = [
-        [
-            column.fitted(text, width)
-            for text in (*[""] * (height - len(title)), *title, *column.texts)
-        ]
+        [column.pad(text, width) for text in (*[""] * (height - len(title)), *title, *column.texts)]
         for column, title, width in zip(columns, titles, widths, strict=True)
     ]
     lines = [(" " * gap).join(parts).rstrip() for parts in zip(*texts, strict=True)]

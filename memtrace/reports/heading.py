@@ -1,4 +1,4 @@
-"""What every report says beside its rows: what a count means, and where the samples went."""
+"""The header lines and warnings that all reports share: what a sample means, and what was lost."""
 
 import textwrap
 
@@ -8,7 +8,7 @@ from memtrace.model.units import format_duration, format_size
 from memtrace.reports.display import weight_text
 from memtrace.reports.result import EventRows
 
-_CURES = {
+_LOSS_REMEDIES = {
     "map_full": "raise --map-entries, or count by fewer keys",
     "ring_full": "raise --ring-size, or sample less with -c or --freq",
     "missed": "the kernel skips samples while another BPF program or map call runs on their CPU",
@@ -16,36 +16,36 @@ _CURES = {
 
 
 def comment(text: str, width: int | None) -> list[str]:
-    """Lines that start with #."""
+    """Escape and wrap `text` into lines that start with #."""
     wrapped = textwrap.wrap(printable(text), max((width or 100) - 2, 20), break_on_hyphens=False)
     return [f"# {line}" for line in wrapped]
 
 
 def source_line(info: Info) -> str:
-    """The source, and what a count means there."""
+    """Name the source, and say what one of its samples means."""
     return f"Source: {info.source.name or 'another kind of event'}. {info.source.meaning}"
 
 
-def event_line(info: Info, own: EventRows) -> str:
-    """An event's totals, and what its Overhead is a share of."""
-    line = f"Samples: {own.rows.total():,} of event '{own.event.name}'."
-    if own.goes_by_weight and not own.is_weighted:
+def event_line(info: Info, event: EventRows) -> str:
+    """Give an event's totals, and say what its Overhead column is a share of."""
+    line = f"Samples: {event.rows.total():,} of event '{event.event.name}'."
+    if event.goes_by_weight and not event.is_weighted:
         return f"{line} Overhead is by samples, as none has a weight."
-    if not own.is_weighted and info.source.shares_of == "time":  # its periods are nanoseconds
-        amount = weight_text(own.rows.total("period"), "ns")
+    if not event.is_weighted and info.source.shares_of == "time":  # Its periods are in nanoseconds.
+        amount = weight_text(event.rows.total("period"), "ns")
         return f"{line} Overhead is by {info.source.weight_meaning} ({amount} in all)."
-    if not own.is_weighted:
-        return f"{line} Overhead is by event count ({own.rows.total('period'):,} in all)."
-    unit = own.event.weight_unit
-    total = own.rows.total("weight")
+    if not event.is_weighted:
+        return f"{line} Overhead is by event count ({event.rows.total('period'):,} in all)."
+    unit = event.event.weight_unit
+    total = event.rows.total("weight")
     amount = weight_text(total, unit) if unit == "ns" else f"{total:,} {unit}"
     return f"{line} Overhead is by {info.source.weight_meaning} ({amount} in all)."
 
 
 def accounting_line(counts: Accounting) -> str:
-    """The identity, and what is reported beside it."""
+    """Account for every sample as an equation, followed by any throttling or other losses."""
     lost = ", ".join(f"{count:,} {reason}" for reason, count in counts.lost.items() if count)
-    beside = {
+    extras = {
         "times throttled": counts.throttled,
         "mmap or task records lost": counts.lost_records,
         "stacks lost": counts.lost_stacks,
@@ -54,7 +54,7 @@ def accounting_line(counts: Accounting) -> str:
         f"Seen {counts.seen:,} = {counts.counted:,} counted + {counts.filtered:,} filtered"
         f" + {counts.not_memory:,} not memory + {counts.total_lost:,} lost"
         + (f" ({lost})" if lost else "")
-        + "".join(f"; {count:,} {what}" for what, count in beside.items() if count)
+        + "".join(f"; {count:,} {what}" for what, count in extras.items() if count)
     )
     if counts.multiplexed_share is not None:
         line += f"; multiplexed: sampled {counts.multiplexed_share:.0%} of the time"
@@ -62,38 +62,38 @@ def accounting_line(counts: Accounting) -> str:
 
 
 def allocation_lines(info: Info) -> list[str]:
-    """What the probes on the allocator saw, what they missed, and what they cost."""
-    if not (seen := info.allocations):
+    """Say what the uprobes on the allocator saw, what they missed and what they cost."""
+    if not (stats := info.allocations):
         return []
-    least = f" of {format_size(seen.min_size)} or more" if seen.min_size > 1 else ""
+    minimum = f" of {format_size(stats.min_size)} or more" if stats.min_size > 1 else ""
     cost = (
-        f"Allocations: {seen.blocks:,} blocks{least} in {seen.calls:,} calls. The probes cost the "
-        f"target an estimated {format_duration(seen.probe_ns)} of CPU time"
+        f"Allocations: {stats.blocks:,} blocks{minimum} in {stats.calls:,} calls. The probes cost "
+        f"the target an estimated {format_duration(stats.probe_ns)} of CPU time"
     )
-    if seen.calls:
-        cost += f" ({format_duration(seen.probe_ns / seen.calls)} a call)"
-    if seen.held_ns:
-        cost += f", and held it for {format_duration(seen.held_ns)} at fork, exec and dlopen"
+    if stats.calls:
+        cost += f" ({format_duration(stats.probe_ns / stats.calls)} a call)"
+    if stats.held_ns:
+        cost += f", and held it for {format_duration(stats.held_ns)} at fork, exec and dlopen"
     causes = ["stacks, globals and the allocator's own data"]
-    if least:
+    if minimum:
         causes.append("smaller blocks")
-    if seen.bytes_before_attach:
-        causes.append(f"up to {format_size(seen.bytes_before_attach)} from before the attach")
-    if seen.blocks_past_cap:
-        size = format_size(seen.bytes_past_cap)
-        causes.append(f"{seen.blocks_past_cap:,} blocks ({size}) past --max-blocks")
-    if not seen.samples_with_address:
+    if stats.bytes_before_attach:
+        causes.append(f"up to {format_size(stats.bytes_before_attach)} from before the attach")
+    if stats.blocks_past_cap:
+        size = format_size(stats.bytes_past_cap)
+        causes.append(f"{stats.blocks_past_cap:,} blocks ({size}) past --max-blocks")
+    if not stats.samples_with_address:
         return [f"{cost}."]
-    share = seen.samples_without_block / seen.samples_with_address
+    share = stats.samples_without_block / stats.samples_with_address
     missed = f"{share:.1%} of the samples with an address are in no known block"
     return [f"{cost}.", f"{missed}: {'; '.join(causes)}."]
 
 
 def loss_warnings(counts: Accounting) -> list[str]:
-    """Each kind of loss, with its cure."""
+    """A warning for each kind of loss, with its remedy."""
     warnings = [
         f"{count:,} samples were lost ({reason})"
-        + (f"; {_CURES[reason]}" if reason in _CURES else "")
+        + (f"; {_LOSS_REMEDIES[reason]}" if reason in _LOSS_REMEDIES else "")
         for reason, count in counts.lost.items()
         if count
     ]

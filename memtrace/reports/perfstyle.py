@@ -1,4 +1,4 @@
-"""How perf spells the things that its line-by-line outputs share."""
+"""The formats of single values that the imitations of perf's per-sample outputs share."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -12,7 +12,7 @@ from memtrace.reports.lines import Part, Spelling, known, only
 
 
 class EventAttrs:
-    """Finds the rows of some of a run's events, given the attr of each by name."""
+    """Selects rows by the attr of their event, given each event's attr by name."""
 
     def __init__(self, attrs: Mapping[str, Attr]) -> None:
         self._attrs = {label(name): attr for name, attr in attrs.items()}
@@ -25,37 +25,39 @@ class EventAttrs:
         return np.isin(samples["event"], np.array(codes, np.uint64))
 
     def having(self, samples: Samples, parts: int) -> Mask:
-        """The rows whose event samples any of `parts`."""
+        """The rows whose event has any of the sample_type bits `parts`."""
         return self.where(samples, lambda attr: attr.sample_type & parts)
 
     def data_src(self, samples: Samples) -> Column:
-        """As it is stored, or 0 for an event without it."""
+        """The data_src column as perf prints it: as stored, or 0 for an event without it."""
         stored = known(samples.get("data_src"), datasrc.NOT_AVAILABLE)
         return np.where(self.having(samples, Sample.DATA_SRC), stored, np.uint64(0))
 
 
-def names(unknown: str, form: str = "{}") -> Spelling:
-    """For a column of labels."""
-    return Spelling(lambda code: form.format(unknown if code == NA else printable(LABELS[code])))
+def names(unknown: str, template: str = "{}") -> Spelling:
+    """A formatter for a column of interned names."""
+    return Spelling(
+        lambda code: template.format(unknown if code == NA else printable(LABELS[code]))
+    )
 
 
-def objects(unknown: str, form: str = "{}") -> Spelling:
-    """For a column of files and mappings."""
+def objects(unknown: str, template: str = "{}") -> Spelling:
+    """A formatter for a column of files and mappings."""
 
-    def spell(code: int) -> str:
+    def format_name(code: int) -> str:
         name = unknown if code == NA else printable(LABELS[code])
-        return form.format("//anon" if name == ANONYMOUS else name)
+        return template.format("//anon" if name == ANONYMOUS else name)
 
-    return Spelling(spell)
+    return Spelling(format_name)
 
 
-def ids(form: str = "{}") -> Spelling:
-    """For pids, tids and CPUs."""
-    return Spelling(lambda number: form.format(-1 if number == NA else number))
+def ids(template: str = "{}") -> Spelling:
+    """A formatter for pids, tids and CPUs, which perf prints as -1 if they are unknown."""
+    return Spelling(lambda number: template.format(-1 if number == NA else number))
 
 
 def page_size(size: int) -> str:
-    """4K, 2M, 1024M: perf moves to the next unit at two of it."""
+    """Format as 4K, 2M or 1024M. perf moves to the next unit only at twice that unit."""
     if size == NA:
         return "N/A"
     power = next(power for power in range(4) if size >> 10 * power < 2048 or power == 3)
@@ -63,7 +65,7 @@ def page_size(size: int) -> str:
 
 
 def data_source(value: int) -> str:
-    """The number and its parts, in the words of current perf."""
+    """Format data_src as current perf does: the number, followed by its decoded parts."""
     blocked = datasrc.blocked_label(value)
     parts = {
         "OP": datasrc.op_label(value),
@@ -77,7 +79,7 @@ def data_source(value: int) -> str:
 
 
 class ThreadName:
-    """The thread's name, or a colon and its id."""
+    """Formats the thread's name or, if that is unknown, a colon and its tid."""
 
     def __init__(self, width: int = 0) -> None:
         self._names = names("", f"{{:>{width}}}")

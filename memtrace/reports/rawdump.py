@@ -1,4 +1,4 @@
-"""The raw dump of `perf mem report -D`: a row of numbers for each sample."""
+"""The output of `memtrace report -D`: a row of numbers per sample, as in `perf mem report -D`."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,7 +12,7 @@ OPTIONAL = {"phys_addr": "PHYS ADDR", "page_size": "DATA PAGE SIZE"}
 
 
 class RawDump:
-    """`optional` names those of the OPTIONAL columns that are wanted."""
+    """Formats the rows. `optional` names the OPTIONAL columns to include."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class RawDump:
         self.heading = f"# PID, TID, IP, ADDR, {middle}LOCAL WEIGHT, DSRC, SYMBOL\n"
 
     def text(self, samples: Samples) -> Iterator[bytes]:
-        """The rows of `samples`."""
+        """Yield the text for `samples`, in chunks."""
         if self._hide_unresolved:
             samples = samples.take(samples["sym"] != NA)
         return render(samples, self._parts)

@@ -1,4 +1,4 @@
-"""A finished count, which each output format prints in its own way."""
+"""The finished sums of a report, which each output format then renders in its own way."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class EventRows:
 
     event: Event
     rows: Samples
-    by_wait: bool = False  # the largest rows are those that wait most
+    by_wait: bool = False  # rank rows by their waiting time instead of their overhead
 
     @property
     def is_weighted(self) -> bool:
@@ -28,33 +28,35 @@ class EventRows:
 
     @property
     def goes_by_weight(self) -> bool:
-        """As in perf mem, even for stores whose weights are all 0, and so count as 1 each."""
+        """Whether Overhead is a share of weight. As in perf mem, it is even if all
+        weights are 0.
+        """
         return bool(self.event.weight_unit)
 
     def shares(self, chosen: Samples) -> NDArray[np.float64]:
-        """The Overhead of some of the rows."""
+        """The Overhead of each `chosen` row, as a fraction of this event's total."""
         whole = overhead(self.rows, self.goes_by_weight).sum(dtype=np.float64)
         return overhead(chosen, self.goes_by_weight) / (whole or 1.0)
 
     def top(self, keys: tuple[str, ...], count: int = 0) -> Samples:
-        """The largest rows, in order; all of them for a count of 0."""
+        """The largest `count` rows in descending order, or all rows if `count` is 0."""
         if keys == ("local_weight",) and not 0 < count < len(self.rows):
-            return self.rows.take(np.argsort(self.rows["local_weight"]))  # a distribution
+            return self.rows.take(np.argsort(self.rows["local_weight"]))  # in histogram order
         amounts = self.rows["wait_ns"] if self.by_wait else overhead(self.rows, self.goes_by_weight)
         return ranked(self.rows, keys, amounts, count)
 
 
 def by_event(info: Info, rows: Samples) -> Iterator[EventRows]:
-    """Each event that has rows."""
+    """Split `rows` by event, skipping the events that have none."""
     for event in info.events:
-        own = rows["event"] == label(event.name)
-        if own.any():
-            yield EventRows(event, rows if own.all() else rows.take(own))
+        selected = rows["event"] == label(event.name)
+        if selected.any():
+            yield EventRows(event, rows if selected.all() else rows.take(selected))
 
 
 @dataclass(frozen=True)
 class Result:
-    """Rows from a Tally, and where every sample went."""
+    """The rows of a `Tally`, with the description and the accounting of their run."""
 
     info: Info
     keys: tuple[str, ...]
@@ -62,15 +64,17 @@ class Result:
     accounting: Accounting
     waiting: Waiting | None = None
     by_wait: bool = False
-    interval: int | None = None  # its number, from 1, with --interval
+    interval: int | None = None  # with --interval, the interval's number, counted from 1
 
     @property
     def all_keys(self) -> tuple[str, ...]:
-        """For formats that have one list of rows: `event` is a key if there are several."""
+        """The keys for formats with a single list of rows. They include `event` if there are
+        several.
+        """
         several = len(self.info.events) > 1 and "event" not in self.keys
         return ("event", *self.keys) if several else self.keys
 
     @property
     def events(self) -> list[EventRows]:
         """Each event that has rows."""
-        return [replace(own, by_wait=self.by_wait) for own in by_event(self.info, self.rows)]
+        return [replace(event, by_wait=self.by_wait) for event in by_event(self.info, self.rows)]

@@ -1,4 +1,4 @@
-"""A line for each sample, in the field order and spelling of `perf script`."""
+"""The output of `memtrace script`: a line per sample, in the order and format of `perf script`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,22 +8,25 @@ import numpy as np
 from memtrace.model import attr as abi
 from memtrace.model.attr import Attr
 from memtrace.model.errors import UsageError, unknown_name
+from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import CUT, CUT_FRAME, FRAMES, UNKNOWN, label
 from memtrace.reports import perfstyle
 from memtrace.reports.lines import Part, Spelling, known, lookup, number, only, render, spaces
 
-_RENAMED = {"weight": "local_weight", "data_page_size": "page_size"}
+_COLUMN_NAMES = {"weight": "local_weight", "data_page_size": "page_size"}
 _ORDER = (
     *("comm", "pid", "tid", "cpu", "time", "period", "event", "addr", "data_src", "weight"),
     *("ins_lat", "ip", "sym", "symoff", "dso", "phys_addr", "data_page_size", "code_page_size"),
-    *("alloc_site", "alloc_line", "alloc_size"),  # which are our own
+    *("alloc_site", "alloc_line", "alloc_size"),  # These are not in perf.
 )
-COLUMNS = {name: _RENAMED.get(name, name) for name in _ORDER}  # by perf's name for the field
+COLUMNS = {
+    name: _COLUMN_NAMES.get(name, name) for name in _ORDER
+}  # from perf's field name to our column
 # What perf prints by default for any event, and what it adds for those of a PMU.
 PLAIN = frozenset({"comm", "tid", "cpu", "time", "period", "event", "ip", "sym", "symoff", "dso"})
 MEMORY = frozenset(COLUMNS) - PLAIN - {"pid", "alloc_site", "alloc_line", "alloc_size"}
-_OF_FAULTING_ADDRESS = {"sym": "data_sym", "symoff": "data_symoff", "dso": "mapping"}
+_FAULT_ADDRESS_COLUMNS = {"sym": "data_sym", "symoff": "data_symoff", "dso": "mapping"}
 _FAULTS = (abi.SW_PAGE_FAULTS, abi.SW_MINOR_FAULTS, abi.SW_MAJOR_FAULTS)
 
 AddNames = Callable[[Samples, Iterable[str]], None]  # adds named columns, as Run.resolve does
@@ -31,7 +34,7 @@ AddNames = Callable[[Samples, Iterable[str]], None]  # adds named columns, as Ru
 
 @dataclass(frozen=True)
 class FieldChoice:
-    """What -F says."""
+    """The parsed value of -F: a list of fields, or changes to the default list."""
 
     named: frozenset[str] = frozenset()
     removed: frozenset[str] = frozenset()
@@ -57,8 +60,8 @@ class FieldChoice:
         fields = choice.fields(PLAIN)
         if "symoff" in named and "sym" not in fields:
             raise UsageError("symoff is printed as a part of sym; add sym to -F")
-        if (orphans := named & {"sym", "dso"}) and not fields & {"ip", "addr"}:
-            raise UsageError(f"{min(orphans)} is printed after its address; add ip to -F")
+        if (dependent := named & {"sym", "dso"}) and not fields & {"ip", "addr"}:
+            raise UsageError(f"{min(dependent)} is printed after its address; add ip to -F")
         return choice
 
     def fields(self, defaults: Iterable[str]) -> frozenset[str]:
@@ -67,26 +70,29 @@ class FieldChoice:
 
 
 def columns_for(fields: frozenset[str], faults: bool, stacks: bool) -> tuple[str, ...]:
-    """What a run must give for `fields`. perf also names the address of a fault."""
+    """The columns needed to print `fields`. For a page fault, perf also symbolizes the address."""
     columns = [COLUMNS[name] for name in COLUMNS if name in fields]
     if faults and "addr" in fields:
-        columns += [column for name, column in _OF_FAULTING_ADDRESS.items() if name in fields]
+        columns += [column for name, column in _FAULT_ADDRESS_COLUMNS.items() if name in fields]
     if "comm" in fields:
-        columns.append("tid")  # which stands in for a name that is not known
+        columns.append("tid")  # It is printed if the name is unknown.
     if stacks:
         columns += ["stack", "frames", "pid", "time", "ip"]
     return (*columns, "event")
 
 
 def is_fault(attr: Attr) -> bool:
-    """Whether an event counts page faults, whatever its source is called."""
+    """Whether an event counts page faults, also in a recording that perf made."""
     return attr.type == abi.TYPE_SOFTWARE and attr.config in _FAULTS
 
 
-def _name_callers(
+def _symbolize_frames(
     frames: Samples, depths: list[int], name: AddNames, fields: frozenset[str]
 ) -> None:
-    """A user frame is named by its call, as its return address can lie in the next function."""
+    """Symbolize the frames of call chains, whose lengths are `depths`.
+
+    A return address can lie in the function after the caller, so we look up the byte before it.
+    """
     addresses = frames["ip"]
     is_user = (addresses >> 63 == 0) & (addresses != 0)
     chain = np.repeat(np.arange(len(depths)), depths)
@@ -100,7 +106,7 @@ def _name_callers(
 
 
 class Script:
-    """Prints `fields`. With `name_frames`, a call chain takes the place of the ip."""
+    """Formats `fields`. If `name_frames` is given, a call chain is printed in place of the ip."""
 
     def __init__(
         self,
@@ -123,20 +129,22 @@ class Script:
         self._symbol = perfstyle.names(UNKNOWN, " {}")
         self._object = perfstyle.objects(UNKNOWN, " ({})")
         self._page_size = Spelling(lambda size: " " + perfstyle.page_size(size))
-        self._owner = perfstyle.names(UNKNOWN, " {}")
+        self._allocation_site = perfstyle.names(UNKNOWN, " {}")
         self._block_size = Spelling(lambda size: " N/A" if size == NA else f" {size}")
         self._data_source = Spelling(perfstyle.data_source)
-        self._widest_source = 0
+        self._data_src_width = 0
 
     def text(self, samples: Samples) -> Iterator[bytes]:
-        """The lines of `samples`."""
+        """Yield the text for `samples`, in chunks."""
         return render(samples, self._parts)
 
     def _parts(self, samples: Samples) -> Iterator[Part]:
         fields = self._fields
         if "comm" in fields:
             yield from (*self._comm(samples), b" ")
-        yield from (spell(samples[name]) for name, spell in self._ids.items() if name in fields)
+        yield from (
+            formatter(samples[name]) for name, formatter in self._ids.items() if name in fields
+        )
         if "time" in fields:
             seconds, micro = np.divmod(known(samples["time"]) // np.uint64(1000), np.uint64(10**6))
             yield from (number(seconds, 5), b".", number(micro, 6, fill=b"0"), b": ")
@@ -147,7 +155,7 @@ class Script:
         if "addr" in fields:
             yield number(known(samples["addr"]), 16, 16)
             if self._has_faults and (faults := self._events.where(samples, is_fault)).any():
-                yield from only(faults, *self._names(samples, *_OF_FAULTING_ADDRESS.values()))
+                yield from only(faults, *self._names(samples, *_FAULT_ADDRESS_COLUMNS.values()))
         if "data_src" in fields:
             yield from self._data_sources(samples)
         for name in ("weight", "ins_lat"):
@@ -162,7 +170,9 @@ class Script:
         for name in ("data_page_size", "code_page_size"):
             if name in fields:
                 yield self._page_size(samples[COLUMNS[name]])
-        yield from (self._owner(samples[n]) for n in ("alloc_site", "alloc_line") if n in fields)
+        yield from (
+            self._allocation_site(samples[n]) for n in ("alloc_site", "alloc_line") if n in fields
+        )
         if "alloc_size" in fields:
             yield self._block_size(samples["alloc_size"])
         yield b"\n"
@@ -181,22 +191,27 @@ class Script:
         yield from self._names(samples, "sym", "symoff", "dso")
 
     def _data_sources(self, samples: Samples) -> Iterator[Part]:
-        """perf pads each to the widest so far."""
+        """Format data_src. perf pads each value to the widest that it has printed so far."""
         texts, indices = self._data_source.distinct(self._events.data_src(samples))
         lengths = np.array([len(text) for text in texts])[indices]
-        widths = np.maximum.accumulate(np.maximum(lengths, self._widest_source))
-        self._widest_source = int(widths[-1])
+        widths = np.maximum.accumulate(np.maximum(lengths, self._data_src_width))
+        self._data_src_width = int(widths[-1])
         yield from (lookup(texts, indices), spaces(widths - lengths))
 
     def _chains(self, samples: Samples, name: AddNames) -> Part:
-        """A line for each frame. Each distinct chain is named once, as of its first sample."""
+        """A line for each frame. Each distinct chain is symbolized once, at its first sample's
+        time.
+        """
         ips = np.where(samples["frames"] == NA, samples["ip"], np.uint64(0))
-        keys = np.stack([samples["pid"], samples["frames"], samples["stack"], ips], axis=1)
-        _, firsts, indices = np.unique(keys.view("V32")[:, 0], True, True)
-        chains = [(ip,) if code == NA else FRAMES[code] for _, code, _, ip in keys[firsts].tolist()]
+        distinct = GroupBy(samples["frames"], ips, samples["pid"], samples["stack"])
+        firsts, indices = distinct.first_rows, distinct.ids
+        pairs = zip(*(key.tolist() for key in distinct.keys[:2]), strict=True)
+        chains = [(ip,) if code == NA else FRAMES[code] for code, ip in pairs]
         frames = samples.select(["pid", "time"]).take(np.repeat(firsts, list(map(len, chains))))
         frames["ip"] = np.array([address for chain in chains for address in chain], np.uint64)
-        _name_callers(frames, list(map(len, chains)), name, self._fields & {"sym", "symoff", "dso"})
+        _symbolize_frames(
+            frames, list(map(len, chains)), name, self._fields & {"sym", "symoff", "dso"}
+        )
         is_cut = frames["ip"] == CUT_FRAME
         frames["sym"] = np.where(is_cut, np.uint64(label(CUT)), frames.get("sym"))
         text = b"".join(render(frames, lambda rows: iter((b"\t", *self._code(rows), b"\n"))))

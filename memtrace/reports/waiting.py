@@ -1,4 +1,4 @@
-"""What reports say of the wait for memory: the headline, and each row's part."""
+"""Presenting the wait for memory: the headline, the `memory` JSON member and the row columns."""
 
 import numpy as np
 
@@ -7,11 +7,11 @@ from memtrace.model.waiting import Waiting
 
 PROBED = "Waiting, latency, cache level, TLB and snoop are probed: estimated from timed reads."
 ROW_MEMBERS = ("wait_ns", "latency_ns", "probed_samples")
-_NEGLIGIBLE = 0.05  # a share under this, whose interval ends under twice this, is no waiting
+_NEGLIGIBLE = 0.05  # A share below this counts as none if its interval ends below twice this.
 
 
 def headline(waiting: Waiting, subject: str = "") -> str:
-    """One sentence. `subject` says whose waiting it is, if it is not the whole target's."""
+    """The estimate in one sentence. `subject` qualifies it if it is not about the whole target."""
     share, error = waiting.wait_share, waiting.wait_error
     if not waiting.has_enough_samples:
         return "Too few samples to tell whether it waits for memory."
@@ -21,24 +21,24 @@ def headline(waiting: Waiting, subject: str = "") -> str:
         return (
             f"Does not wait for memory{subject} ({share:.0%} ±{100 * error:.0f} of its CPU time)."
         )
-    said = f"Waits for memory{subject} {share:.0%} ±{100 * error:.0f} of its CPU time"
+    text = f"Waits for memory{subject} {share:.0%} ±{100 * error:.0f} of its CPU time"
     if waiting.tlb_share is None:
-        return f"{said}."
+        return f"{text}."
     points = round(100 * waiting.tlb_share)
     if points < 2:
-        return f"{said}; hardly any of that is address translation."
-    return f"{said}; {points} points of that are address translation."
+        return f"{text}; hardly any of that is address translation."
+    return f"{text}; {points} points of that are address translation."
 
 
 def head_lines(waiting: Waiting | None) -> list[str]:
-    """What a report opens with; nothing for a run without probes."""
+    """The lines that open a report. There are none for a run without probes."""
     if waiting is None:
         return []
     return [headline(waiting, " at what the filter keeps" if waiting.is_partial else ""), PROBED]
 
 
 def as_json(waiting: Waiting | None) -> dict[str, object] | None:
-    """The `memory` member."""
+    """The `memory` member of a JSON document."""
     if waiting is None or waiting.wait_share is None:
         return None
     names = ("wait_share", "wait_error", "tlb_share", "tlb_error")
@@ -48,7 +48,7 @@ def as_json(waiting: Waiting | None) -> dict[str, object] | None:
 
 
 def row_columns(rows: Samples) -> dict[str, Column]:
-    """The ROW_MEMBERS. Without probes all are NA, and so is the latency of a row that had none."""
+    """The ROW_MEMBERS columns. All are NA without probes, as is the latency of an unprobed row."""
     if "wait_ns" not in rows:
         return dict.fromkeys(ROW_MEMBERS, np.full(len(rows), NA, np.uint64))
     probed = rows["probed_samples"]

@@ -1,4 +1,4 @@
-"""memtrace heatmap: address against time."""
+"""`memtrace heatmap`: draw accesses by address and time, in a terminal or as an HTML page."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from html import escape
 
+from memtrace.analysis.heatmap.tables import HeatmapTables, table_fields
 from memtrace.cli import options, values
 from memtrace.cli.advising import Advising, fields_of
 from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial, terminal_size
@@ -56,34 +57,34 @@ def configure(parser: ArgumentParser) -> None:
     options.add_output_file(add)
 
 
-def _maps(info: Info, counted: counts.HeatCounts, height: int) -> dict[str, list[layout.Band]]:
+def _maps(info: Info, cells: counts.HeatCounts, height: int) -> dict[str, list[layout.Band]]:
     return {
-        own.event.name: list(layout.bands(counted, own.rows, info.topology, height))
-        for own in by_event(info, counted.rows())
+        event.event.name: list(layout.bands(cells, event.rows, info.topology, height))
+        for event in by_event(info, cells.rows())
     }
 
 
 def _lines(
-    info: Info, counted: counts.HeatCounts, accounting: Accounting, rows: int | None, output: Output
+    info: Info, cells: counts.HeatCounts, accounting: Accounting, rows: int | None, output: Output
 ) -> Iterator[str]:
     is_terminal = output.stream.isatty()
     fitting = max((terminal_size().lines - 8) * 4 // 5, 8) if is_terminal else 32
     head = [source_line(info), accounting_line(accounting)]
-    if counted.unplaced:
-        head.append(f"{counted.unplaced:,} counted samples have no address.")
+    if cells.unplaced:
+        head.append(f"{cells.unplaced:,} counted samples have no address.")
     yield from (line for each in head for line in comment(each, output.width))
-    for name, bands in _maps(info, counted, rows or fitting).items():
-        kind = "Physical" if counted.physical else "Virtual"
+    for name, bands in _maps(info, cells, rows or fitting).items():
+        kind = "Physical" if cells.physical else "Virtual"
         yield from ("", f"# {kind} address against time, event '{printable(name)}'")
         shades = SHADES if is_terminal else PLAIN_SHADES
-        yield from text.draw(bands, counted.step, output.width or 100, shades)
+        yield from text.draw(bands, cells.step, output.width or 100, shades)
 
 
-def _working_set_html(sizing: WorkingSetCollector, info: Info) -> str:
-    if sizing.obstacle:
-        return f"<p>N/A: {escape(sizing.obstacle)}.</p>"
-    result = sizing.working_set(_WORKING_SET_MAPPINGS)
-    return "\n".join(picture.section(result, info.source, sizing.caches))
+def _working_set_html(working_set: WorkingSetCollector, info: Info) -> str:
+    if working_set.obstacle:
+        return f"<p>N/A: {escape(working_set.obstacle)}.</p>"
+    result = working_set.estimate(_WORKING_SET_MAPPINGS)
+    return "\n".join(picture.section(result, info.source, working_set.caches))
 
 
 def run(args: Namespace) -> int:
@@ -94,48 +95,49 @@ def run(args: Namespace) -> int:
         raise UsageError(f"-o and --html both name {args.html}; give each a file of its own")
     seconds = args.interval or min(max((args.duration or 10) / 200, 0.02), 1)
     step = _FILE_STEP if target.file and not args.interval else max(round(seconds * 1e9), 1)
-    counted = counts.HeatCounts(args.phys_data, args.bucket or _FINEST_GRAIN, step)
+    cells = counts.HeatCounts(args.phys_data, args.bucket or _FINEST_GRAIN, step)
     with (
         open_output(args.output, target.file) as output,
         open_output(args.html, target.file) as html,
         session(args, target) as current,
     ):
-        clock = ("time",) if target.file else ()  # live, the drains tell the time
+        clock = ("time",) if target.file else ()  # In a live run, the drains give the time.
         fields = (*counts.fields_for(args.phys_data), *clock)
         if args.html:
             source = current.run.source
             fields += ("phys_addr" if args.phys_data else "addr", *WORKING_SET_FIELDS)
-            fields += page.Page.fields_for(source)
+            fields += table_fields(source)
             fields += fields_of(args, current.run)
         interval = None if target.file else seconds
-        bucket = 0 if args.html else counted.grain  # findings need pages as they are mapped
+        bucket = 0 if args.html else cells.grain  # The findings need real pages, not buckets.
         query = Query(fields, options.filter_of(args), bool(args.html), bucket, interval=interval)
         query = replace(query, places=True, probe=bool(args.html) and args.probe)
         info = current.start(query)
         for name in (fields[0], *clock):
             if reason := info.why_not(name):
                 raise MemtraceError(f"a heat map needs {name}, but {reason}")
-        advising, extras = Advising(args, current, info), page.Page(info)
-        sizing = WorkingSetCollector(info, bool(target.file))
+        advising, tables = Advising(args, current, info), HeatmapTables()
+        working_set = WorkingSetCollector(info, bool(target.file))
         with advising.watching() if args.html else contextlib.nullcontext():
             for batch in current:
-                counted.add(batch)
+                cells.add(batch)
                 if args.html:
                     advising.add(batch.samples)
-                    extras.add(batch.samples)
-                    sizing.add(batch)
+                    tables.add(batch.samples)
+                    working_set.add(batch)
         if (output.replaces or html.replaces) and current.run.is_cut_short:
             raise refuse_partial(args.html if html.replaces else args.output)
         if args.html:
             kind = "physical" if args.phys_data else "virtual"
             title = f"memtrace: {target.describe()}, by {kind} address"
-            maps = _maps(info, counted, page.HEIGHT)
-            extras.working_set = _working_set_html(sizing, info)
+            maps = _maps(info, cells, page.HEIGHT)
+            events = "\n".join(page.event_sections(info, tables, maps, cells.step))
+            sections = (events, _working_set_html(working_set, info))
             html.write(
-                extras.html(title, maps, counted.step, advising.advice(), current.accounting)
+                [page.document(title, info, current.accounting, advising.advice(), *sections)]
             )
         if args.output or not args.html:
-            output.write_lines(_lines(info, counted, current.accounting, args.rows, output))
+            output.write_lines(_lines(info, cells, current.accounting, args.rows, output))
     if args.html:
         say(f"wrote {args.html}")
     return current.run.exit_status

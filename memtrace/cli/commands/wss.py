@@ -58,7 +58,7 @@ def run(args: Namespace) -> int:
             collector.add(batch)
         if output.replaces and current.run.is_cut_short:
             raise refuse_partial(args.output)
-        result = collector.working_set(0 if args.json else args.top)
+        result = collector.estimate(0 if args.json else args.top)
         if args.json:
             document = json_head(info) | as_json(result, collector.caches)
             document["accounting"] = current.accounting.as_json()

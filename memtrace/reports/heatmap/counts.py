@@ -1,34 +1,41 @@
-"""Counts by block of addresses and slice of time, both of which grow to keep their number down."""
+"""Counting the heat map's cells: samples by block of addresses and slice of time.
+
+Memory stays bounded, because the block size and the time step double whenever there are too many.
+"""
 
 import numpy as np
 
 from memtrace.model.samples import NA, Column, Samples, constant
 from memtrace.model.stream import Batch
-from memtrace.reports.tally import Tally, group
+from memtrace.reports.tally import Accumulator, Tally, group
 
 MAX_SLICES = 512
-MAX_BLOCKS = 8192  # unless there are more mappings than that
+MAX_BLOCKS = 8192  # plus four for each mapping
 MAX_CELLS = 400_000
-MAX_PLACINGS = 100_000  # of a shared object in a process
-_PLACE = ("event", "pid", "process_comm", "mapping", "map_start", "map_end")
-_KEYS = (*_PLACE, "block", "slice")
-_OBJECT = ("object", "object_start", "object_is_shared")
-_PLACING = ("object", "object_start", "pid", "process_comm")
+_MAX_USERS = 100_000  # pairs of a shared object and a process that maps it
+_MAPPING_KEYS = ("event", "pid", "process_comm", "mapping", "map_start", "map_end")
+_KEYS = (*_MAPPING_KEYS, "block", "slice")
+_OBJECT_FIELDS = ("object", "object_start", "object_is_shared")
+_USER_KEYS = ("object", "object_start", "pid", "process_comm")
 _MAX_GRAIN = 1 << 40
 
 
 def fields_for(physical: bool) -> tuple[str, ...]:
-    """The columns that batches need, the address first.
+    """The columns that batches need, with the address first.
 
-    That is counted in buckets of the grain, unless the batches have exact addresses too.
+    The address is rounded to the block size. Exact addresses are used instead if batches have them.
     """
-    return ("phys_page", "node") if physical else ("page", *_PLACE[1:], "small_page", *_OBJECT)
+    return (
+        ("phys_page", "node")
+        if physical
+        else ("page", *_MAPPING_KEYS[1:], "small_page", *_OBJECT_FIELDS)
+    )
 
 
-def _spread(samples: Samples, span: tuple[int, int], step: int) -> Samples:
-    """Cut each row of a late drain into pieces, evenly from its first sample to its last.
+def _spread_over_time(samples: Samples, span: tuple[int, int], step: int) -> Samples:
+    """Split each row of a late drain into pieces, spread evenly from its first sample to its last.
 
-    All in one slice, they would look like a burst between two pauses.
+    Otherwise they would all fall in one slice, and look like a burst between two pauses.
     """
     began, ended = span
     first, last = constant(began, len(samples)), constant(ended, len(samples))
@@ -42,34 +49,35 @@ def _spread(samples: Samples, span: tuple[int, int], step: int) -> Samples:
     piece = (np.arange(len(row)) - (np.cumsum(counts) - counts)[row]).astype(np.uint64)
     spread = samples.take(row)
     for name in spread.measures:
-        each, over = np.divmod(spread[name], pieces[row])
-        spread[name] = each + (piece < over)
+        each, remainder = np.divmod(spread[name], pieces[row])
+        spread[name] = each + (piece < remainder)
     spread["time"] = first[row] + (lengths[row] * (piece + 0.5) / pieces[row]).astype(np.uint64)
     return spread
 
 
 class HeatCounts:
-    """`block` is an address, a multiple of `grain`; `slice` counts steps of `step` nanoseconds.
+    """The cells. `block` is a multiple of `grain` bytes, and `slice` counts `step` nanoseconds.
 
-    A shared object is counted once, whoever maps it. Its rows have no `pid`, its name is their
-    `mapping`, and their `block` is an offset in it.
+    A shared object is counted once for all processes. Its rows have no `pid`, their `mapping` is
+    its name, and their `block` is an offset within it.
     """
 
     def __init__(self, physical: bool, grain: int, step: int) -> None:
         self.physical, self.grain, self.step = physical, grain, step
-        self._rows = Samples.empty(_KEYS)
-        self._waiting: list[Samples] = []
-        self._placings = Tally(_PLACING, MAX_PLACINGS)
+        self._cells = Accumulator(_KEYS)
+        self._users = Tally(_USER_KEYS, _MAX_USERS)
         self._origin = 0
         self._first, self._last = NA, 0  # nanoseconds from the origin
         self.unplaced = 0  # samples with no address
 
     def add(self, batch: Batch) -> None:
-        """Live, the kernel has counted by address, and the drains tell the time."""
+        """Add a batch. In a live run BPF counts by address only, and the drain's span gives the
+        time.
+        """
         samples, (began, ended) = batch.samples, batch.span
         is_late = ended - began > 1.5 * self.step
         if is_late:
-            samples = _spread(samples, batch.span, self.step)
+            samples = _spread_over_time(samples, batch.span, self.step)
         exact, rounded = ("phys_addr", "phys_page") if self.physical else ("addr", "page")
         address = samples[exact if exact in samples else rounded]
         times, known = samples.get("time"), address != NA
@@ -87,37 +95,38 @@ class HeatCounts:
             self._merge()
             self._coarsen_time()
         rows = samples.select(["event"])
-        for name in _PLACE[1:]:  # physical memory is drawn as one, whoever maps it
+        for name in _MAPPING_KEYS[1:]:  # Physical memory is not split by process or mapping.
             rows[name] = constant(NA, len(rows)) if self.physical else samples[name]
         if not self.physical:
-            address = self._share(rows, samples, address)
+            address = self._merge_shared(rows, samples, address)
         rows["block"], rows["slice"] = self._rounded(address), times // np.uint64(self.step)
         self.unplaced += int(samples["samples"][~known].sum())
-        self._waiting.append(group(rows.take(known), _KEYS))
-        if sum(len(part) + 64 for part in self._waiting) > MAX_CELLS // 2:
+        if self._cells.add(rows.take(known)):
             self._merge()
 
-    def _share(self, rows: Samples, samples: Samples, address: Column) -> Column:
-        """Take the process out of the rows of shared objects, and return offsets for those."""
+    def _merge_shared(self, rows: Samples, samples: Samples, address: Column) -> Column:
+        """Erase the process from the rows of shared objects, and turn their addresses
+        into offsets.
+        """
         is_shared = samples["object_is_shared"] == 1
         if not is_shared.any():
             return address
-        self._placings.add(samples.take(is_shared))
-        for name in _PLACE[1:]:
+        self._users.add(samples.take(is_shared))
+        for name in _MAPPING_KEYS[1:]:
             shared = samples["object"] if name == "mapping" else np.uint64(NA)
             rows[name] = np.where(is_shared, shared, rows[name])
         # A bucket of addresses can start before the object does; a page cannot.
         finest = np.maximum(address, samples["small_page"])
         return np.where(is_shared, finest - samples["object_start"], address)
 
-    def placings(self, name: int) -> Samples:
-        """The processes that were sampled in a shared object, and where each has it."""
-        rows = self._placings.rows()
+    def users_of(self, name: int) -> Samples:
+        """The processes that were sampled in a shared object, and where each one maps it."""
+        rows = self._users.rows()
         return rows.take(rows["object"] == name)
 
     @property
     def slices(self) -> int:
-        """How many steps the run takes."""
+        """The number of time slices so far."""
         return max(self._last // self.step - self._first // self.step + 1, 1)
 
     def _rounded(self, address: Column) -> Column:
@@ -125,24 +134,22 @@ class HeatCounts:
 
     def _coarsen_time(self) -> None:
         self.step *= 2
-        self._rows["slice"] = self._rows["slice"] // np.uint64(2)
-        self._rows = group(self._rows, _KEYS)
+        self._cells.rekey(slice=self._cells.merged["slice"] // np.uint64(2))
 
     def _merge(self) -> None:
-        self._rows = group(Samples.concatenate([self._rows, *self._waiting]), _KEYS)
-        self._waiting = []
+        """Merge pending batches, and coarsen both axes until the caps are met."""
         while self.grain < _MAX_GRAIN:
-            blocks, places = (len(group(self._rows, (*_PLACE, *more))) for more in (["block"], []))
-            if blocks <= MAX_BLOCKS + 4 * places:
+            blocks = group(cells := self._cells.merge(), (*_MAPPING_KEYS, "block"))
+            if len(blocks) <= MAX_BLOCKS + 4 * len(group(blocks, _MAPPING_KEYS)):
                 break
             self.grain *= 2
-            self._rows["block"] = self._rounded(self._rows["block"])
-            self._rows = group(self._rows, _KEYS)
-        while len(self._rows) > MAX_CELLS and self.slices > 32:
+            self._cells.rekey(block=self._rounded(cells["block"]))
+        while len(self._cells.merge()) > MAX_CELLS and self.slices > 32:
             self._coarsen_time()
 
     def rows(self) -> Samples:
-        """Everything so far, with slices counted from 0."""
+        """All cells so far, with slices numbered from 0."""
         self._merge()
         first = np.uint64(min(self._first, self._last) // self.step)
-        return Samples(self._rows.columns | {"slice": self._rows["slice"] - first})
+        cells = self._cells.merged
+        return Samples(cells.columns | {"slice": cells["slice"] - first})

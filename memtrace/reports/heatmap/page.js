@@ -16,7 +16,7 @@ function duration(nanoseconds) {
 
 const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 
-// The least of 1, 2, 5, 10, 20 and so on that is no less than `least`.
+// Rounds `least` up to the next of 1, 2, 5, 10, 20 and so on.
 function roundStep(least) {
   const power = 10 ** Math.max(Math.floor(Math.log10(least)), 0);
   return power * [1, 2, 5, 10].find(digit => digit * power >= least);
@@ -53,7 +53,7 @@ class HeatMap {
     this.draw();
   }
 
-  // A bin is as many rows and slices as make it visible. None crosses from one band to the next.
+  // Cells are summed into bins that are large enough to see. A bin never spans two bands.
   bin() {
     const {top, bottom, left, right} = this.view;
     const together = this.together = 2 ** Math.max(Math.round(Math.log2((bottom - top) * CELL / this.height)), 0);
@@ -117,7 +117,7 @@ class HeatMap {
     return stretches;
   }
 
-  // Of labels that would overlap, that of the taller band is kept. The pointer tells the others.
+  // Where labels would overlap, the taller band's is kept. Hovering shows the others.
   label(pen, wide, high) {
     pen.font = "12px monospace";
     pen.textBaseline = "top";
@@ -144,7 +144,7 @@ class HeatMap {
     pen.fillText(text, LEFT + this.width - 4, y);
   }
 
-  // Ticks are at the multiples of a power of two: the least that keeps them apart.
+  // Ticks are at multiples of the smallest power of two that keeps their labels apart.
   labelAddresses(pen, stretch, high, taken) {
     const {band, top} = stretch, rowHeight = high / this.together;
     const number = BigInt(band.start) / BigInt(band.size) + BigInt(stretch.row - band.first);

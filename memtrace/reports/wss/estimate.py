@@ -1,67 +1,80 @@
-"""The working-set curve of some pages, with its intervals."""
+"""Estimating a working-set curve, with intervals, from a sample of the pages.
+
+Most pages get no sample, so this is an unseen-species problem: the number of pages that were
+visited once, twice and so on shows how many were never visited. The pages are sorted into *levels*
+of equal heat. Heavily sampled pages are measured directly, and for the rest `visit_rates` draws
+possible populations from a posterior. Each draw gives a curve, and their quantiles give the
+interval.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from memtrace.model.samples import Index, Mask
+from memtrace.model.groupby import GroupBy
+from memtrace.model.samples import Floats, Index, Mask
 from memtrace.reports.wss import neighbourhoods, repeats
-from memtrace.reports.wss.neighbourhoods import Floats
 from memtrace.reports.wss.repeats import DRAWS
 from memtrace.reports.wss.shapes import FEW, RATES, poisson
 
-WIDEST = 10  # where an interval's ends are further apart than this factor, the samples cannot tell
-_FEWEST_BEYOND = 5  # samples that must lie on either side of a share
-_MANY = 256  # samples, from which a page's time is taken as measured
-# Errors for what the model leaves out, such as pages that the cache makes cheaper, and stretches
-# that look dense by chance. The second counts by the share of an estimate that was never sampled.
+_MAX_INTERVAL_RATIO = (
+    10  # A point is unknown if the ends of its interval differ by more than this factor.
+)
+_MIN_TAIL_SAMPLES = 5  # A point is also unknown with fewer samples than this on either side of it.
+_MEASURED_SAMPLES = 256  # With this many samples, a page's time is taken as measured, not inferred.
+# Relative errors for what the model omits, such as pages that the cache makes cheaper and ranges
+# that look dense by chance. The second is scaled by the share of the estimate that was not sampled.
 _ERROR_FLOOR, _ERROR_OF_UNSEEN = 0.1, 0.2
 
 
 class Pages(NamedTuple):
-    """The sampled pages of some mappings, which are laid end to end."""
+    """The estimator's input: the sampled pages of some mappings that are laid end to end."""
 
-    places: Floats  # their numbers there, in rising order
+    places: Floats  # their page numbers, in ascending order
     samples: Index
-    visits: Index  # samples that came close together on one page are one visit
+    visits: Index  # Samples of one thread that come close together on a page are one visit.
     time: Floats  # in any unit
-    room: float  # all the pages of those mappings
+    room: float  # the total number of pages in those mappings
 
 
-class Point(NamedTuple):
-    """The fewest pages that take a share of the time, and a 95% interval."""
+class PageEstimate(NamedTuple):
+    """The fewest pages that take a share of the time, with a 95% interval."""
 
     share: float
-    pages: float | None  # None where the samples cannot tell
-    low: float  # which then is all that they do tell
+    pages: float | None  # None if there are too few samples to tell
+    low: float  # a lower bound, which is known even then
     high: float | None
 
 
-class _Levels(NamedTuple):
-    time: Floats  # that a page of each level takes
-    pages: Floats  # by draw and level
+class _HeatLevels(NamedTuple):
+    """Classes of pages that each take the same time."""
+
+    time: Floats  # the time that one page of each level takes
+    pages: Floats  # the number of pages, indexed by posterior draw and level
 
 
 def _is_measured(pages: Pages) -> Mask:
-    """The pages that have many samples, or that the program hardly leaves, such as its stack's."""
+    """Mark the pages with many samples, and those that a thread rarely leaves, such as
+    its stack.
+    """
     length = pages.samples / pages.visits
-    stands_out = (length > 4 * np.median(length)) | (pages.samples > pages.samples.sum() / 200)
-    is_measured: Mask = (pages.samples >= _MANY) | (stands_out & (pages.samples > FEW))
+    is_outlier = (length > 4 * np.median(length)) | (pages.samples > pages.samples.sum() / 200)
+    is_measured: Mask = (pages.samples >= _MEASURED_SAMPLES) | (is_outlier & (pages.samples > FEW))
     return is_measured
 
 
-def _measured(time: Floats) -> _Levels:
-    _, level, counts = np.unique(
-        np.round(16 * np.log2(time)), return_inverse=True, return_counts=True
-    )
-    pages = np.broadcast_to(counts.astype(float), (DRAWS, len(counts)))
-    return _Levels(np.bincount(level, time) / counts, pages)
+def _measured_levels(time: Floats) -> _HeatLevels:
+    """Bin pages by their time, 16 levels to each doubling."""
+    levels = GroupBy(np.round(16 * np.log2(time)))
+    pages = np.broadcast_to(levels.sizes.astype(float), (DRAWS, len(levels)))
+    return _HeatLevels(levels.mean(time), pages)
 
 
-def _inferred(
+def _inferred_levels(
     visits: Index, time: Floats, seen: int, room: float, random: np.random.Generator
-) -> _Levels:
+) -> _HeatLevels:
+    """Infer a level for each of RATES, including the unsampled pages of one density class."""
     counts = np.bincount(visits, minlength=FEW + 1).astype(np.float64)
     present = np.flatnonzero(counts)
     pages = np.zeros((DRAWS, len(RATES)))
@@ -69,55 +82,63 @@ def _inferred(
         pages += repeats.of_rare_pages(counts[1 : FEW + 1], seen, room, random)
     if present[-1] > FEW:
         pages += repeats.of_frequent_pages(present, counts[present])
-    # A visit need not take the same time at every rate: hot pages are in the cache.
-    chances = poisson(present)
-    a_visit = (chances @ np.bincount(visits, time)[present]) / (
-        chances @ (present * counts[present])
+    # The time per visit depends on the rate, because hot pages tend to be in the cache.
+    probabilities = poisson(present)
+    time_per_visit = (probabilities @ np.bincount(visits, time)[present]) / (
+        probabilities @ (present * counts[present])
     )
-    each = RATES * a_visit
-    return _Levels(each * time.sum() / np.median(pages @ each), pages)
+    time_per_page = RATES * time_per_visit
+    return _HeatLevels(time_per_page * time.sum() / np.median(pages @ time_per_page), pages)
 
 
-def _levels(pages: Pages, random: np.random.Generator) -> Iterator[_Levels]:
+def _levels(pages: Pages, random: np.random.Generator) -> Iterator[_HeatLevels]:
     is_measured = _is_measured(pages)
     if is_measured.any():
-        yield _measured(pages.time[is_measured])
+        yield _measured_levels(pages.time[is_measured])
     for members, room in neighbourhoods.classes(pages.places, pages.room):
         if (chosen := members & ~is_measured).any():
             seen = int(members.sum())
-            yield _inferred(pages.visits[chosen], pages.time[chosen], seen, room, random)
+            yield _inferred_levels(pages.visits[chosen], pages.time[chosen], seen, room, random)
 
 
-def _point(share: float, needed: Floats, pages: Pages) -> Point:
+def _point(share: float, needed: Floats, pages: Pages) -> PageEstimate:
     low, middle, high = np.quantile(np.maximum(needed, 1), [0.025, 0.5, 0.975]).tolist()
     floor = _ERROR_FLOOR + _ERROR_OF_UNSEEN * max(1 - len(pages.places) / middle, 0)
     low = max(middle / np.exp(np.hypot(np.log(middle / low), floor)), 1)
     high = min(middle * np.exp(np.hypot(np.log(high / middle), floor)), pages.room)
-    if pages.samples.sum() * min(share, 1 - share) < _FEWEST_BEYOND or high > WIDEST * low:
-        return Point(share, None, min(low, high), None)
-    return Point(share, min(middle, high), min(low, high), high)
+    if (
+        pages.samples.sum() * min(share, 1 - share) < _MIN_TAIL_SAMPLES
+        or high > _MAX_INTERVAL_RATIO * low
+    ):
+        return PageEstimate(share, None, min(low, high), None)
+    return PageEstimate(share, min(middle, high), min(low, high), high)
 
 
-def curve(pages: Pages, shares: Sequence[float]) -> list[Point]:
-    """A point for each share. The same pages always give the same curve."""
+def curve(pages: Pages, shares: Sequence[float]) -> list[PageEstimate]:
+    """Estimate a point for each share. The seed is fixed, so the result is reproducible."""
     if not len(pages.places):
-        return [Point(share, None, 0, None) for share in shares]
+        return [PageEstimate(share, None, 0, None) for share in shares]
     random = np.random.default_rng(0)
     levels = list(_levels(pages, random))
     time = np.concatenate([level.time for level in levels])
     order = np.argsort(-time)
     counts = np.concatenate([level.pages for level in levels], axis=1)[:, order]
-    taken, held = (np.cumsum(it, axis=1) for it in (counts * time[order], counts))
+    total_time, total_pages = (np.cumsum(it, axis=1) for it in (counts * time[order], counts))
 
-    # The samples' own split between hot and cold is uncertain too, which tells at a knee.
-    asked = np.array(shares)
-    long_visits = float(np.median(pages.samples / pages.visits))
-    error = np.sqrt(asked * (1 - asked) * long_visits / pages.samples.sum())
-    drawn = np.clip(asked + np.outer(random.standard_normal(DRAWS), error), 0, 1 - 1e-9)
+    # The samples' split between hot and cold pages has a sampling error too, which matters most
+    # near a knee in the curve. So each draw is read at a slightly perturbed share.
+    targets = np.array(shares)
+    visit_length = float(np.median(pages.samples / pages.visits))
+    error = np.sqrt(targets * (1 - targets) * visit_length / pages.samples.sum())
+    drawn = np.clip(targets + np.outer(random.standard_normal(DRAWS), error), 0, 1 - 1e-9)
     needed = np.array(
         [
-            np.interp(drawn[at] * taken[at, -1], np.append(0, taken[at]), np.append(0, held[at]))
-            for at in range(DRAWS)
+            np.interp(
+                drawn[draw] * total_time[draw, -1],
+                np.append(0, total_time[draw]),
+                np.append(0, total_pages[draw]),
+            )
+            for draw in range(DRAWS)
         ]
     )
-    return [_point(share, needed[:, at], pages) for at, share in enumerate(shares)]
+    return [_point(share, needed[:, index], pages) for index, share in enumerate(shares)]

@@ -1,25 +1,29 @@
-"""From how often the sampled pages repeat, to how many pages have each rate, sampled or not."""
+"""Inferring how many pages have each visit rate, from how many got 1, 2, 3 or more visits.
+
+A page's visits are modelled as Poisson with an unknown rate, so the counts are a Poisson mixture.
+Rarely visited pages are fitted with the parametric candidates in priors.py, which also predict the
+pages with no visit. Frequently visited pages need no prior.
+"""
 
 import numpy as np
 
-from memtrace.model.samples import Index
-from memtrace.reports.wss.neighbourhoods import Floats
+from memtrace.model.samples import Floats, Index
 from memtrace.reports.wss.shapes import FEW, RATES, candidates, poisson
 
-DRAWS = 400
-_TOLERANCE = 0.02  # by how much a count may differ from a shape's, beyond chance
-# Data often fills its stretch of addresses. A candidate that just does is this much more likely,
-# and the second figure is the error that "just" allows for.
+DRAWS = 400  # from the posterior
+_TOLERANCE = 0.02  # the relative misfit of a count that is allowed on top of Poisson noise
+# Data often fills its address range. A candidate whose pages just fill the range gets these extra
+# prior odds, within this relative error.
 _FILL_ODDS, _FILL_ERROR = 25.0, 0.04
-_ROUNDS = 300
+_EM_ITERATIONS = 300
 
 
-def _second_shares(
+def _draw_mixing_weights(
     counts: Floats, first: Floats, step: Floats, random: np.random.Generator
 ) -> tuple[Floats, Floats]:
-    """For each candidate, a share for its second level near the best one, and that draw's weight.
+    """Draw each candidate's mixing proportion near its least-squares fit, with its log weight.
 
-    The weight makes a candidate pay for a share that fits only when it is finely tuned.
+    This is importance sampling. The weight penalises a candidate that fits only when finely tuned.
     """
     weights = 1 / (counts + 1 + (_TOLERANCE * counts) ** 2)
     precision = np.maximum(step**2 @ weights, 1e-9)
@@ -30,8 +34,8 @@ def _second_shares(
     return np.clip(shares, 0, 1), np.where((shares > 0) & (shares < 1), log_weights, -np.inf)
 
 
-def _misfit(counts: Floats, expected: Floats) -> Floats:
-    """Half the Poisson deviance."""
+def _half_deviance(counts: Floats, expected: Floats) -> Floats:
+    """Half the Poisson deviance of each candidate, with large counts discounted by _TOLERANCE."""
     expected = np.maximum(expected, 1e-30)
     terms = expected - counts + counts * (np.log(np.maximum(counts, 1)) - np.log(expected))
     misfit: Floats = terms @ (1 / (1 + _TOLERANCE**2 * counts))
@@ -39,51 +43,54 @@ def _misfit(counts: Floats, expected: Floats) -> Floats:
 
 
 def of_rare_pages(counts: Floats, seen: int, room: float, random: np.random.Generator) -> Floats:
-    """Pages by draw and rate, for those with up to FEW visits, or with none.
+    """The pages with up to FEW_VISITS visits or none, indexed by posterior draw and rate.
 
-    `counts` are the pages with 1, 2 and so on visits. There are `seen` sampled pages in all, in
-    stretches of `room` pages. Each draw is a candidate, picked by how well it explains them.
+    `counts` gives the number of pages with 1, 2 and so on visits. In all, `seen` pages were
+    sampled, in address ranges of `room` pages. Each draw is one candidate, picked by its posterior
+    probability.
     """
-    known, total = candidates(), counts.sum()
-    first = total * known.visits[known.first]
-    step = total * known.visits[known.second] - first
-    shares, log_weights = _second_shares(counts, first[:, 1:], step[:, 1:], random)
-    is_alone = known.first == known.second
+    prior, total = candidates(), counts.sum()
+    first = total * prior.visits[prior.first]
+    step = total * prior.visits[prior.second] - first
+    shares, log_weights = _draw_mixing_weights(counts, first[:, 1:], step[:, 1:], random)
+    is_unmixed = prior.first == prior.second
     expected = first + shares[:, None] * step
-    log_prior = known.log_prior + np.where(is_alone, 0, log_weights)
+    log_prior = prior.log_prior + np.where(is_unmixed, 0, log_weights)
 
     error = np.hypot(_FILL_ERROR, 1 / seen)
     excess = np.log((seen + expected[:, 0]) / room) / error
     log_prior += np.log1p(_FILL_ODDS * np.exp(-np.minimum(excess**2, 99) / 2))
-    misfit = _misfit(counts, expected[:, 1:])
+    misfit = _half_deviance(counts, expected[:, 1:])
     log_prior[excess > 2] = -np.inf
-    # Where no candidate fits, as when a scan spreads its samples evenly, trust the best one less.
+    # If no candidate fits, as when a scan spreads its samples evenly, temper the likelihood.
     dispersion = max(2 * misfit[log_prior > -np.inf].min() / FEW, 1)
     log_posterior = log_prior - misfit / dispersion
     cumulative = np.cumsum(np.exp(log_posterior - log_posterior.max()))
     drawn = np.searchsorted(cumulative, random.random(DRAWS) * cumulative[-1])
 
     share = shares[drawn, None]
-    shapes = (1 - share) * known.pages[known.first[drawn]] + share * known.pages[
-        known.second[drawn]
+    shapes = (1 - share) * prior.pages[prior.first[drawn]] + share * prior.pages[
+        prior.second[drawn]
     ]
     unseen = np.minimum(expected[drawn, 0], max(room - seen, 0))
     found = np.column_stack([unseen, np.broadcast_to(counts, (DRAWS, FEW))])
-    chances = poisson(np.arange(FEW + 1))
-    # By Bayes' rule, the pages with each number of visits are shared out among the rates.
-    pages: Floats = shapes * ((found / (shapes @ chances)) @ chances.T)
+    probabilities = poisson(np.arange(FEW + 1))
+    # Distribute the pages with each number of visits among the rates, by Bayes' rule.
+    pages: Floats = shapes * ((found / (shapes @ probabilities)) @ probabilities.T)
     return pages
 
 
 def of_frequent_pages(visits: Index, counts: Floats) -> Floats:
-    """Pages by rate, for those with more than FEW visits. `counts` pages have each of `visits`.
+    """The pages with over FEW_VISITS visits, by rate. `counts[i]` pages had `visits[i]` visits.
 
-    Chance makes pages look more unequal than they are. These show enough for that to be undone
-    with no shape assumed: the rates are those of most likelihood, by expectation-maximisation.
+    Poisson noise makes pages look more unequal than they are. These have enough visits to undo that
+    without a prior, so we take the maximum-likelihood mixture, found by expectation-maximisation.
     """
-    chances, pages = poisson(visits), np.where(RATES > 0.1, 1.0, 0.0)
-    for _ in range(_ROUNDS):
-        pages = pages * (chances @ (counts / (pages @ chances)))
+    probabilities, pages = poisson(visits), np.where(RATES > 0.1, 1.0, 0.0)
+    for _ in range(_EM_ITERATIONS):
+        pages = pages * (probabilities @ (counts / (pages @ probabilities)))
         pages[pages < 1e-30] = 0
-    frequent: Floats = pages * (chances @ (np.where(visits > FEW, counts, 0) / (pages @ chances)))
+    frequent: Floats = pages * (
+        probabilities @ (np.where(visits > FEW, counts, 0) / (pages @ probabilities))
+    )
     return frequent

@@ -1,0 +1,1 @@
+"""Facts about the profiled program, which lower layers produce and the analyses read."""

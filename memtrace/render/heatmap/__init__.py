@@ -1,0 +1,1 @@
+"""The heat map, for a terminal and as an HTML page."""

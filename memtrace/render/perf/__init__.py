@@ -1,0 +1,1 @@
+"""The outputs that print every sample in one of perf's formats: `script`, `dump` and `-D`."""
