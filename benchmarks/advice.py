@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.harness import MEMTRACE, Result
-from memtrace.kernel import collapse, smaps, tasks
-from tests import on_demand
-from tests.advised import thp_mode, working
-from tests.on_demand import Program
-from tests.support import workload
+from memtrace.kernel import collapse
+from memtrace.kernel.proc import smaps, tasks
+from tests.support import on_demand
+from tests.support.advice import thp_mode, working
+from tests.support.harness import workload
+from tests.support.on_demand import Program
 
 MIB = 1 << 20
 _TURNS, _TURN = 11, 0.14  # so many, of so many seconds, for each of two programs that are compared

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.harness import Result
 from benchmarks.types_programs import built
-from memtrace.kernel.bcc import C_FOLDER
-from tests import owning
-from tests.support import memtrace_json, running, samples_by, sampling, workload
+from memtrace.kernel.bpf.bcc import C_FOLDER
+from tests.support import allocation_sites
+from tests.support.harness import memtrace_json, running, samples_by, sampling, workload
 
 _ALTERNATIONS, _PAIRS, _READS = 9, 20_000, 100_000_000
 _DEPTHS = (0, 16)  # frames, beside the four that any call of this workload has
@@ -118,9 +118,11 @@ def costs(scratch: Path, depth: int) -> Iterator[Result]:
 
 def accuracy() -> Iterator[Result]:
     """Five sites, in three threads."""
-    for name, flags in owning.ALLOCATORS.items():
+    for name, flags in allocation_sites.ALLOCATORS.items():
         command = (workload("owners", *flags), 2000, "threads")
-        counts = owning.verdicts(memtrace_json("hist", "-e", "timer", *owning.KEYS, "--", *command))
+        counts = allocation_sites.verdicts(
+            memtrace_json("hist", "-e", "timer", *allocation_sites.KEYS, "--", *command)
+        )
         right, wrong = (100 * counts[verdict] / counts["all"] for verdict in ("right", "wrong"))
         detail = f"of {counts['all']:,} samples"
         yield Result(f"samples with the right site, {name}", right, "%", at_least=98, detail=detail)
@@ -129,11 +131,11 @@ def accuracy() -> Iterator[Result]:
 
 def redis(scratch: Path, name: str, program: object) -> Iterator[Result]:
     """It is filled and read after the attach."""
-    with owning.redis(program, scratch) as (server, client):
+    with allocation_sites.redis(program, scratch) as (server, client):
         options = ("-e", "timer", "--by", "alloc_site", "-p", server.pid)
         report = memtrace_json("hist", *options, "--", *client(200_000, 1_000_000))
     sites = {site: count for site, count in samples_by(report, "alloc_site").items() if site}
-    past = sum(sites[site] for site in sites if not owning.REDIS_WRAPPERS.fullmatch(site))
+    past = sum(sites[site] for site in sites if not allocation_sites.REDIS_WRAPPERS.fullmatch(site))
     detail = ", ".join(sorted(sites, key=sites.__getitem__, reverse=True)[:6])
     share = 100 * past / sum(sites.values())
     yield Result(f"sites past the wrappers, {name}", share, "%", at_least=99.5, detail=detail)

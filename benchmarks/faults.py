@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness import MEMTRACE, Result, cost_of
-from memtrace.kernel.bcc import C_FOLDER, load_bcc
-from tests.support import workload
+from memtrace.kernel.bpf.bcc import C_FOLDER, load_bcc
+from tests.support.harness import workload
 
 _SYS_BPF, _BPF_ENABLE_STATS = 321, 32
 _REPEATS = 5

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import MEMTRACE, Result, cost_of
-from tests.support import workload
+from tests.support.harness import workload
 
 _PAGES, _ROUNDS = 10_000, 800
 _FIELDS = "comm,event,phys_addr,data_page_size"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from memtrace.kernel.tasks import open_pidfd
+from memtrace.kernel.proc.tasks import open_pidfd
 
 MEMTRACE = (sys.executable, "-m", "memtrace")
 _LOOK_EVERY = 0.01  # seconds

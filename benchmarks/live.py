@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import MEMTRACE, Result
-from tests.faulting import OWN_NAMESPACE
-from tests.support import running, workload
-from tests.tmux import Tmux
+from tests.support.faults import OWN_NAMESPACE
+from tests.support.harness import running, workload
+from tests.support.tmux import Tmux
 
 _SECONDS, _PROCESSES, _STEPS = 20, 20_000, 10
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from benchmarks.harness import MEMTRACE, Result, cost_of
 from benchmarks.symbols import Oracle, output_of
-from tests.support import workload
+from tests.support.harness import workload
 
 _SOURCES = Path(__file__).with_name("runtimes")
 _BY_FUNCTION = ("hist", "--by", "pid,ip,sym", "--json", "--top", "0")

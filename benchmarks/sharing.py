@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import MEMTRACE, Result
-from tests.support import workload
+from tests.support.harness import workload
 
 _RUNS = 20
 _VERDICTS = {8: "false", 0: "true", 128: None}  # by the distance between the two counters

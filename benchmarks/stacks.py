@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import MEMTRACE, Result
-from tests import programs
-from tests.stacks import stopped_stacks, whole_share
-from tests.support import running, sampling
+from tests.support import programs
+from tests.support.harness import running, sampling
+from tests.support.stacks import stopped_stacks, whole_share
 
 _SYS_BPF, _BPF_ENABLE_STATS = 321, 32
 _SECONDS, _STOPS, _ALTERNATIONS, _HZ = 10, 100, 3, 997

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.harness import MEMTRACE, Result
-from tests.support import workload
+from tests.support.harness import workload
 
 _ROUNDS = 7
 _MAPPINGS, _CHILDREN = 10_000, 700  # which make a file of 2.3 MB

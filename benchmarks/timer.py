@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.harness import MEMTRACE, Result
-from tests import programs
-from tests.phases import phases_in, rows_in, timed
-from tests.support import memtrace_json, workload
+from tests.support import programs
+from tests.support.harness import memtrace_json, workload
+from tests.support.phases import phases_in, rows_in, timed
 
 _MIB = 1 << 20
 _BUCKETS = ("--by", "page", "--bucket", "2M")

@@ -12,9 +12,9 @@ from pathlib import Path
 import memtrace
 from benchmarks import types_peer, types_programs
 from benchmarks.harness import MEMTRACE, Result
-from memtrace.symbols.elf import Elf
-from memtrace.symbols.files import open_regular
-from tests import typed
+from memtrace.elf.file import Elf
+from memtrace.files.untrusted import open_regular
+from tests.support import known_types
 
 _SOURCES = (
     *("station.c", "depot.c", "clinic.c", "foundry.c", "quarry.c"),
@@ -34,13 +34,13 @@ def _rows(path: Path, keys: str) -> list[dict]:
     return json.loads(_run(*MEMTRACE, "hist", "--json", "--by", keys, "-i", path).stdout)["rows"]
 
 
-def _record(program: Path) -> tuple[Path, typed.Truth]:
+def _record(program: Path) -> tuple[Path, known_types.Truth]:
     path = program.with_suffix(".data")
     done = _run(*MEMTRACE, "record", "-N", "-e", "timer", "-F", 3000, "-d", "-o", path, program, 50)
-    return path, typed.Truth(done.stdout)
+    return path, known_types.Truth(done.stdout)
 
 
-def _right_members(what: str, path: Path, truth: typed.Truth) -> Iterator[Result]:
+def _right_members(what: str, path: Path, truth: known_types.Truth) -> Iterator[Result]:
     verdicts = truth.verdicts(_rows(path, "addr,mapping,type,member"))
     judged = verdicts["right"] + verdicts["wrong"] + verdicts["unnamed"]
     right, wrong = (100 * verdicts[name] / judged for name in ("right", "wrong"))
@@ -51,8 +51,10 @@ def _right_members(what: str, path: Path, truth: typed.Truth) -> Iterator[Result
 def known_members(folder: Path, sources: tuple[str, ...] = _SOURCES) -> Iterator[Result]:
     """On the programs that say where their objects are."""
     for source in sources:
-        for compiler in typed.COMPILERS[Path(source).suffix]:
-            program = typed.build(source, compiler, folder / f"{Path(source).stem}-{compiler}")
+        for compiler in known_types.COMPILERS[Path(source).suffix]:
+            program = known_types.build(
+                source, compiler, folder / f"{Path(source).stem}-{compiler}"
+            )
             yield from _right_members(f"{source}, {compiler}", *_record(program))
 
 
@@ -118,7 +120,7 @@ def _beside_addr2line(name: str, path: Path) -> Result:
         ip - at - starts[sym][0] for ip, sym, at, *_ in rows if len(starts.get(sym, ())) == 1
     )
     ours = {ip - bias: (line, list(inlined or ())) for ip, _, _, line, inlined in rows}
-    theirs = typed.addr2line(program, ours)
+    theirs = known_types.addr2line(program, ours)
     differing = [f"{at:#x} {ours[at]} / {theirs[at]}" for at in ours if ours[at] != theirs[at]]
     detail = "; ".join([f"of {len(ours)} addresses", *differing[:3]])
     return Result(f"{name}: lines unlike addr2line's", len(differing), at_most=0, detail=detail)
@@ -138,8 +140,8 @@ def _debug_bytes(path: Path) -> int:
 
 def _large_program(folder: Path, compiler: str) -> Path:
     """A C++ program whose own unit comes after many copies of another's."""
-    own = typed.build("market.cc", compiler, folder / "own.o", "-c")
-    filler = typed.build("airline.cc", compiler, folder / "filler.o", "-c", "-Dmain=other")
+    own = known_types.build("market.cc", compiler, folder / "own.o", "-c")
+    filler = known_types.build("airline.cc", compiler, folder / "filler.o", "-c", "-Dmain=other")
     _run("objcopy", "--weaken", filler)
     # The linker keeps only one copy of their strings, which are about half.
     copies, program = _LARGE // _debug_bytes(filler), folder / "large"

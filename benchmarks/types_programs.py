@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import MEMTRACE
-from tests.support import running
-from tests.typed import SOURCES
+from tests.support.harness import running
+from tests.support.known_types import SOURCES
 
 CACHE = Path(sys.prefix) / "cache" / "programs"
 SECONDS = 4

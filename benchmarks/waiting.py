@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import MEMTRACE, Result
-from tests import on_demand
-from tests.support import sampling, workload
+from tests.support import on_demand
+from tests.support.harness import sampling, workload
 
 _SECONDS, _TURNS = 5, 20  # of sampling, for each case
 _SMALL = 16 << 10

@@ -11,8 +11,8 @@ import numpy as np
 import memtrace
 from benchmarks.harness import MEMTRACE, Result, cost_of
 from memtrace.cli.commands.wss import TIMER_HZ
-from tests.faulting import REGION
-from tests.popularity import (
+from tests.support.faults import REGION
+from tests.support.popularity import (
     PAGES_IN_A_MIB,
     TABLE_ENTRIES,
     draws,

@@ -58,7 +58,7 @@ static void set_bits(u64 *word, u64 bits)
 
 static u64 *hint_for(u64 address)
 {
-	u32 at = (mix(0, address) >> 32) % HINTS;
+	u32 at = (hash_combine(0, address) >> 32) % HINTS;
 
 	return level_hints.lookup(&at);
 }
@@ -172,7 +172,7 @@ static u64 origin_of(void *ctx, struct process *process, struct probe_counts *co
 {
 	u64 stack = user_stack(ctx, REGISTER(ctx, INSTRUCTION_POINTER), call->sp,
 			       REGISTER(ctx, FRAME_POINTER), OWNER_FRAMES);
-	u64 id = mix(mix(0, stack), process->era) >> 1;
+	u64 id = hash_combine(hash_combine(0, stack), process->era) >> 1;
 
 	if (stack != NA && origins.lookup(&id))
 		return id;

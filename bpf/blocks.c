@@ -131,9 +131,9 @@ int on_block_question(void *ctx)
 {
 	u32 zero = 0;
 	struct block *answer = block_answers.lookup(&zero);
-	struct search search = {.address = PUBLIC(ctx, 8)};
+	struct search search = {.address = CTX_FIELD(ctx, 8)};
 
-	if (!block_at(PUBLIC(ctx, 0), &search) || !answer)
+	if (!block_at(CTX_FIELD(ctx, 0), &search) || !answer)
 		return 0;
 	__builtin_memcpy(answer, &search.found, sizeof(*answer));
 	return 1;

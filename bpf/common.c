@@ -23,7 +23,6 @@
 SHARED_ARRAY(cpu_states, struct cpu_state, CPU_LIMIT);
 SHARED_ARRAY(controls, struct control, 1);
 
-#define invocation inv /* TEMPORARY */
 /* The state of one invocation of the program, which handles one sample. */
 struct invocation {
 	void *ctx;
@@ -130,19 +129,3 @@ static u64 hash_combine(u64 hash, u64 word)
 	return hash ^ hash >> 29;
 }
 
-/* TEMPORARY */
-#define peek read_kernel_u64
-#define peek32 read_kernel_u32
-#define PUBLIC CTX_FIELD
-#define hit inv
-#define fate disposition
-#define timed_walk timed_page_walk
-#define walk page_walk
-#define oddities special_bits
-#define is_ordinary_memory is_normal_ram_address
-#define is_ordinary is_normal_ram
-#define mix hash_combine
-#define id_of task_id
-#define leader_of group_leader
-#define PICKS_BY_ID FILTER_BY_ID
-#define is_stranger is_non_target_task

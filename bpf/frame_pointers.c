@@ -3,16 +3,16 @@
 BPF_PERCPU_ARRAY(stack_scratch, struct stack, 2); /* for samples, and for probes */
 BPF_PERCPU_ARRAY(scratch_users, u64, 1);	  /* of the second: one probe can preempt another */
 
-static u64 sampled_stack(struct hit *hit, bool kernel)
+static u64 sampled_stack(struct invocation *inv, bool kernel)
 {
 	u32 zero = 0;
 	struct stack *stack = stack_scratch.lookup(&zero);
 
-	if (!stack || !add_kernel_frames(hit->ctx, stack, kernel))
+	if (!stack || !add_kernel_frames(inv->ctx, stack, kernel))
 		return NA;
 	if (has_memory(bpf_get_current_task()))
-		add_frames_by_pointers(hit->ctx, stack, MAX_FRAMES);
-	return send_frames(hit->ctx, stack);
+		add_frames_by_pointers(inv->ctx, stack, MAX_FRAMES);
+	return send_frames(inv->ctx, stack);
 }
 
 /* The kernel starts from the probe's own registers. */

@@ -28,16 +28,16 @@ static void begin_layer(struct lineage *lineage, struct process *process)
 /* The tracepoint task_newtask, which runs in the parent. */
 int on_probed_birth(void *ctx)
 {
-	u64 task = PUBLIC(ctx, 0), pid = current_pid(), child_pid = id_of(task);
+	u64 task = CTX_FIELD(ctx, 0), pid = current_pid(), child_pid = task_id(task);
 	struct process *parent = processes.lookup(&pid), child = {};
 	struct lineage *lineage = the_lineage();
 
-	if (!parent || !lineage || !lineage->follows_children || task != leader_of(task))
+	if (!parent || !lineage || !lineage->follows_children || task != group_leader(task))
 		return 0;
 	begin_layer(lineage, &child);
 	child.era = parent->era;
 	child.stage = NEWBORN;
-	if (parent->stage == WATCHED && !(PUBLIC(ctx, 8) & SHARES_MEMORY)) {
+	if (parent->stage == WATCHED && !(CTX_FIELD(ctx, 8) & SHARES_MEMORY)) {
 #pragma unroll
 		for (int i = 1; i < MAX_LAYERS; i++)
 			__builtin_memcpy(&child.layers[i], &parent->layers[i - 1], sizeof(struct layer));
@@ -80,11 +80,11 @@ int on_probed_exit(void *ctx)
 	if (!process || !counts || !lineage)
 		return 0;
 	calls.delete(&thread);
-	if (!peek32(peek(task + OFFSET(task_struct, signal)) + OFFSET(signal_struct, live))) {
+	if (!read_kernel_u32(read_kernel_u64(task + OFFSET(task_struct, signal)) + OFFSET(signal_struct, live))) {
 		notice_late_child(process, counts);
 		if (!processes.delete(&pid))
 			tell(pid, ENDED, 0);
-	} else if (task == leader_of(task) && !lineage->outlives_leader) {
+	} else if (task == group_leader(task) && !lineage->outlives_leader) {
 		/* The probes belong to the first thread, so frees go unseen from now on. */
 		process->stage = IGNORED;
 	}

@@ -43,7 +43,7 @@ static u64 word_of(u64 *words, u64 index)
 /* The vm_area_struct that seems to hold an address, or 0. `words` is room for a node. */
 static u64 search_tree(struct control *control, u64 *words, u64 mm, u64 address)
 {
-	u64 entry = peek(mm + OFFSET(mm_struct, mm_mt) + OFFSET(maple_tree, ma_root));
+	u64 entry = read_kernel_u64(mm + OFFSET(mm_struct, mm_mt) + OFFSET(maple_tree, ma_root));
 
 #pragma nounroll
 	for (int level = 0; level < TREE_LEVELS; level++) {
@@ -70,37 +70,37 @@ static u64 search_tree(struct control *control, u64 *words, u64 mm, u64 address)
 /* A number for a file's contents. It changes if the inode is written to or used again. */
 static u64 file_key(u64 inode)
 {
-	u64 key = mix(peek(inode + OFFSET(inode, i_sb)), peek(inode + OFFSET(inode, i_ino)));
+	u64 key = hash_combine(read_kernel_u64(inode + OFFSET(inode, i_sb)), read_kernel_u64(inode + OFFSET(inode, i_ino)));
 
-	key = mix(key, peek32(inode + OFFSET(inode, i_generation)));
-	key = mix(key, peek(inode + MTIME_SECONDS));
-	return mix(key, peek32(inode + MTIME_NANOSECONDS));
+	key = hash_combine(key, read_kernel_u32(inode + OFFSET(inode, i_generation)));
+	key = hash_combine(key, read_kernel_u64(inode + MTIME_SECONDS));
+	return hash_combine(key, read_kernel_u32(inode + MTIME_NANOSECONDS));
 }
 
 /* Returns false if no mapping holds the address. */
 static bool find_mapping(struct control *control, struct mapping *found, u64 *words, u64 address)
 {
-	u64 mm = peek(bpf_get_current_task() + OFFSET(task_struct, mm));
+	u64 mm = read_kernel_u64(bpf_get_current_task() + OFFSET(task_struct, mm));
 	u64 area = search_tree(control, words, mm, address);
 
-	if (peek(area + OFFSET(vm_area_struct, vm_mm)) != mm)
+	if (read_kernel_u64(area + OFFSET(vm_area_struct, vm_mm)) != mm)
 		return false;
-	found->start = peek(area + OFFSET(vm_area_struct, vm_start));
-	found->size = peek(area + OFFSET(vm_area_struct, vm_end)) - found->start;
+	found->start = read_kernel_u64(area + OFFSET(vm_area_struct, vm_start));
+	found->size = read_kernel_u64(area + OFFSET(vm_area_struct, vm_end)) - found->start;
 	if (address - found->start >= found->size)
 		return false;
-	found->is_code = peek(area + OFFSET(vm_area_struct, vm_flags)) & VM_EXEC;
+	found->is_code = read_kernel_u64(area + OFFSET(vm_area_struct, vm_flags)) & VM_EXEC;
 
-	u64 file = peek(area + OFFSET(vm_area_struct, vm_file));
+	u64 file = read_kernel_u64(area + OFFSET(vm_area_struct, vm_file));
 
 	if (file) {
-		u64 inode = peek(if_in_ram(control, file) + OFFSET(file, f_inode));
+		u64 inode = read_kernel_u64(if_in_ram(control, file) + OFFSET(file, f_inode));
 
 		found->key = file_key(if_in_ram(control, inode));
-		found->offset = peek(area + OFFSET(vm_area_struct, vm_pgoff)) * SMALL_PAGE;
+		found->offset = read_kernel_u64(area + OFFSET(vm_area_struct, vm_pgoff)) * SMALL_PAGE;
 	} else {
 		/* This is 0 for anonymous memory, and a constant for the vdso and its like. */
-		found->key = peek(area + OFFSET(vm_area_struct, vm_private_data));
+		found->key = read_kernel_u64(area + OFFSET(vm_area_struct, vm_private_data));
 		found->offset = 0;
 	}
 	return true;

@@ -2,7 +2,7 @@
  *
  * The hook is the tracepoint ma_write (Linux 6.1), which fires when a VMA is stored in the maple
  * tree of mappings. A tracepoint on system calls would be simpler, but would slow down every
- * system call on the machine. capture/mremap.py reads the events.
+ * system call on the machine. capture/sideband/mremap.py reads the events.
  */
 
 #define MREMAP_FIXED 2
@@ -24,20 +24,20 @@ static bool read_mremap_call(struct mremap_call *call)
 	u64 regs = task_pt_regs(get_current_task_btf());
 
 #if defined(__x86_64__)
-	if (peek(regs + OFFSET(pt_regs, orig_ax)) != 25)
+	if (read_kernel_u64(regs + OFFSET(pt_regs, orig_ax)) != 25)
 		return false;
-	call->old_address = peek(regs + OFFSET(pt_regs, di));
-	call->old_length = peek(regs + OFFSET(pt_regs, si));
-	call->new_length = peek(regs + OFFSET(pt_regs, dx));
-	call->flags = peek(regs + OFFSET(pt_regs, r10));
-	call->new_address = peek(regs + OFFSET(pt_regs, r8));
+	call->old_address = read_kernel_u64(regs + OFFSET(pt_regs, di));
+	call->old_length = read_kernel_u64(regs + OFFSET(pt_regs, si));
+	call->new_length = read_kernel_u64(regs + OFFSET(pt_regs, dx));
+	call->flags = read_kernel_u64(regs + OFFSET(pt_regs, r10));
+	call->new_address = read_kernel_u64(regs + OFFSET(pt_regs, r8));
 	return true;
 #elif defined(__aarch64__)
-	if (peek32(regs + OFFSET(pt_regs, syscallno)) != 216)
+	if (read_kernel_u32(regs + OFFSET(pt_regs, syscallno)) != 216)
 		return false;
 	/* pt_regs starts with x0 to x4, and x0 is saved separately as it will hold the result. */
 	bpf_probe_read_kernel(call, sizeof(*call), (void *)regs);
-	call->old_address = peek(regs + OFFSET(pt_regs, orig_x0));
+	call->old_address = read_kernel_u64(regs + OFFSET(pt_regs, orig_x0));
 	return true;
 #else
 	return false;
@@ -48,16 +48,16 @@ static bool read_mremap_call(struct mremap_call *call)
  * several times: for its result, and for the pieces of any VMA that it has to split. */
 int on_vma_store(void *ctx)
 {
-	u64 vma = PUBLIC(ctx, 24);
+	u64 vma = CTX_FIELD(ctx, 24);
 	struct mremap_call call;
 
-	if (!vma || !read_mremap_call(&call) || is_stranger())
+	if (!vma || !read_mremap_call(&call) || is_non_target_task())
 		return 0;
 
 	/* The kernel keeps other things in maple trees too. */
-	u64 mm = peek(bpf_get_current_task() + OFFSET(task_struct, mm));
+	u64 mm = read_kernel_u64(bpf_get_current_task() + OFFSET(task_struct, mm));
 
-	if (!mm || peek(vma + OFFSET(vm_area_struct, vm_mm)) != mm)
+	if (!mm || read_kernel_u64(vma + OFFSET(vm_area_struct, vm_mm)) != mm)
 		return 0;
 
 	struct mremap_event event = {
@@ -75,9 +75,9 @@ int on_vma_store(void *ctx)
 		event.page_offset = NA;
 	} else {
 		/* This VMA is the result, or a piece of the old mapping. Both have the old one's file. */
-		event.start = peek(vma + OFFSET(vm_area_struct, vm_start));
-		event.length = peek(vma + OFFSET(vm_area_struct, vm_end)) - event.start;
-		event.page_offset = peek(vma + OFFSET(vm_area_struct, vm_pgoff));
+		event.start = read_kernel_u64(vma + OFFSET(vm_area_struct, vm_start));
+		event.length = read_kernel_u64(vma + OFFSET(vm_area_struct, vm_end)) - event.start;
+		event.page_offset = read_kernel_u64(vma + OFFSET(vm_area_struct, vm_pgoff));
 	}
 
 	u32 zero = 0;

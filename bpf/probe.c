@@ -62,7 +62,7 @@ static void report_thread_samples(struct sample *s)
 /* Puts the sample's address in the place of an old one from its site, and returns that, or NA. */
 static u64 exchange_past(struct sample *s, u32 random)
 {
-	u64 hash = mix(mix(0, bpf_get_current_pid_tgid()), s->ip);
+	u64 hash = hash_combine(hash_combine(0, bpf_get_current_pid_tgid()), s->ip);
 	/* A site has 256 slots. The first few are picked most often, so a rare site uses them again. */
 	u32 at = ((hash >> 32) + (random % 256 >> (random >> 8) % 8)) % PAST_SLOTS;
 	u32 site = hash, now = s->time >> 10;
@@ -92,7 +92,7 @@ static u64 hash_of_line(u64 line)
 	for (int offset = 0; offset < LINE_BYTES; offset += sizeof(word)) {
 		if (bpf_probe_read_user(&word, sizeof(word), (void *)(line + offset)))
 			return NA;
-		hash = mix(hash, word);
+		hash = hash_combine(hash, word);
 	}
 	return hash;
 }
@@ -106,19 +106,19 @@ static bool line_changes(u64 address)
 	return before != after && before != NA && after != NA;
 }
 
-static void time_reads(struct hit *hit, struct sample *s, u64 address, u64 flags)
+static void time_reads(struct invocation *inv, struct sample *s, u64 address, u64 flags)
 {
-	struct control *control = hit->control;
-	struct page_info page = timed_walk(control, address, flags & PROBE_LATE);
+	struct control *control = inv->control;
+	struct page_info page = timed_page_walk(control, address, flags & PROBE_LATE);
 
-	if (!is_ordinary(control, page) || !IS_RAM(page.phys_addr))
+	if (!is_normal_ram(control, page) || !IS_RAM(page.phys_addr))
 		return;
 
 	/* A word at an aligned address lies within the page, and so does its neighbour. */
 	u64 aligned = address & ~7ULL, word;
 	u64 first = flags & PROBE_NEIGHBOUR_FIRST ? aligned ^ SMALL_PAGE / 2 : aligned;
 	u64 second = first ^ SMALL_PAGE / 2;
-	u64 code = PUBLIC(hit->ctx, INSTRUCTION_POINTER) & ~7ULL;
+	u64 code = CTX_FIELD(inv->ctx, INSTRUCTION_POINTER) & ~7ULL;
 	u64 began, after_first, after_second, after_third;
 	long failed;
 
@@ -151,9 +151,9 @@ static void time_reads(struct hit *hit, struct sample *s, u64 address, u64 flags
 }
 
 /* Only the timer has probes, and it keeps only samples of user code. */
-static void probe(struct hit *hit, struct sample *s)
+static void probe(struct invocation *inv, struct sample *s)
 {
-	if (!NEED_probe || s->addr == NA || in_kernel(PUBLIC(hit->ctx, INSTRUCTION_POINTER)))
+	if (!NEED_probe || s->addr == NA || in_kernel(CTX_FIELD(inv->ctx, INSTRUCTION_POINTER)))
 		return;
 
 	u32 random = bpf_get_prandom_u32();
@@ -167,5 +167,5 @@ static void probe(struct hit *hit, struct sample *s)
 		return;
 	}
 	if (address != NA)
-		time_reads(hit, s, address, flags);
+		time_reads(inv, s, address, flags);
 }

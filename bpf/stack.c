@@ -13,7 +13,7 @@
 BPF_ARRAY(stacks_sent, u64, REMEMBERED);
 BPF_PERF_OUTPUT(stacks);
 
-static u64 sampled_stack(struct hit *hit, bool kernel);
+static u64 sampled_stack(struct invocation *inv, bool kernel);
 
 /* A uprobe's program can be preempted, and bpf_perf_event_output() is not safe against that before
  * commit f2c67a3e60d1 (Linux 6.5). So uprobes send their stacks and stack copies through a BPF ring
@@ -47,7 +47,7 @@ static bool add_kernel_frames(void *ctx, struct stack *stack, bool kernel)
  * unmapped, and reading its stack has crashed arm64 machines (commit 4f6fc7821283). */
 static bool has_memory(u64 task)
 {
-	return peek(task + OFFSET(task_struct, mm));
+	return read_kernel_u64(task + OFFSET(task_struct, mm));
 }
 
 /* Appends the user frames that the kernel finds by following frame pointers. */
@@ -72,7 +72,7 @@ static u64 send_frames(void *ctx, struct stack *stack)
 		return NA;
 #pragma nounroll
 	for (u32 i = 0; i < STACK_ROOM - 1 && i < ONCE(stack->depth); i++)
-		hash = mix(hash, stack->frames[i]);
+		hash = hash_combine(hash, stack->frames[i]);
 	hash &= ~IS_COPY;
 	stack->id = hash;
 
@@ -91,8 +91,8 @@ static u64 send_frames(void *ctx, struct stack *stack)
 	return hash;
 }
 
-static void read_stack(struct hit *hit, struct sample *s)
+static void read_stack(struct invocation *inv, struct sample *s)
 {
 	if (NEED_frames)
-		s->frames = sampled_stack(hit, in_kernel(s->ip));
+		s->frames = sampled_stack(inv, in_kernel(s->ip));
 }

@@ -21,8 +21,8 @@ static void read_registers(void *ctx, struct snapshot *snapshot)
 #pragma unroll
 	for (int i = 0; i < REG_FS; i++)
 		snapshot->regs[i] = *(volatile u64 *)((char *)ctx + 8 * i);
-	snapshot->regs[REG_FS] = peek(thread + OFFSET(thread_struct, fsbase));
-	snapshot->regs[REG_GS] = peek(thread + OFFSET(thread_struct, gsbase));
+	snapshot->regs[REG_FS] = read_kernel_u64(thread + OFFSET(thread_struct, fsbase));
+	snapshot->regs[REG_GS] = read_kernel_u64(thread + OFFSET(thread_struct, gsbase));
 
 	u64 flags = snapshot->regs[REG_FLAGS];
 
@@ -43,7 +43,7 @@ static void read_code(struct control *control, struct snapshot *snapshot, u64 ip
 	bool starts_page = first / SMALL_PAGE != block / SMALL_PAGE;
 	bool ends_page = last / SMALL_PAGE != block / SMALL_PAGE;
 
-	if (!(starts_page || ends_page) || is_ordinary_memory(control, starts_page ? first : last)) {
+	if (!(starts_page || ends_page) || is_normal_ram_address(control, starts_page ? first : last)) {
 		bpf_probe_read_user(to, CODE_WINDOW, (void *)first);
 	} else if (starts_page) {
 		__builtin_memset(snapshot->code, 0, CODE_MARGIN);
@@ -54,7 +54,7 @@ static void read_code(struct control *control, struct snapshot *snapshot, u64 ip
 	}
 #pragma nounroll
 	for (int i = 0; i < CODE_WINDOW / 8; i++)
-		hash = mix(hash, snapshot->code[i]);
+		hash = hash_combine(hash, snapshot->code[i]);
 	snapshot->key = hash - hash % CODE_BLOCK + ip % CODE_BLOCK;
 }
 
@@ -124,55 +124,55 @@ static u64 evaluate_recipe(struct control *control, struct snapshot *snapshot)
 }
 
 /* Send the whole snapshot to Python, which decodes the code and finishes the sample. */
-static enum fate defer(struct hit *hit, struct sample *s, struct snapshot *snapshot)
+static enum disposition defer(struct invocation *inv, struct sample *s, struct snapshot *snapshot)
 {
 	/* Page tables may have changed by the time Python knows the address. But most addresses
 	 * are on the page that some register points to, and those can be walked now. */
 	if (NEED_phys_addr || NEED_page_size || NEED_folio_size) {
 #pragma nounroll
 		for (int i = 0; i < REG_FS; i++) {
-			struct page_info page = walk(hit->control, snapshot->regs[i]);
+			struct page_info page = page_walk(inv->control, snapshot->regs[i]);
 
 			snapshot->pages[i].phys_addr = page.phys_addr;
 			snapshot->pages[i].size = page.size;
 			if (NEED_folio_size)
-				snapshot->pages[i].folio_size = folio_size_of(hit->control, page);
+				snapshot->pages[i].folio_size = folio_size_of(inv->control, page);
 		}
 	}
 	if (NEED_code_page_size)
-		s->code_page_size = walk(hit->control, s->ip).size;
-	read_stack(hit, s);
+		s->code_page_size = page_walk(inv->control, s->ip).size;
+	read_stack(inv, s);
 	__builtin_memcpy(&snapshot->sample, s, sizeof(*s));
-	if (deferred.perf_submit(hit->ctx, snapshot, sizeof(*snapshot)))
+	if (deferred.perf_submit(inv->ctx, snapshot, sizeof(*snapshot)))
 		return RING_FULL;
 	return DEFERRED;
 }
 
-static enum fate read_access(struct hit *hit, struct sample *s)
+static enum disposition read_access(struct invocation *inv, struct sample *s)
 {
 	u32 zero = 0;
 	struct snapshot *snapshot = snapshots.lookup(&zero);
 
 	/* Skip memtrace itself: the work of decoding its samples would cause more samples. */
-	if (EVENTS_PER_CPU && !PICKS_BY_ID && current_pid() == hit->control->own_pid)
+	if (EVENTS_PER_CPU && !FILTER_BY_ID && current_pid() == inv->control->own_pid)
 		return FILTERED;
-	if ((u16)PUBLIC(hit->ctx, 8 * REG_CS) == USER_32_CS)
-		hit->counts->in_32_bit_code++;
+	if ((u16)CTX_FIELD(inv->ctx, 8 * REG_CS) == USER_32_CS)
+		inv->counts->in_32_bit_code++;
 	/* Only 64-bit user code is decoded. This also avoids reading user memory when kernel code
 	 * was interrupted, which can deadlock before commit d319f344561d. */
-	if (!snapshot || (u16)PUBLIC(hit->ctx, 8 * REG_CS) != USER_64_CS)
+	if (!snapshot || (u16)CTX_FIELD(inv->ctx, 8 * REG_CS) != USER_64_CS)
 		return NOT_MEMORY;
 
 	s->local_weight = s->period;
-	read_registers(hit->ctx, snapshot);
-	read_code(hit->control, snapshot, s->ip);
+	read_registers(inv->ctx, snapshot);
+	read_code(inv->control, snapshot, s->ip);
 	/* A failed read fills the window with zeros, whose hash is 0. */
 	if (snapshot->key < CODE_BLOCK) {
-		hit->counts->in_unreadable_code++;
+		inv->counts->in_unreadable_code++;
 		return NOT_MEMORY;
 	}
 	if (!find_recipe(snapshot))
-		return defer(hit, s, snapshot);
+		return defer(inv, s, snapshot);
 
 	u64 kind = snapshot->recipe.kind;
 
@@ -182,7 +182,7 @@ static enum fate read_access(struct hit *hit, struct sample *s)
 	s->code_place = snapshot->key >> PLACE_BITS << PLACE_BITS |
 			CODE_MARGIN + snapshot->key % CODE_BLOCK + snapshot->recipe.distance;
 	s->data_src = BARE_DATA_SRC | kind & ~KIND_LOCKED | (kind & KIND_LOCKED ? DATA_SRC_LOCKED : 0);
-	s->addr = evaluate_recipe(hit->control, snapshot);
+	s->addr = evaluate_recipe(inv->control, snapshot);
 	s->attribution_code = s->addr == NA ? ATTRIBUTION_UNKNOWN : snapshot->recipe.attribution;
 	return COUNTED;
 }

@@ -35,17 +35,17 @@ static u64 kernel_view(struct control *control, u64 address)
 #pragma unroll
 	for (int level = 5; level > 0; level--) {
 		u64 size = 1ULL << (3 + 9 * level);
-		u64 entry = peek(table + address / size % 512 * 8);
+		u64 entry = read_kernel_u64(table + address / size % 512 * 8);
 		u64 frame = entry & control->address_mask;
 		u64 is_there = mask_if_less(~entry & (ENTRY_PRESENT | ENTRY_USER), 1);
 		u64 is_last = level == 1 ? NA : level <= 3 ? mask_if_less(~entry & ENTRY_HUGE, 1) : 0;
-		u64 oddities = entry & (ENTRY_UNCACHED | ENTRY_PAT(level) | ENTRY_SPECIAL);
+		u64 special_bits = entry & (ENTRY_UNCACHED | ENTRY_PAT(level) | ENTRY_SPECIAL);
 		u64 page = frame & -size | address % size & -SMALL_PAGE;
 		u64 next = if_in_ram(control, control->direct_map + frame) & is_there & ~is_last;
 		u64 is_skipped = level == 5 ? mask_if_less(control->levels, 5) : 0;
 
 		if (level <= 3)
-			view |= control->direct_map + page & is_there & is_last & mask_if_less(oddities, 1);
+			view |= control->direct_map + page & is_there & is_last & mask_if_less(special_bits, 1);
 		table = table & is_skipped | next & ~is_skipped;
 	}
 	return if_in_ram(control, view);
@@ -79,7 +79,7 @@ static u64 value_at(struct control *control, struct unwinding *u, struct place *
 /* The number of the rule at an offset of a file, or NA if its page is not here. */
 static u64 rule_number(struct unwinding *u, u64 file, u64 offset)
 {
-	u64 key = mix(file, offset / SMALL_PAGE) | 1;
+	u64 key = hash_combine(file, offset / SMALL_PAGE) | 1;
 	u32 at = (key >> 32) % PAGE_BUCKETS;
 	struct page_bucket *bucket = page_buckets.lookup(&at);
 
@@ -107,7 +107,7 @@ static u64 rule_number(struct unwinding *u, u64 file, u64 offset)
  * entry is the top of a hash, with the number in its low bits. */
 static u64 recent_rule_number(struct unwinding *u, u64 file, u64 offset)
 {
-	u64 hash = mix(mix(file, offset), 0), *entry = &u->recent_rules[hash % RECENT_RULES];
+	u64 hash = hash_combine(hash_combine(file, offset), 0), *entry = &u->recent_rules[hash % RECENT_RULES];
 
 	if (LIKELY((*entry ^ hash) < MAX_RULES))
 		return *entry % MAX_RULES;
@@ -193,11 +193,11 @@ static u64 if_in_copy(struct stack_copy *copy, u64 value)
 static u64 hash_copy(struct unwinding *u)
 {
 	struct stack_copy *copy = &u->copy;
-	u64 hash = mix(mix(copy->inner_frames, copy->page_key), current_image());
+	u64 hash = hash_combine(hash_combine(copy->inner_frames, copy->page_key), current_image());
 
-	hash = mix(mix(hash, copy->pid), copy->start);
-	hash = mix(hash, if_in_copy(copy, copy->registers[SLOT_BP]));
-	ONCE(copy->id) = mix(hash, if_in_copy(copy, copy->registers[SLOT_BX]));
+	hash = hash_combine(hash_combine(hash, copy->pid), copy->start);
+	hash = hash_combine(hash, if_in_copy(copy, copy->registers[SLOT_BP]));
+	ONCE(copy->id) = hash_combine(hash, if_in_copy(copy, copy->registers[SLOT_BX]));
 	hash = ONCE(copy->id);
 #pragma nounroll
 	for (u64 at = RED_ZONE; at < COPIED_PAGES * SMALL_PAGE && at < ONCE(copy->size); at += 128) {
@@ -214,8 +214,8 @@ static u64 send_copy(void *ctx, struct control *control, struct unwinding *u)
 {
 	struct stack_copy *copy = &u->copy;
 	u64 sp = copy->registers[SLOT_SP];
-	u64 mm = peek(bpf_get_current_task() + OFFSET(task_struct, mm));
-	u64 first_sp = peek(mm + OFFSET(mm_struct, start_stack));
+	u64 mm = read_kernel_u64(bpf_get_current_task() + OFFSET(task_struct, mm));
+	u64 first_sp = read_kernel_u64(mm + OFFSET(mm_struct, start_stack));
 
 	copy->inner_frames = send_frames(ctx, &u->stack);
 	if (copy->inner_frames == NA || !find_mapping(control, &u->mapping, u->node, sp))
@@ -317,7 +317,7 @@ static bool is_unwinder_proved(void)
 
 /* The stack of a sample. The task's user registers are at the top of its kernel stack, whether it
  * was in the kernel already or this event brought it there. */
-static u64 sampled_stack(struct hit *hit, bool kernel)
+static u64 sampled_stack(struct invocation *inv, bool kernel)
 {
 	void *(*current_task_with_type)(void) = (void *)158;
 	void *(*task_registers)(void *) = (void *)175;
@@ -326,7 +326,7 @@ static u64 sampled_stack(struct hit *hit, bool kernel)
 
 	if (!u)
 		return NA;
-	if (!add_kernel_frames(hit->ctx, &u->stack, kernel)) {
+	if (!add_kernel_frames(inv->ctx, &u->stack, kernel)) {
 		ONCE(u->users) = 0;
 		return NA;
 	}
@@ -335,15 +335,15 @@ static u64 sampled_stack(struct hit *hit, bool kernel)
 
 	bpf_probe_read_kernel(registers, 8 * SLOT_CFA, task_registers(current_task_with_type()));
 	ONCE(u->progress) = IS_WHOLE;
-	if (registers[SLOT_IP] && !(peek32(task + OFFSET(task_struct, flags)) & PF_KTHREAD)) {
+	if (registers[SLOT_IP] && !(read_kernel_u32(task + OFFSET(task_struct, flags)) & PF_KTHREAD)) {
 		if (!has_memory(task))
 			ONCE(u->progress) = IS_CUT;
 		else if ((u16)registers[SLOT_CS] == CS_64_BIT && is_unwinder_proved())
-			unwind(hit->control, u, MAX_FRAMES);
+			unwind(inv->control, u, MAX_FRAMES);
 		else
-			add_frames_by_pointers(hit->ctx, &u->stack, MAX_FRAMES);
+			add_frames_by_pointers(inv->ctx, &u->stack, MAX_FRAMES);
 	}
-	return finish_stack(hit->ctx, hit->control, u);
+	return finish_stack(inv->ctx, inv->control, u);
 }
 
 /* The id of the user stack that starts at these registers, for any kind of program; or NA. */
@@ -370,7 +370,7 @@ static u64 user_stack(void *ctx, u64 ip, u64 sp, u64 bp, u32 limit)
 	return finish_stack(NULL, control, u);
 }
 
-/* capture/unwinder.py runs this on its own mappings, to learn the keys of files. */
+/* unwind/live/unwinder.py runs this on its own mappings, to learn the keys of files. */
 int identify_mapping(void *ctx)
 {
 	u32 zero = 0;

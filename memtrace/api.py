@@ -23,8 +23,8 @@ from memtrace.model.samples import NA, Column, Samples
 from memtrace.model.stream import Accounting
 from memtrace.model.text import CALLS, LABELS
 from memtrace.model.waiting import PROBED_KEYS
-from memtrace.reports import waiting
-from memtrace.reports.heading import loss_warnings
+from memtrace.render import waiting
+from memtrace.render.heading import loss_warnings
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 

@@ -14,8 +14,8 @@ import numpy as np
 from memtrace.model.errors import MemtraceError, UsageError, unknown_name
 from memtrace.model.fields import as_cgroup, as_comm, named_inputs, sampled_inputs
 from memtrace.model.filter import Comparison, Filter, ops_filter
+from memtrace.model.perf.records import Mmap
 from memtrace.model.query import Query, Target
-from memtrace.model.records import Mmap
 from memtrace.model.samples import Mask, Samples, map_distinct
 from memtrace.model.stream import Batch, Event, Info
 from memtrace.model.text import LABELS, label
@@ -23,12 +23,12 @@ from memtrace.model.waiting import PROBE_FIELDS, PROBE_INPUTS
 from memtrace.perfdata.intervals import IntervalSplitter
 from memtrace.perfdata.reader import Reader
 from memtrace.perfdata.stackcopies import PendingStackCopies, register_names
+from memtrace.process.selection import Family
 from memtrace.sources.plan import Sampling
-from memtrace.symbols.cache import caches
-from memtrace.symbols.clock import Clock, Lead
-from memtrace.symbols.family import Family
-from memtrace.symbols.namer import Namer
-from memtrace.symbols.recorded import RecordedBinaries
+from memtrace.symbolize.binaries.recorded import RecordedBinaries
+from memtrace.symbolize.buildid.cache import caches
+from memtrace.symbolize.jit.clocks import Clock, Lead
+from memtrace.symbolize.symbolizer import Namer
 
 if TYPE_CHECKING:
     from memtrace.unwind.recorded import RecordedUnwinder

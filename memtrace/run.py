@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from memtrace.capture.limits import Limits
-from memtrace.model.attr import Attr
 from memtrace.model.field import Context
+from memtrace.model.perf.attr import Attr
 from memtrace.model.query import Query, Target
 from memtrace.model.resolver import resolve
 from memtrace.model.samples import Mask, Samples
@@ -69,7 +69,7 @@ class Origin(Protocol):
 
 
 def _perf_clock_lead() -> int | None:
-    from memtrace.kernel.clock import perf_clock_lead  # Few recordings need it.
+    from memtrace.kernel.perf.clock import perf_clock_lead
 
     return perf_clock_lead()
 
@@ -183,7 +183,7 @@ class Run:
             batches = with_waiting(batches, self._query)
         if not (self.target.file or self._query.each):
             # Reading a recording does not need it.
-            from memtrace.symbols.late import DeferredJitRows
+            from memtrace.symbolize.jit.pending import DeferredJitRows
 
             deferred = DeferredJitRows(
                 origin.namer, (*origin.selects_by, *self._query.fields), self.resolve

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import ROOT
+from tests.support.harness import ROOT
 
 os.environ["PYTHONPATH"] = str(ROOT)  # so that `python -m memtrace` is this checkout
 for variable in ("SUDO_UID", "SUDO_GID", "COLUMNS", "DEBUGINFOD_URLS"):

@@ -9,8 +9,9 @@ import numpy as np
 
 from memtrace.allocations.machinecode import FUNCTION, MachineCode
 from memtrace.allocations.tables import ENDS_AT_EXIT, Action, Change
-from memtrace.symbols.debugfiles import DebugFiles
-from memtrace.symbols.elf import DYNSYM, SYMTAB, Elf
+from memtrace.elf.file import Elf
+from memtrace.elf.headers import DYNSYM, SYMTAB
+from memtrace.symbolize.buildid.debug_files import DebugFiles
 
 Point = tuple[int, int]  # an offset in the file, and the probe's cookie
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from memtrace.allocations import tables
 from memtrace.allocations.tables import Stage
-from memtrace.kernel import bpf, maps
-from memtrace.kernel.bcc import Module
-from memtrace.model.clock import kernel_time
+from memtrace.clock import kernel_time
+from memtrace.kernel.bpf import maps
+from memtrace.kernel.bpf import syscall as bpf
+from memtrace.kernel.bpf.bcc import Module
 from memtrace.model.samples import NA, Column, Samples
 
 _WORD = struct.Struct("=Q")

@@ -8,7 +8,7 @@ Perf events that are in nobody's way are therefore kept until no hold is likely.
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from memtrace.kernel import uprobes
+from memtrace.kernel.perf import uprobes
 
 MAX_KEPT = 256  # which bounds the time to close them at the end
 _THREADS = 16

@@ -9,9 +9,9 @@ from memtrace.allocations import runtimes
 from memtrace.allocations.allocators import find_probes
 from memtrace.allocations.probed import Probed
 from memtrace.allocations.tables import ENDS_AT_EXIT, Action
-from memtrace.symbols import procfs
-from memtrace.symbols.elf import Elf
-from memtrace.symbols.locate import open_mapped
+from memtrace.elf.file import Elf
+from memtrace.process import procfs
+from memtrace.symbolize.binaries.live import open_mapped
 
 _ROUNDS, _PAIRS = 5, 200
 _HITS_OF_A_PAIR = 3  # malloc's entry and its return, and free's entry

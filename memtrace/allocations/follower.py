@@ -15,10 +15,11 @@ from memtrace.allocations import tables
 from memtrace.allocations.blocks import Blocks
 from memtrace.allocations.probed import Probed, Refused
 from memtrace.allocations.tables import Change, Stage
-from memtrace.kernel import tasks, tracepoints
-from memtrace.kernel.bcc import Module
-from memtrace.kernel.catcher import Catcher
-from memtrace.kernel.ringbuffer import RingBuffer
+from memtrace.kernel.bpf import tracepoints
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.bpf.ringbuffer import RingBuffer
+from memtrace.kernel.fork_tracer import Catcher
+from memtrace.kernel.proc import tasks
 from memtrace.model.errors import MemtraceError
 
 _TRACEPOINTS = {

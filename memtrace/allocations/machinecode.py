@@ -16,10 +16,11 @@ from iced_x86 import (
 from iced_x86 import OpKind as Operand
 from iced_x86 import Register as Reg
 
+from memtrace.elf import old_plt
+from memtrace.elf.file import Elf
+from memtrace.elf.headers import SYMTAB
 from memtrace.model.samples import Column
-from memtrace.symbols import plt
-from memtrace.symbols.elf import SYMTAB, Elf
-from memtrace.symbols.elfsymbols import function_starts
+from memtrace.symbolize.binaries.elf_symbols import function_starts
 
 ARGUMENTS = (Reg.RDI, Reg.RSI, Reg.RDX, Reg.RCX, Reg.R8, Reg.R9)
 WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
@@ -74,7 +75,7 @@ class MachineCode:
     @cached_property
     def stubs(self) -> dict[int, str]:
         """The name of the function that each entry of the PLT leads to."""
-        stubs = plt.stubs(self._elf, lambda _: None)
+        stubs = old_plt.stubs(self._elf, lambda _: None)
         return {start: name.removesuffix("@plt") for start, _, name in stubs}
 
     def cheapest_entry(self, start: int, arguments: int = 0) -> int:

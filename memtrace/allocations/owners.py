@@ -23,11 +23,11 @@ from memtrace.allocations.allocators import ALLOCATING, defined_functions
 from memtrace.allocations.flow import Handling, Passing, handling
 from memtrace.allocations.machinecode import MachineCode
 from memtrace.allocations.tables import Action
-from memtrace.debuginfo.described import Described, Frame, Signature
-from memtrace.model.allocations import Site
+from memtrace.dwarf.debug_info import Described, Frame, Signature
+from memtrace.model.program.allocations import Site
 from memtrace.model.samples import NA
 from memtrace.model.text import LABELS
-from memtrace.symbols.binary import Binary
+from memtrace.symbolize.binaries.binary import Binary
 
 _LIBRARY_FILES = re.compile(
     r"(ld-|ld\.|lib(c|pthread|dl|stdc\+\+|c\+\+|c\+\+abi|gcc_s)[.-]|libstd-).*"

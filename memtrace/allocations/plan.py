@@ -4,9 +4,9 @@ import platform
 from dataclasses import replace
 
 from memtrace.allocations import tables
-from memtrace.kernel import uprobes
-from memtrace.model.allocations import BLOCK_FIELDS
+from memtrace.kernel.perf import uprobes
 from memtrace.model.errors import UsageError
+from memtrace.model.program.allocations import BLOCK_FIELDS
 from memtrace.model.query import Target
 from memtrace.sources.plan import Plan
 

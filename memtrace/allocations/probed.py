@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from memtrace.allocations import runtimes
 from memtrace.allocations.allocators import Point, Probes, find_probes, program_start
 from memtrace.allocations.closers import Closers
-from memtrace.kernel import uprobes
-from memtrace.kernel.attacher import Attacher
-from memtrace.kernel.bcc import Module
-from memtrace.kernel.bpf import LoadOptions
+from memtrace.elf.file import Elf
+from memtrace.elf.headers import Corrupt
+from memtrace.files.untrusted import File, open_regular
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.bpf.syscall import LoadOptions
+from memtrace.kernel.perf import uprobes
+from memtrace.kernel.perf.attacher import Attacher
 from memtrace.model.errors import MemtraceError
-from memtrace.model.records import PROT_EXEC
-from memtrace.symbols import procfs
-from memtrace.symbols.elf import Corrupt, Elf
-from memtrace.symbols.files import File, open_regular
-from memtrace.symbols.locate import VDSO, has_binary, open_mapped, path_of
+from memtrace.model.perf.records import PROT_EXEC
+from memtrace.process import procfs
+from memtrace.symbolize.binaries.live import VDSO, has_binary, open_mapped, path_of
 
 MAX_FILES = 4096  # whose probes are remembered
 _WAITING = ("on_turning_point", "on_allocator_return")  # the programs that may sleep

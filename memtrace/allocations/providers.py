@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from memtrace.model.allocations import SITES, Site
+from memtrace.model.program.allocations import SITES, Site
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.text import label
-from memtrace.symbols.namer import Lookup
+from memtrace.symbolize.lookup import Lookup
 
 
 def _part(lookup: Lookup, part: Callable[[Site], str | None]) -> Column:

@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 from memtrace.allocations.allocators import defined_functions
-from memtrace.kernel.btf import kernel_btf
-from memtrace.symbols.elf import X86_64, Elf
+from memtrace.elf.file import Elf
+from memtrace.elf.headers import X86_64
+from memtrace.kernel.bpf.btf import kernel_btf
 
 _GO_SECTIONS = (b".go.buildinfo", b".note.go.buildid", b".gopclntab", b".go_export")
 _GO = "Go moves and walks its stacks, and dies of a return address that a probe has replaced"

@@ -6,14 +6,14 @@ import numpy as np
 
 from memtrace.allocations.blocks import Blocks
 from memtrace.allocations.owners import NOBODY, Caller, Judge, owner
-from memtrace.debuginfo.describer import Describer
-from memtrace.model.allocations import SITES, Site
+from memtrace.dwarf.registry import Describer
+from memtrace.elf.headers import Corrupt
+from memtrace.model.program.allocations import SITES, Site
 from memtrace.model.samples import NA, Column, Samples
 from memtrace.model.text import CUT_FRAME, FRAMES
-from memtrace.symbols.binary import Binary
-from memtrace.symbols.elf import Corrupt
-from memtrace.symbols.image import Image
-from memtrace.symbols.namer import Namer
+from memtrace.process.image import Image
+from memtrace.symbolize.binaries.binary import Binary
+from memtrace.symbolize.symbolizer import Namer
 
 MAX_JUDGES = 256  # binaries whose verdicts are remembered
 

@@ -11,13 +11,13 @@ from memtrace.allocations.blocks import Blocks
 from memtrace.allocations.cost import trap_ns
 from memtrace.allocations.follower import Follower
 from memtrace.allocations.sites import Sites
-from memtrace.kernel import tasks
-from memtrace.kernel.bcc import Module
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.proc import tasks
 from memtrace.kernel.topology import cpu_limit
-from memtrace.model.allocations import Allocations
+from memtrace.model.program.allocations import Allocations
 from memtrace.model.query import Target
 from memtrace.model.samples import NA, Samples
-from memtrace.symbols.namer import Namer
+from memtrace.symbolize.symbolizer import Namer
 
 _COUNTED_IN_KERNEL = (
     *("calls", "blocks", "blocks_past_cap", "bytes_past_cap", "blocks_without_stack"),

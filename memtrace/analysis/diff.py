@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from memtrace.analysis.result import EventRows, Result
+from memtrace.analysis.tally import group, overhead
 from memtrace.model.errors import MemtraceError
 from memtrace.model.samples import MEASURES, Samples, constant
 from memtrace.model.text import label
-from memtrace.reports.result import EventRows, Result
-from memtrace.reports.tally import group, overhead
 
 
 @dataclass(frozen=True)

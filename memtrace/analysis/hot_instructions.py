@@ -6,13 +6,14 @@ instruction, and at the end only the instructions that can appear in the overvie
 
 import numpy as np
 
+from memtrace.analysis.overview import CODE_KEYS, amounts
+from memtrace.analysis.result import Result
+from memtrace.analysis.tally import Tally, group
 from memtrace.model.samples import NA, Index, Samples
 from memtrace.model.text import label
-from memtrace.reports.answer import CODE_KEYS, DATA_KEYS, LEAST_SHARE, amounts, leading_event
-from memtrace.reports.result import Result
-from memtrace.reports.tally import Tally, group
+from memtrace.render.overview import DATA_KEYS, LEAST_SHARE, leading_event
 from memtrace.run import Run
-from memtrace.symbols.examples import COLUMNS, Examples
+from memtrace.symbolize.representatives import COLUMNS, Examples
 
 _COUNTED_KEYS = ("sym", "dso", "data_sym", "alloc_site", "mapping", "page_size")
 _DEBUG_INFO_KEYS = ("srcline", "member", "type")

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memtrace.analysis.result import EventRows, Result
+from memtrace.analysis.tally import group, overhead, ranked
 from memtrace.model.samples import NA, Column, Samples
-from memtrace.reports.result import EventRows, Result
-from memtrace.reports.tally import group, overhead, ranked
 
 CODE_KEYS = ("sym", "dso", "srcline")
 DATA_KEYS = ("member", "type", "data_sym", "alloc_site", "mapping")

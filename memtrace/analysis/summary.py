@@ -5,11 +5,11 @@ On a large heap each row of that table has a tiny share, so the lists sum by a f
 
 from collections.abc import Iterator
 
+from memtrace.analysis.result import EventRows, by_event
+from memtrace.analysis.tally import Tally
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import Source
 from memtrace.model.stream import Info
-from memtrace.reports.result import EventRows, by_event
-from memtrace.reports.tally import Tally
 
 _LISTS = {
     "Top functions": ("sym", "dso"),

@@ -18,28 +18,29 @@ from memtrace.capture.events import PerfEventSet
 from memtrace.capture.layout import KeyLayout
 from memtrace.capture.limits import Limits
 from memtrace.capture.planning import plan_capture
-from memtrace.capture.record_feed import RecordFeed
+from memtrace.capture.sideband.feed import RecordFeed
 from memtrace.capture.state import SharedState
 from memtrace.capture.target.controller import TargetController
-from memtrace.kernel import privilege, tasks
-from memtrace.kernel.bcc import Module
+from memtrace.kernel import privilege
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.proc import tasks
 from memtrace.kernel.topology import cpu_limit, online_cpus, read_topology
-from memtrace.model.attr import Attr
 from memtrace.model.errors import MemtraceError
 from memtrace.model.field import Context
 from memtrace.model.fields import named_inputs
 from memtrace.model.filter import Filter
+from memtrace.model.machine.topology import Topology
+from memtrace.model.perf.attr import Attr
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import Mask, Samples
 from memtrace.model.sources import PAGE_FIELDS
 from memtrace.model.stream import Batch, Info
-from memtrace.model.topology import Topology
 from memtrace.sources.choose import make_plan
 from memtrace.sources.plan import Plan, Sampling
-from memtrace.symbols.namer import Namer
+from memtrace.symbolize.symbolizer import Namer
 
 if TYPE_CHECKING:
-    from memtrace.capture.unwinder import Unwinder
+    from memtrace.unwind.live.unwinder import Unwinder
 
 _SHORT_RUN_SECONDS = 0.5
 # Unsampled events get a warning if they exceed both this many periods and this share of all events.
@@ -174,7 +175,7 @@ class Capture:
         return works
 
     def _start_unwinder(self, module: Module, can_walk_pages: bool) -> "Unwinder":
-        from memtrace.capture.unwinder import Unwinder
+        from memtrace.unwind.live.unwinder import Unwinder
 
         assert self._records
         unwinder = Unwinder(module, self._records.sideband, can_walk_pages)

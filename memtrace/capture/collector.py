@@ -16,10 +16,10 @@ import numpy as np
 from memtrace.capture.coverage import CpuCoverage
 from memtrace.capture.drain import SampleDrain
 from memtrace.capture.events import PerfEventSet
-from memtrace.capture.lifetime import TaskHandles
-from memtrace.capture.sideband import Sideband
+from memtrace.capture.sideband.reader import Sideband
+from memtrace.capture.target.lifetime import TaskHandles
+from memtrace.clock import kernel_time
 from memtrace.kernel.outputs import full_outputs
-from memtrace.model.clock import kernel_time
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting, Batch
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from memtrace.capture.events import PerfEventSet
 from memtrace.capture.state import SharedState
-from memtrace.kernel import tracepoints
-from memtrace.kernel.bcc import Module
+from memtrace.clock import kernel_time
+from memtrace.kernel.bpf import tracepoints
+from memtrace.kernel.bpf.bcc import Module
 from memtrace.kernel.topology import is_online, online_cpus
-from memtrace.model.clock import kernel_time
 
 
 class CpuCoverage:

@@ -14,12 +14,11 @@ import numpy as np
 from memtrace.capture.layout import BUCKET, KeyLayout, index_buckets
 from memtrace.capture.limits import Limits
 from memtrace.capture.program import takes_stacks
-from memtrace.capture.stacks import StackChannel
 from memtrace.capture.state import Disposition, SharedState
-from memtrace.kernel.bcc import Module
-from memtrace.kernel.ring import Rings
+from memtrace.clock import kernel_time
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.perf.ring import Rings
 from memtrace.kernel.topology import cpu_limit, online_cpus
-from memtrace.model.clock import kernel_time
 from memtrace.model.field import Context
 from memtrace.model.fields import SAMPLED
 from memtrace.model.filter import Filter
@@ -29,10 +28,11 @@ from memtrace.model.stream import Accounting, Batch
 from memtrace.model.structs import Structs
 from memtrace.model.text import label, passing_label
 from memtrace.sources.plan import Plan, SideChannel
+from memtrace.unwind.live.stacks import StackChannel
 
 if TYPE_CHECKING:
     from memtrace.allocations.tracker import Tracker
-    from memtrace.capture.unwinder import Unwinder
+    from memtrace.unwind.live.unwinder import Unwinder
 
 _UNDECODABLE = {
     "in_32_bit_code": "32-bit code",

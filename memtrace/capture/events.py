@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from memtrace.kernel import perf_event, tasks
-from memtrace.kernel.bcc import Module
-from memtrace.model.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.perf import perf_event
+from memtrace.kernel.proc import tasks
 from memtrace.model.errors import MemtraceError
+from memtrace.model.perf.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag
 from memtrace.sources.plan import Plan, Trigger
 
 _MAX_SCANS = 8

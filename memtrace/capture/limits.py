@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from memtrace.model.allocations import MAX_BLOCKS
+from memtrace.model.program.allocations import MAX_BLOCKS
 
 MAP_ENTRIES = 1 << 18
 MAX_MAP_ENTRIES = 1 << 23

@@ -17,14 +17,14 @@ import re
 import struct
 from pathlib import Path
 
-from memtrace.kernel import bpf
-from memtrace.kernel.bcc import Module
-from memtrace.kernel.btf import kernel_btf
-from memtrace.kernel.pagemap import physical_address
+from memtrace.kernel.bpf import syscall as bpf
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.bpf.btf import kernel_btf
+from memtrace.kernel.perf.ring import Ring
 from memtrace.kernel.privilege import Capability, has
-from memtrace.kernel.ring import Ring
+from memtrace.kernel.proc.pagemap import physical_address
 from memtrace.kernel.topology import zones
-from memtrace.model.attr import SW_MINOR_FAULTS, TYPE_SOFTWARE, Attr, Sample
+from memtrace.model.perf.attr import SW_MINOR_FAULTS, TYPE_SOFTWARE, Attr, Sample
 from memtrace.model.structs import Structs
 
 FOLIO_FIELDS = frozenset({"folio_size"})

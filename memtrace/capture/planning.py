@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from memtrace.capture import pagewalk, program
 from memtrace.capture.limits import Limits
-from memtrace.kernel import cgroups
-from memtrace.model.allocations import BLOCK_FIELDS
+from memtrace.kernel.proc import cgroups
 from memtrace.model.fields import sampled_inputs
 from memtrace.model.filter import Comparison, Condition, Filter, NameMatch, ops_filter
+from memtrace.model.program.allocations import BLOCK_FIELDS
 from memtrace.model.query import Query, Target
 from memtrace.model.sources import PAGE_FIELDS
 from memtrace.model.waiting import PROBE_INPUTS, PROBED_PARTS

@@ -12,23 +12,27 @@ import re
 import sys
 from collections.abc import Iterable
 
-from memtrace.capture import family, fatal_signals, mremap, stacks, state
+from memtrace.capture import state
 from memtrace.capture.layout import BUCKET, WAYS, KeyLayout, index_buckets
-from memtrace.kernel import features, tasks
-from memtrace.kernel.bcc import C_FOLDER
-from memtrace.kernel.btf import kernel_btf
+from memtrace.capture.sideband import mremap
+from memtrace.capture.target import fatal_signals, membership
+from memtrace.kernel.bpf import features
+from memtrace.kernel.bpf.bcc import C_FOLDER
+from memtrace.kernel.bpf.btf import kernel_btf
+from memtrace.kernel.proc import tasks
 from memtrace.kernel.topology import cpu_limit, system_ram
-from memtrace.model import records
 from memtrace.model.fields import COMM_LENGTH, FIELDS, SAMPLED, closure
+from memtrace.model.machine.topology import Topology
+from memtrace.model.perf import records
+from memtrace.model.perf.stackcopies import MAX_FRAMES
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA
 from memtrace.model.sources import PAGE_FIELDS
-from memtrace.model.stackcopies import MAX_FRAMES
 from memtrace.model.structs import SAMPLE, c_enum
 from memtrace.model.text import CUT_FRAME
-from memtrace.model.topology import Topology
 from memtrace.model.waiting import ProbeFlag
 from memtrace.sources.plan import Plan
+from memtrace.unwind.live import stacks
 
 _ALWAYS_READ = ("event", "cpu", "ip", "period")  # The program itself uses these.
 _WORDS_ON_STACK = 12  # the widest key that fits on the BPF stack; see bpf/key.c
@@ -87,7 +91,7 @@ def _stack_code(needed: Iterable[str]) -> tuple[list[str], tuple[str, ...]]:
     """The C declarations and files for user stacks. The unwinder is compiled only if it is used."""
     if not unwinds(needed):
         return [stacks.STACK.c], ("frame_pointers",)
-    from memtrace.capture.unwind_layout import declarations
+    from memtrace.unwind.live.layout import declarations
 
     return [stacks.STACK.c, *declarations()], ("mappings", "unwind")
 
@@ -100,8 +104,8 @@ def _target_defines(plan: Plan, target: Target) -> dict[str, object]:
         "FILTER_BY_ID": plan.per_cpu and bool(target.pids or target.tids),
         "TARGET_HAS_IDS": bool(target.pids or target.tids),
         "KILLED_SLOTS": fatal_signals.SLOTS,
-        "ROLE_PAGES": family.ROLE_PAGES,
-        "ROLES_PER_PAGE": family.ROLES_PER_PAGE,
+        "ROLE_PAGES": membership.ROLE_PAGES,
+        "ROLES_PER_PAGE": membership.ROLES_PER_PAGE,
         "FILTER_BY_COMM": bool(target.comms),
         "IS_TARGET_COMM(comm)": _any_of(map(_comm_test, target.comms)),
         "FILTER_BY_CGROUP": bool(target.cgroup),
@@ -190,8 +194,8 @@ def program_text(
         [
             *(f"#define {k} {int(v) if isinstance(v, int) else v}" for k, v in defines.items()),
             c_enum(state.Disposition),
-            c_enum(family.TaskRole),
-            family.ROLE_PAGE.c,
+            c_enum(membership.TaskRole),
+            membership.ROLE_PAGE.c,
             fatal_signals.KILLED_PROCESS.c,
             mremap.C_DECLARATIONS,
             *(struct.c for struct in structs),

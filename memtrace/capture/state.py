@@ -9,13 +9,13 @@ import time
 from enum import IntEnum
 from typing import Any
 
-from memtrace.kernel import tasks
 from memtrace.kernel.barrier import memory_barrier
-from memtrace.kernel.bcc import Module
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.proc import tasks
 from memtrace.kernel.topology import cpu_limit
+from memtrace.model.machine.topology import Topology
 from memtrace.model.samples import NA
 from memtrace.model.structs import Struct
-from memtrace.model.topology import Topology
 
 # What became of a sample. A DEFERRED one was sent to the source's side channel to be completed.
 Disposition = IntEnum(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from memtrace.analysis.advice.advisor import fields_for
 from memtrace.analysis.advice.collector import AdviceCollector
 from memtrace.cli import options
 from memtrace.cli.session import Session
@@ -13,8 +14,7 @@ from memtrace.cli.status import warn
 from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Query
 from memtrace.model.stream import Info
-from memtrace.reports.advice.advisor import fields_for
-from memtrace.reports.heading import loss_warnings
+from memtrace.render.heading import loss_warnings
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 

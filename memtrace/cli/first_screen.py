@@ -7,19 +7,19 @@ from argparse import Namespace
 from dataclasses import replace
 
 from memtrace.analysis.hot_instructions import HotInstructions
+from memtrace.analysis.result import Result
 from memtrace.cli import grouped
 from memtrace.cli.next_step import next_step
 from memtrace.cli.output import Output, terminal_size
 from memtrace.cli.session import Session
 from memtrace.model.samples import NA
 from memtrace.model.text import LABELS
-from memtrace.reports import waiting
-from memtrace.reports.answer import Answer
-from memtrace.reports.display import text_of
-from memtrace.reports.heading import comment, loss_warnings
-from memtrace.reports.result import Result
-from memtrace.reports.screen import Screen, height_of
-from memtrace.reports.table import Style
+from memtrace.render import waiting
+from memtrace.render.heading import comment, loss_warnings
+from memtrace.render.overview import Answer
+from memtrace.render.screen import Screen, height_of
+from memtrace.render.table import Style
+from memtrace.render.values import text_of
 
 _PROMPT_LINES = 2
 _MIN_REPORT_LINES = 22  # Earlier warnings may scroll off the screen to leave this much room.

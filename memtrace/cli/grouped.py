@@ -7,22 +7,22 @@ from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import replace
 
+from memtrace.analysis.result import Result
+from memtrace.analysis.tally import Tally
 from memtrace.cli import options
 from memtrace.cli.output import Output, names_stdout
 from memtrace.cli.status import say, warn
-from memtrace.model.allocations import BLOCK_FIELDS
 from memtrace.model.errors import MemtraceError, UsageError
 from memtrace.model.fields import sampled_inputs
+from memtrace.model.program.allocations import BLOCK_FIELDS
 from memtrace.model.samples import Samples
 from memtrace.model.sources import Source
 from memtrace.model.stream import Accounting, Info
 from memtrace.model.waiting import PROBED_KEYS
-from memtrace.reports import export
-from memtrace.reports.heading import accounting_line, allocation_lines, source_line
-from memtrace.reports.result import Result
-from memtrace.reports.table import Style, tables
-from memtrace.reports.tally import Tally
-from memtrace.reports.waiting import head_lines
+from memtrace.render import export
+from memtrace.render.heading import accounting_line, allocation_lines, source_line
+from memtrace.render.table import Style, tables
+from memtrace.render.waiting import head_lines
 from memtrace.run import Run
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from memtrace.cli import options
 from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial
 from memtrace.cli.session import Session, session
-from memtrace.model.attr import Attr
 from memtrace.model.filter import Filter
+from memtrace.model.perf.attr import Attr
 from memtrace.model.query import Query
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Info

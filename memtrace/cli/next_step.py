@@ -9,9 +9,9 @@ import shutil
 import sys
 from argparse import Namespace
 
+from memtrace.analysis.result import Result
 from memtrace.kernel.privilege import sudo_user
 from memtrace.model.query import Target
-from memtrace.reports.result import Result
 from memtrace.sources.plan import Sampling
 
 _DEFAULT_SECONDS = 10.0  # the --duration to suggest if the run was ended by Ctrl-C

@@ -9,16 +9,16 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
+from memtrace.analysis.tally import MAX_ROWS
 from memtrace.capture.limits import MAP_ENTRIES, MAX_MAP_ENTRIES, Limits
 from memtrace.cli import values
-from memtrace.model.allocations import MAX_BLOCKS, MOST_MAX_BLOCKS
 from memtrace.model.errors import UsageError
 from memtrace.model.fields import FIELDS, SAMPLED
 from memtrace.model.filter import Filter
 from memtrace.model.filter_parser import parse_filter
+from memtrace.model.program.allocations import MAX_BLOCKS, MOST_MAX_BLOCKS
 from memtrace.model.query import Target
 from memtrace.model.sources import event_choices
-from memtrace.reports.tally import MAX_ROWS
 from memtrace.sources.plan import Sampling
 
 DEFAULT_FILE = "perf.data"

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from memtrace.files.destination import Destination, is_among
 from memtrace.kernel.privilege import sudo_user
-from memtrace.model.destination import Destination, is_among
 from memtrace.model.errors import MemtraceError, UsageError
 
 MAX_COLUMNS, MAX_LINES = 1000, 1000

@@ -5,7 +5,7 @@ from argparse import Namespace
 from memtrace.cli import listing, options
 from memtrace.cli.status import warn
 from memtrace.model.errors import MemtraceError
-from memtrace.reports.rawdump import COLUMNS, OPTIONAL, RawDump
+from memtrace.render.perf.rawdump import COLUMNS, OPTIONAL, RawDump
 
 
 def run(args: Namespace) -> int:

@@ -15,7 +15,7 @@ from memtrace.cli.status import StatusLine, say, warn
 from memtrace.cli.streams import OutputWatchdog
 from memtrace.model.query import Query, Target
 from memtrace.model.stream import Accounting, Batch, Info
-from memtrace.reports.heading import loss_warnings, why_no_samples
+from memtrace.render.heading import loss_warnings, why_no_samples
 from memtrace.run import Run
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

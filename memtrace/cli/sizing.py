@@ -6,14 +6,14 @@ Besides counting pages, it reads smaps while the processes are still alive.
 import contextlib
 import time
 
+from memtrace.analysis.wss.counts import PageCounts, why_not
 from memtrace.analysis.wss.resident import ResidentSizes
+from memtrace.analysis.wss.working_set import WorkingSet, working_set
+from memtrace.clock import kernel_time
 from memtrace.kernel.caches import read_caches
-from memtrace.kernel.smaps import read_smaps
-from memtrace.model.clock import kernel_time
-from memtrace.model.residence import Reading
+from memtrace.kernel.proc.smaps import read_smaps
+from memtrace.model.program.residence import Reading
 from memtrace.model.stream import Batch, Info
-from memtrace.reports.wss.counts import PageCounts, why_not
-from memtrace.reports.wss.working_set import WorkingSet, working_set
 
 MAX_PROCESSES = 512  # smaps is read for this many of the busiest processes.
 _BACKOFF = 10  # The pause after reading smaps is at least this many times as long as the reading.

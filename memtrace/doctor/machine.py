@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from memtrace.doctor.check import Check, Verdict
-from memtrace.kernel import btf, cgroups, privilege, tasks
-from memtrace.kernel.bcc import load_bcc
+from memtrace.kernel import privilege
+from memtrace.kernel.bpf import btf
+from memtrace.kernel.bpf.bcc import load_bcc
 from memtrace.kernel.privilege import Capability
+from memtrace.kernel.proc import cgroups, tasks
 from memtrace.kernel.topology import online_cpus, read_topology
 from memtrace.model.errors import MemtraceError
 from memtrace.sources.hardware import DEFAULT_FREQ

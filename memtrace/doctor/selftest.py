@@ -18,10 +18,10 @@ import numpy as np
 from memtrace.doctor import workload
 from memtrace.doctor.check import Check, Verdict
 from memtrace.doctor.sources import SMALL_LIMITS
-from memtrace.kernel.pagemap import physical_address
-from memtrace.kernel.smaps import read_smaps
-from memtrace.model import datasrc
+from memtrace.kernel.proc.pagemap import physical_address
+from memtrace.kernel.proc.smaps import read_smaps
 from memtrace.model.errors import MemtraceError
+from memtrace.model.perf import datasrc
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA, Mask, Samples, map_distinct
 from memtrace.model.sources import Source

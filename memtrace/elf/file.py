@@ -26,8 +26,8 @@ from memtrace.elf.headers import (
     string_at,
 )
 from memtrace.elf.plt import PltStub, find_stubs
+from memtrace.files.untrusted import File
 from memtrace.model.samples import Column
-from memtrace.symbols.files import File
 
 STT_NOTYPE, STT_OBJECT, STT_FUNC, _STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 6, 10
 # The start of the usual .eh_frame_hdr: version 1, with 32-bit entries relative to the section.

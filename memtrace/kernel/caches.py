@@ -9,7 +9,7 @@ import platform
 from collections.abc import Callable
 
 from memtrace.kernel.topology import cache_bytes
-from memtrace.model.caches import Caches
+from memtrace.model.machine.caches import Caches
 
 Cpuid = Callable[[int, int], tuple[int, ...]]  # from a leaf and a subleaf to eax, ebx, ecx and edx
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from memtrace.model.residence import Area
+from memtrace.model.program.residence import Area
 
 _PROCESS_MADVISE, _MADV_COLLAPSE = 440, 25
 _PM_PRESENT, _PM_MMAP_EXCLUSIVE = np.uint64(1 << 63), np.uint64(1 << 56)

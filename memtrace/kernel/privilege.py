@@ -6,9 +6,9 @@ import re
 from enum import IntEnum
 from pathlib import Path
 
-from memtrace.kernel.perf_event import open_event
-from memtrace.model.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag
+from memtrace.kernel.perf.perf_event import open_event
 from memtrace.model.errors import NotPrivileged
+from memtrace.model.perf.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag
 
 _PARANOID = Path("/proc/sys/kernel/perf_event_paranoid")
 _STRICTEST_UPSTREAM = 2

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from memtrace.model import residence
-from memtrace.model.residence import HugePageSettings
+from memtrace.model.program import residence
+from memtrace.model.program.residence import HugePageSettings
 
 THP = Path(residence.THP)
 _HUGETLB_POOL = Path("/proc/sys/vm/nr_hugepages")

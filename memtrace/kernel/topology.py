@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from memtrace.model.topology import Topology
+from memtrace.model.machine.topology import Topology
 from memtrace.model.units import parse_cpus
 
 SYSTEM = Path("/sys/devices/system")

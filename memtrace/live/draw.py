@@ -12,14 +12,14 @@ from rich.text import Text
 from memtrace.live.frames import MemtopFrame
 from memtrace.live.intervals import block_size
 from memtrace.live.views import ColumnSpec, ViewRow, ViewScope, ViewTable
+from memtrace.model.machine.topology import Topology
 from memtrace.model.samples import NA
 from memtrace.model.sources import Source
 from memtrace.model.text import printable
-from memtrace.model.topology import Topology
 from memtrace.model.units import format_count, format_size
-from memtrace.reports.grid import TextColumn, lay_out
-from memtrace.reports.heading import accounting_line
-from memtrace.reports.shades import SHADES, levels
+from memtrace.render.grid import TextColumn, lay_out
+from memtrace.render.heading import accounting_line
+from memtrace.render.shades import SHADES, levels
 
 _COLOURS = ("bright_black", "blue", "cyan", "yellow", "red")
 

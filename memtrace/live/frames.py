@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from memtrace.analysis.tally import group
 from memtrace.live.intervals import TABLES, IntervalSummary
 from memtrace.live.processes import Processes, ProcessStats
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting
-from memtrace.reports.tally import group
 
 WINDOW = 8  # the number of intervals in a frame
 

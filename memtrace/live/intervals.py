@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memtrace.analysis.tally import Tally
 from memtrace.model import fields
+from memtrace.model.machine.topology import Topology
 from memtrace.model.samples import NA, Samples, distinct_values
 from memtrace.model.stream import Accounting, Batch
 from memtrace.model.text import LABELS, Pin, forget_names
-from memtrace.model.topology import Topology
-from memtrace.reports.tally import Tally
 
 MAX_ROWS = 50_000  # the cap on each table of an interval, except the table of processes
 _PLACEMENT = ("page_size", "remote")

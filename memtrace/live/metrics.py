@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from memtrace.analysis.tally import group
+from memtrace.model.fields import value_of
 from memtrace.model.samples import MEASURES, Samples
 from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.model.waiting import Waiting
-from memtrace.reports import waiting
-from memtrace.reports.display import text_of, value_of
-from memtrace.reports.tally import group
+from memtrace.render import waiting
+from memtrace.render.values import text_of
 
 OWNERS = {"comm": "process_comm", "cgroup": "cgroup"}  # the field behind each label of --by
 OTHER = "other"

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from memtrace.kernel import tasks
-from memtrace.kernel.connector import Connector
-from memtrace.kernel.taskstats import Accounts
+from memtrace.kernel.proc import tasks
+from memtrace.kernel.proc.connector import Connector
+from memtrace.kernel.proc.taskstats import Accounts
 
 MAX_TASKSTATS_QUERIES = 64  # Taskstats is queried for only this many of the busiest processes.
 

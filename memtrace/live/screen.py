@@ -13,7 +13,7 @@ from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting, Event, Info
 from memtrace.model.text import printable
 from memtrace.model.waiting import Waiting
-from memtrace.reports.waiting import head_lines
+from memtrace.render.waiting import head_lines
 
 VIEWS: dict[str, Callable[[ViewScope], ViewTable]] = {
     "processes": views.processes,

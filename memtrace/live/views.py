@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from memtrace.analysis.tally import group
 from memtrace.live.frames import WINDOW, MemtopFrame
 from memtrace.live.intervals import TABLES
 from memtrace.model.groupby import GroupBy
@@ -19,8 +20,7 @@ from memtrace.model.stream import Event
 from memtrace.model.text import label
 from memtrace.model.units import format_count, format_duration, format_size
 from memtrace.model.waiting import waiting_of
-from memtrace.reports.display import text_of, weight_text
-from memtrace.reports.tally import group
+from memtrace.render.values import text_of, weight_text
 
 DASH = "-"
 MAX_LISTED = 2000  # A table has only this many of the busiest rows, for sorting and scrolling.

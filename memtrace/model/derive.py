@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from memtrace.model import datasrc
 from memtrace.model.field import Computed, Context
+from memtrace.model.perf import datasrc
 from memtrace.model.samples import NA, Column, Samples, map_distinct
 from memtrace.model.text import label
 

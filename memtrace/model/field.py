@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 
+from memtrace.model.machine.topology import Topology
 from memtrace.model.samples import Column, Samples
-from memtrace.model.topology import Topology
 
 
 class Kind(Enum):

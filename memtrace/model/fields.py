@@ -7,18 +7,19 @@ this table, so adding a key means adding one row. field.py defines what a row ca
 import os
 from collections.abc import Callable, Iterable
 
-from memtrace.model import datasrc, derive
-from memtrace.model.attr import Sample
+from memtrace.model import derive
 from memtrace.model.derive import label_of, part_of_data_src
 from memtrace.model.errors import UsageError, unknown_name
 from memtrace.model.field import Field, Kind, Named, Sampled
+from memtrace.model.perf import datasrc
+from memtrace.model.perf.attr import Sample
 from memtrace.model.samples import NA
 from memtrace.model.text import CALLS, LABELS
 
 ATTRIBUTIONS = {"exact": 1, "inferred": 2, "unknown": 3}
 COMM_LENGTH = 15  # the kernel truncates a thread's name to this many bytes
-_SYMBOLS = "symbols.providers."
-_DWARF = "debuginfo.providers."
+_SYMBOLS = "symbolize.providers."
+_DWARF = "typeinfer.providers."
 
 
 def as_comm(name: str) -> str:
@@ -66,23 +67,23 @@ _TABLE = (
     Field("cgroup_id", Sampled("bpf_get_current_cgroup_id()", Sample.CGROUP, "--all-cgroups")),
     Field("cgroup", Named(_SYMBOLS + "cgroup", ("cgroup_id",)),
           "Cgroup", Kind.NAME, "cgroup v2 path", normalise=as_cgroup),
-    Field("event", Sampled("hit->event", Sample.IDENTIFIER),
+    Field("event", Sampled("inv->event", Sample.IDENTIFIER),
           "Event", Kind.TEXT, "the event's name"),
     Field("image", Sampled("current_image()", option=None)),  # changes on exec and on pid reuse
     Field("heap_start", Sampled("current_heap_start()", option=None)),
     Field("rss_bound", Sampled("current_rss_bound()", option=None)),  # never below the true RSS
-    Field("software", Named("symbols.software.software", ("pid",), optional=("image",),
+    Field("software", Named("symbolize.software.software", ("pid",), optional=("image",),
                             reads_files=True)),
-    Field("family", Named("symbols.software.family", ("pid",), optional=("image",))),
+    Field("family", Named("symbolize.software.family", ("pid",), optional=("image",))),
     Field("uid", Sampled("(u32)bpf_get_current_uid_gid()", option=None), in_filters=True),
     Field("gid", Sampled("bpf_get_current_uid_gid() >> 32", option=None), in_filters=True),
-    Field("id", Sampled("event_id(hit->ctx)", Sample.ID, option=None), in_filters=True),
+    Field("id", Sampled("event_id(inv->ctx)", Sample.ID, option=None), in_filters=True),
     Field("time", Sampled("bpf_ktime_get_ns()", Sample.TIME, perf_option="--timestamp"),
           in_filters=True, in_python=True),
-    Field("period", Sampled("PUBLIC(hit->ctx, SAMPLE_PERIOD)", Sample.PERIOD),
+    Field("period", Sampled("CTX_FIELD(inv->ctx, SAMPLE_PERIOD)", Sample.PERIOD),
           in_filters=True, in_python=True),
     # Code.
-    Field("ip", Sampled("PUBLIC(hit->ctx, INSTRUCTION_POINTER)", Sample.IP),
+    Field("ip", Sampled("CTX_FIELD(inv->ctx, INSTRUCTION_POINTER)", Sample.IP),
           "IP", Kind.ADDRESS, "instruction address"),
     Field("cpumode", Sampled("in_kernel(s->ip) ? MODE_KERNEL : MODE_USER", Sample.IP)),
     Field("sym", _by_address("ip", _SYMBOLS + "sym", reads_files=True),

@@ -9,9 +9,6 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from memtrace.model.groupby import groups as groups  # TEMPORARY
-from memtrace.model.groupby import within as within  # TEMPORARY
-
 Column = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
 Index = NDArray[np.intp]

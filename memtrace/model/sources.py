@@ -7,9 +7,9 @@ reports, `record` and `doctor` read all that they know about a source from here.
 import re
 from dataclasses import dataclass
 
-from memtrace.model.allocations import BLOCK_FIELDS
-from memtrace.model.attr import SW_MAJOR_FAULTS, SW_MINOR_FAULTS, TYPE_SOFTWARE, Attr
 from memtrace.model.fields import SAMPLED
+from memtrace.model.perf.attr import SW_MAJOR_FAULTS, SW_MINOR_FAULTS, TYPE_SOFTWARE, Attr
+from memtrace.model.program.allocations import BLOCK_FIELDS
 
 # The fields that come from the page tables, read by the kernel or by our own page walk.
 PAGE_FIELDS = frozenset({"phys_addr", "page_size", "code_page_size"})

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from memtrace.model.allocations import Allocations
-from memtrace.model.attr import Attr
-from memtrace.model.caches import Caches
 from memtrace.model.errors import MemtraceError
 from memtrace.model.fields import sampled_inputs
-from memtrace.model.records import Record
+from memtrace.model.machine.caches import Caches
+from memtrace.model.machine.topology import Topology
+from memtrace.model.perf.attr import Attr
+from memtrace.model.perf.records import Record
+from memtrace.model.program.allocations import Allocations
 from memtrace.model.samples import Mask, Samples
 from memtrace.model.sources import Source
-from memtrace.model.topology import Topology
 
 
 @dataclass(frozen=True)

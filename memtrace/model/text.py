@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import Generic, TypeVar
 from weakref import WeakSet
 
-from memtrace.model.clock import kernel_time
+from memtrace.clock import kernel_time
 
 _FEW_VALUES = 4096
 T = TypeVar("T", bound=Hashable)

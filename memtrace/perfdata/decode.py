@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from memtrace.model.attr import Attr, Sample
+from memtrace.model.perf.attr import Attr, Sample
 from memtrace.model.samples import NA, Column, Index, constant
 from memtrace.perfdata.format import SAMPLE_ORDER, Damaged
 from memtrace.perfdata.framing import RecordBlock

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from memtrace.model.attr import PRECISE_SHIFT, TYPE_BREAKPOINT, Attr, Sample
-from memtrace.model.caches import Caches
 from memtrace.model.fields import SAMPLED
+from memtrace.model.machine.caches import Caches
+from memtrace.model.machine.topology import Topology
+from memtrace.model.perf.attr import PRECISE_SHIFT, TYPE_BREAKPOINT, Attr, Sample
 from memtrace.model.sources import OTHER_EVENT, SOURCES, Source
 from memtrace.model.stream import Event, Info
-from memtrace.model.topology import Topology
 from memtrace.perfdata import features, naming
 from memtrace.perfdata.extras import Extras
 from memtrace.perfdata.features import Cursor

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from memtrace.model import datasrc, records
-from memtrace.model.attr import PRECISE_SHIFT, Attr, Flag, Sample
 from memtrace.model.fields import SAMPLED, sample_type
-from memtrace.model.records import Cgroup, Comm, Fork, Mmap, Record
+from memtrace.model.perf import datasrc, records
+from memtrace.model.perf.attr import PRECISE_SHIFT, Attr, Flag, Sample
+from memtrace.model.perf.records import Cgroup, Comm, Fork, Mmap, Record
 from memtrace.model.samples import NA, Column, Index, Samples, constant, map_distinct
 from memtrace.model.stream import Info
 from memtrace.model.text import FRAMES, label

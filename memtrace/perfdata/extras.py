@@ -11,14 +11,14 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-from memtrace.model.allocations import SITES, Allocations, Site
-from memtrace.model.caches import Caches
 from memtrace.model.errors import MemtraceError
 from memtrace.model.fields import SAMPLED
+from memtrace.model.machine.caches import Caches
+from memtrace.model.machine.topology import Topology
+from memtrace.model.program.allocations import SITES, Allocations, Site
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.sources import OTHER_EVENT, SOURCES
 from memtrace.model.stream import Accounting, Event, Info, TimedCounts
-from memtrace.model.topology import Topology
 from memtrace.perfdata.format import MAX_RECORD_SIZE, RECORD_HEADER, Damaged, User
 
 VERSION = 1  # raised only for a change that an older reader would misread

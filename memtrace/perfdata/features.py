@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from memtrace.model.attr import Attr
-from memtrace.model.records import MODE_KERNEL, MODE_USER
+from memtrace.model.perf.attr import Attr
+from memtrace.model.perf.records import MODE_KERNEL, MODE_USER
 from memtrace.model.units import MAX_CPUS, parse_cpus
 from memtrace.perfdata.format import MISC_BUILD_ID_SIZE, RECORD_HEADER, User
 

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from memtrace.model.attr import Sample
+from memtrace.model.perf.attr import Sample
 
 MAGIC = 0x32454C4946524550  # "PERFILE2", in the writer's byte order
 PIPE_HEADER_SIZE, FILE_HEADER_SIZE = 16, 104

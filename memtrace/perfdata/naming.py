@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from memtrace.model import attr as abi
-from memtrace.model.attr import Attr, Flag, Sample
+from memtrace.model.perf import attr as abi
+from memtrace.model.perf.attr import Attr, Flag, Sample
 from memtrace.model.sources import SOURCES, Source
 
 _GENERIC_NAMES = {

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from memtrace.model import datasrc, records
-from memtrace.model.attr import Attr, Flag, Sample
-from memtrace.model.records import Record, parse_record
+from memtrace.model.perf import datasrc, records
+from memtrace.model.perf.attr import Attr, Flag, Sample
+from memtrace.model.perf.records import Record, parse_record
 from memtrace.model.samples import NA, Column, Index, Samples, constant
 from memtrace.model.stream import Accounting, TimedCounts
 from memtrace.model.text import label

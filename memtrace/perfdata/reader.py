@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from memtrace.model import records
 from memtrace.model.errors import MemtraceError
-from memtrace.model.records import Mmap
+from memtrace.model.perf import records
+from memtrace.model.perf.records import Mmap
 from memtrace.model.stream import Accounting, Batch
 from memtrace.perfdata.blocks import read_blocks
 from memtrace.perfdata.description import ARM_SPE

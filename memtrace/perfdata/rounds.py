@@ -10,7 +10,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from memtrace.model.records import Record
+from memtrace.model.perf.records import Record
 from memtrace.model.samples import NA, Column, Index, Samples
 from memtrace.model.stream import Batch
 

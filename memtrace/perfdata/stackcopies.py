@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memtrace.model.attr import Attr, Sample
-from memtrace.model.groupby import GroupBy
-from memtrace.model.samples import NA, Column, Index, distinct_values, groups
-from memtrace.model.stackcopies import StackCopies
+from memtrace.model.groupby import GroupBy, groups
+from memtrace.model.perf.attr import Attr, Sample
+from memtrace.model.perf.stackcopies import StackCopies
+from memtrace.model.samples import NA, Column, Index, distinct_values
 from memtrace.model.text import CUT_FRAME, FRAMES
 
 MAX_PENDING = 512 << 20  # bytes of records; past this, stacks are cut after their first user frame

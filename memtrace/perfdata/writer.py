@@ -12,10 +12,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from memtrace.model.allocations import Allocations
-from memtrace.model.attr import Attr
-from memtrace.model.destination import Owner, RecordingDestination
+from memtrace.files.destination import Owner, RecordingDestination
 from memtrace.model.errors import MemtraceError
+from memtrace.model.perf.attr import Attr
+from memtrace.model.program.allocations import Allocations
 from memtrace.model.samples import NA
 from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.perfdata import extras, features

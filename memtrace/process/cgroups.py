@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 
-from memtrace.kernel import cgroups
-from memtrace.model.records import Cgroup
+from memtrace.kernel.proc import cgroups
+from memtrace.model.perf.records import Cgroup
 from memtrace.model.samples import NA
 from memtrace.model.text import passing_label
 from memtrace.process.sweep import StaleKeySweep

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from memtrace.kernel import tasks
-from memtrace.model.clock import kernel_time
-from memtrace.model.records import KERNEL_PID
+from memtrace.clock import kernel_time
+from memtrace.kernel.proc import tasks
+from memtrace.model.perf.records import KERNEL_PID
 
 MIN_ENTRIES = 256  # a smaller table is never swept
 GRACE_NS = 1_000_000_000  # a task runs on in the kernel for a while after it has gone from /proc

@@ -3,9 +3,9 @@
 import errno
 from dataclasses import replace
 
-from memtrace.kernel.perf_event import max_sample_rate
-from memtrace.model.attr import Attr, Flag
+from memtrace.kernel.perf.perf_event import max_sample_rate
 from memtrace.model.errors import MemtraceError, UsageError, unknown_name
+from memtrace.model.perf.attr import Attr, Flag
 from memtrace.model.resolver import function_at
 from memtrace.model.sources import SOURCES, Source, event_choices
 from memtrace.sources import trial

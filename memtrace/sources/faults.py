@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from memtrace.model.attr import SW_PAGE_FAULTS, TYPE_SOFTWARE, Attr
+from memtrace.model.perf.attr import SW_PAGE_FAULTS, TYPE_SOFTWARE, Attr
 from memtrace.model.sources import Source
 from memtrace.sources import software
 from memtrace.sources.plan import Plan, Sampling, Trigger

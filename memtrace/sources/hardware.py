@@ -7,13 +7,13 @@ bpf/hardware.c must apply for this PMU.
 
 from dataclasses import dataclass, replace
 
-from memtrace.kernel import features
-from memtrace.kernel.perf_event import READ_TIMES
-from memtrace.kernel.pmu import Pmu, all_pmus, parse_number
-from memtrace.model.attr import PRECISE_SHIFT, Attr, Flag
-from memtrace.model.datasrc import LOAD, STORE
+from memtrace.kernel.bpf import features
+from memtrace.kernel.perf.perf_event import READ_TIMES
+from memtrace.kernel.perf.pmu import Pmu, all_pmus, parse_number
 from memtrace.model.errors import UsageError, unknown_name
 from memtrace.model.fields import sample_type
+from memtrace.model.perf.attr import PRECISE_SHIFT, Attr, Flag
+from memtrace.model.perf.datasrc import LOAD, STORE
 from memtrace.model.sources import PAGE_FIELDS, Source
 from memtrace.model.stream import Event
 from memtrace.sources.plan import Plan, Sampling, Trigger, Unavailable

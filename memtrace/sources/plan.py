@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from memtrace.model.attr import Attr, Flag
 from memtrace.model.errors import MemtraceError
+from memtrace.model.perf.attr import Attr, Flag
 from memtrace.model.samples import Samples
 from memtrace.model.sources import Source
 from memtrace.model.stream import Event
 from memtrace.model.structs import Struct, Structs
 
 if TYPE_CHECKING:
-    from memtrace.kernel.bcc import Module
-    from memtrace.kernel.ring import Rings
+    from memtrace.kernel.bpf.bcc import Module
+    from memtrace.kernel.perf.ring import Rings
 
 
 class Unavailable(MemtraceError):

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from memtrace.model.attr import Attr, Flag
 from memtrace.model.errors import UsageError
 from memtrace.model.fields import sample_type
+from memtrace.model.perf.attr import Attr, Flag
 from memtrace.model.sources import PAGE_FIELDS, Source
 from memtrace.model.stream import Event
 from memtrace.sources.plan import Plan, Sampling, Trigger

@@ -14,10 +14,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from memtrace.kernel.perf_event import max_sample_rate, open_event
-from memtrace.kernel.ring import Ring
+from memtrace.kernel.perf.perf_event import max_sample_rate, open_event
+from memtrace.kernel.perf.ring import Ring
 from memtrace.kernel.topology import online_cpus
-from memtrace.model.attr import Attr, Flag, Sample
+from memtrace.model.perf.attr import Attr, Flag, Sample
 from memtrace.sources.plan import Trigger
 
 _FREQUENCY = 4000

@@ -2,8 +2,8 @@
 
 import re
 
-from memtrace.model.attr import TYPE_BREAKPOINT, Attr
 from memtrace.model.errors import UsageError
+from memtrace.model.perf.attr import TYPE_BREAKPOINT, Attr
 from memtrace.model.sources import Source
 from memtrace.model.stream import Event
 from memtrace.sources.plan import Plan, Sampling, Trigger

@@ -14,11 +14,11 @@ from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Column, Index, Samples
 from memtrace.model.stream import Info
 from memtrace.model.text import CUT_FRAME, FRAMES
+from memtrace.process.fork_groups import ForkGroup, ImageRows, find_fork_groups
+from memtrace.process.image import Image
+from memtrace.process.spaces import time_ranges
+from memtrace.symbolize.resolve import Addresses
 from memtrace.symbolize.symbolizer import Namer
-from memtrace.symbols.broods import ForkGroup, ImageRows, find_fork_groups
-from memtrace.symbols.image import Image
-from memtrace.symbols.resolve import Addresses
-from memtrace.symbols.spaces import time_ranges
 
 ImageOfRows = tuple[int, Image]  # the pid and the image that all rows of some samples belong to
 # The signature of Run.resolve, which adds the columns of some fields to samples.

@@ -9,25 +9,25 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from memtrace.model.fields import named_inputs
-from memtrace.model.records import KERNEL_PID, PROT_EXEC, Cgroup, Mmap, Record, Remap
+from memtrace.model.perf.records import KERNEL_PID, PROT_EXEC, Cgroup, Mmap, Record, Remap
 from memtrace.model.samples import NA, Column
 from memtrace.process.cgroups import CgroupPaths
+from memtrace.process.image import Image
+from memtrace.process.spaces import AddressSpaces
+from memtrace.process.threads import ThreadNames
+from memtrace.symbolize.binaries.exec_snapshot import LatestRemains
+from memtrace.symbolize.binaries.live import LiveBinaries
+from memtrace.symbolize.binaries.recorded import RecordedBinaries
+from memtrace.symbolize.jit.registry import JitRegistry
+from memtrace.symbolize.kallsyms import kernel_mappings
+from memtrace.symbolize.kernel import KernelSymbols
+from memtrace.symbolize.missing import Gaps
+from memtrace.symbolize.objects import Objects
+from memtrace.symbolize.resolve import Addresses
 from memtrace.symbolize.warning_log import WarningLog
-from memtrace.symbols.gaps import Gaps
-from memtrace.symbols.image import Image
-from memtrace.symbols.jitfinder import JitRegistry
-from memtrace.symbols.kallsyms import kernel_mappings
-from memtrace.symbols.kernel import KernelSymbols
-from memtrace.symbols.locate import LiveBinaries
-from memtrace.symbols.objects import Objects
-from memtrace.symbols.recorded import RecordedBinaries
-from memtrace.symbols.remains import LatestRemains
-from memtrace.symbols.resolve import Addresses
-from memtrace.symbols.spaces import AddressSpaces
-from memtrace.symbols.threads import ThreadNames
 
 if TYPE_CHECKING:
-    from memtrace.debuginfo.describer import Describer  # OBSOLETE
+    from memtrace.dwarf.registry import Describer
 
 
 class Namer:
@@ -59,7 +59,7 @@ class Namer:
         )
         self.keeper = None
         if gather:
-            from memtrace.symbols.keeper import Keeper  # Only `record` needs it.
+            from memtrace.symbolize.buildid.archiver import Keeper
 
             self.keeper = Keeper()
 

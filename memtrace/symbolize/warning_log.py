@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from memtrace.symbols.gaps import Gaps
+from memtrace.symbolize.missing import Gaps
 
 
 class WarningSource(Protocol):

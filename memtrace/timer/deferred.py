@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 
-from memtrace.kernel.bcc import Module
-from memtrace.kernel.ring import Rings
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.perf.ring import Rings
 from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Column, Samples
 from memtrace.model.structs import SAMPLE, Struct, Structs

@@ -3,8 +3,8 @@
 import functools
 from dataclasses import replace
 
-from memtrace.model.attr import SW_CPU_CLOCK, TYPE_SOFTWARE, Attr, Flag
 from memtrace.model.errors import UsageError
+from memtrace.model.perf.attr import SW_CPU_CLOCK, TYPE_SOFTWARE, Attr, Flag
 from memtrace.model.sources import Source
 from memtrace.model.stream import Event
 from memtrace.sources.plan import Plan, Sampling, Trigger

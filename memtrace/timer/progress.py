@@ -20,10 +20,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from memtrace.kernel import tasks
-from memtrace.kernel.ring import Ring
-from memtrace.model import records
-from memtrace.model.attr import SW_CPU_CLOCK, TYPE_SOFTWARE, Attr, Sample
+from memtrace.kernel.perf.ring import Ring
+from memtrace.kernel.proc import tasks
+from memtrace.model.perf import records
+from memtrace.model.perf.attr import SW_CPU_CLOCK, TYPE_SOFTWARE, Attr, Sample
 from memtrace.model.samples import Column
 
 MAX_THREADS = 32  # Only the busiest threads are sampled.

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memtrace.model import datasrc
 from memtrace.model.fields import ATTRIBUTIONS
+from memtrace.model.perf import datasrc
 from memtrace.model.samples import NA, Column
 from memtrace.model.structs import Struct, Structs
 

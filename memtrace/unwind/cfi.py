@@ -6,9 +6,9 @@ import struct
 from ctypes import c_uint64, c_void_p
 from typing import Any
 
-from memtrace.debuginfo.libdw import library as _lib
-from memtrace.debuginfo.protocol import Question
-from memtrace.debuginfo.serving import serve_with
+from memtrace.dwarf.libdw import library as _lib
+from memtrace.dwarf.worker.protocol import Question
+from memtrace.dwarf.worker.server import serve_with
 from memtrace.unwind.rules import AT_ENTRY, NO_RULE, Kind, Place, Rule, Runs, Slot
 
 _lib.elf_begin.restype = _lib.dwarf_getcfi_elf.restype = c_void_p

@@ -2,9 +2,9 @@
 
 from weakref import WeakKeyDictionary
 
-from memtrace.debuginfo.client import Client, Job, Subject
-from memtrace.debuginfo.protocol import Question
-from memtrace.symbols.binary import Binary
+from memtrace.dwarf.worker.client import Client, Job, Subject
+from memtrace.dwarf.worker.protocol import Question
+from memtrace.symbolize.binaries.binary import Binary
 from memtrace.unwind.rules import NO_RULE, Runs, rule_from
 
 _JOB = Job(

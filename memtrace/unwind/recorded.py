@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from memtrace.model.perf.stackcopies import MAX_FRAMES, StackCopies
 from memtrace.model.samples import NA, Index, constant
-from memtrace.model.stackcopies import MAX_FRAMES, StackCopies
 from memtrace.model.stream import Batch
-from memtrace.symbols.image import Mapping
-from memtrace.symbols.spaces import AddressSpaces
+from memtrace.process.image import Mapping
+from memtrace.process.spaces import AddressSpaces
 from memtrace.unwind.tables import Page, Tables
 from memtrace.unwind.walk import Walker
 

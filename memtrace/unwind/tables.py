@@ -7,10 +7,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from memtrace.model.records import Mmap
+from memtrace.elf.file import Elf
+from memtrace.elf.headers import X86_64, Corrupt, Segment
+from memtrace.model.perf.records import Mmap
 from memtrace.model.structs import Struct
-from memtrace.symbols.binary import Binary
-from memtrace.symbols.elf import X86_64, Corrupt, Elf, Segment
+from memtrace.symbolize.binaries.binary import Binary
 from memtrace.unwind.gaps import rules_in_gap
 from memtrace.unwind.reader import RuleReader
 from memtrace.unwind.rules import BY_FRAME_POINTER, NO_RULE, PAGE, Rule

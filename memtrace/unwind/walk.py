@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from memtrace.model.records import PROT_EXEC, Mmap
-from memtrace.model.samples import NA, Column, Index, Mask, Samples, groups, within
-from memtrace.model.stackcopies import MAX_FRAMES, StackCopies
+from memtrace.model.groupby import groups, within
+from memtrace.model.perf.records import PROT_EXEC, Mmap
+from memtrace.model.perf.stackcopies import MAX_FRAMES, StackCopies
+from memtrace.model.samples import NA, Column, Index, Mask, Samples
 from memtrace.model.structs import Structs
 from memtrace.model.text import CUT_FRAME, FRAMES
-from memtrace.symbols.image import Image, Mapping
-from memtrace.symbols.spaces import AddressSpaces
+from memtrace.process.image import Image, Mapping
+from memtrace.process.spaces import AddressSpaces
 from memtrace.unwind.rules import LARGEST_FRAME, PAGE, UNKNOWN_VALUE, Kind, Slot
 from memtrace.unwind.tables import Page, Tables
 

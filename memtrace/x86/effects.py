@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import iced_x86
 from iced_x86 import Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, RegisterExt
 
-from memtrace.model.datasrc import LOAD, PREFETCH, STORE
+from memtrace.model.perf.datasrc import LOAD, PREFETCH, STORE
 from memtrace.x86.decode import mnemonics
 from memtrace.x86.registers import GPR_COUNT, GPRS, Register
 

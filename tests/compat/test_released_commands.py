@@ -11,7 +11,7 @@ import pytest
 import memtrace
 from tests.compat.comparing import CHECKS
 from tests.compat.running import RECORDINGS, counted, frozen, output_of, run, status_with
-from tests.support import ROOT
+from tests.support.harness import ROOT
 
 OPTIONS = frozen("options")
 COMMANDS = sorted({command for command, _, _ in OPTIONS})

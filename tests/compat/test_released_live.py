@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import memtrace
 from tests.compat.comparing import assert_holds, assert_same_shape
 from tests.compat.running import SYMFS, frozen
-from tests.support import MEMTRACE, running, samples_by
-from tests.support import memtrace as in_a_process
+from tests.support.harness import MEMTRACE, running, samples_by
+from tests.support.harness import memtrace as in_a_process
 
 pytestmark = [
     pytest.mark.skipif(os.geteuid() != 0, reason="needs root: run sudo tools/test"),

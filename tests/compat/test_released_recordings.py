@@ -8,7 +8,7 @@ import pytest
 import memtrace
 from tests.compat.comparing import assert_holds
 from tests.compat.running import RECORDINGS, SYMFS, frozen, output_of, plain
-from tests.support import memtrace as in_a_process
+from tests.support.harness import memtrace as in_a_process
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 NAMES = ("faults", "timer", "watchpoint", "pipe", "lossy", "killed", "made-up")

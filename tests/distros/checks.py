@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import memtrace
-from tests.support import checked, running, samples_by, sampling, workload
+from tests.support.harness import checked, running, samples_by, sampling, workload
 
 REGION, SIZE, SMALL, HUGE = 0x100000000000, 256 << 20, 4096, 2 << 20
 # Where each function of tests/workloads/regions.c loads from.

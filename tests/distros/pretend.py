@@ -13,8 +13,8 @@ from pathlib import Path
 
 from memtrace.capture import planning
 from memtrace.cli.main import main
-from memtrace.kernel import features
-from memtrace.kernel.bcc import Module
+from memtrace.kernel.bpf import features
+from memtrace.kernel.bpf.bcc import Module
 
 
 def run(log_file, *arguments):

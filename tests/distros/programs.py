@@ -16,8 +16,8 @@ import pytest
 
 import memtrace
 from memtrace.model.fields import FIELDS
-from tests import sysfs
-from tests.support import running
+from tests.support import sysfs
+from tests.support.harness import running
 
 # Each source's options, and the sysfs that it needs. Software events stand in for the PMUs.
 SOURCES = {

@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from tests import support
 from tests.distros.chroot import CONDA, RECORDINGS, Chroot, NotFetched
+from tests.support import harness
 
 RELEASES = ("bullseye", "trixie", "sid")
 OLDEST = "bullseye"  # It has Ubuntu 22.04's bcc, 0.18, but its Python is too old: conda's serves.
@@ -56,12 +56,12 @@ def outcome(chroot, args, pytest_arguments):
     if args.fetch:
         return "fetched"
     shutil.rmtree(chroot.path(CHECKOUT), ignore_errors=True)
-    support.copy_checkout(chroot.path(CHECKOUT))
+    harness.copy_checkout(chroot.path(CHECKOUT))
     settings = {"MEMTRACE_NO_SKIPS": "1", "MEMTRACE_RECORDINGS": RECORDINGS}
     for name, script in steps(chroot.release, args.whole).items():
         print(f"[{chroot.release}] {name}", flush=True)
         command = ("sh", "-euc", f"cd {CHECKOUT}\n{script}", name, *pytest_arguments)
-        if not chroot.run(*command, recordings=support.RECORDINGS.resolve(), **settings):
+        if not chroot.run(*command, recordings=harness.RECORDINGS.resolve(), **settings):
             return f"FAILED at {name}"
     return "passed"
 

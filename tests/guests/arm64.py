@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 
 from tests.guests import arm64_checks, debian, qemu
 from tests.guests.boot import parser_for
-from tests.support import RECORDINGS, copy_checkout
+from tests.support.harness import RECORDINGS, copy_checkout
 
 # Physical addresses need Linux 6.3 here, as memtrace's own page walk is for x86-64.
 GUEST = qemu.Guest("bookworm", "linux-image-6.12-arm64", architecture="arm64", is_parallel=True)

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 from memtrace.allocations import follower, tables
+from memtrace.analysis.advice.advisor import Advisor, fields_for
 from memtrace.capture.limits import Limits
 from memtrace.doctor.check import Verdict
 from memtrace.doctor.selftest import self_test
@@ -29,13 +30,12 @@ from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Accounting
 from memtrace.model.text import CALLS, LABELS
-from memtrace.reports.advice.advisor import Advisor, fields_for
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
-from tests import sysfs
-from tests.faulting import REGION
 from tests.guests.qemu import GUESTS, TAINT_AT_BOOT
-from tests.support import running, workload
+from tests.support import sysfs
+from tests.support.faults import REGION
+from tests.support.harness import running, workload
 
 SERIES = os.environ["MEMTRACE_GUEST"]
 SMALL, HUGE = 4096, 2 << 20

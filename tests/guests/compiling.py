@@ -13,8 +13,8 @@ import threading
 import time
 from pathlib import Path
 
-from memtrace.kernel import bcc
-from memtrace.kernel.compiled import Compiled
+from memtrace.kernel.bpf import bcc
+from memtrace.kernel.bpf.compiled import Compiled
 
 _TAG = "programs"
 _IN_GUEST = Path("/run", _TAG)

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from tests.guests.qemu import TAINT_AT_BOOT
-from tests.support import running, sampling, workload
+from tests.support.harness import running, sampling, workload
 
 
 def test_a_target_may_fork_after_the_first_of_two_memtraces_has_left():

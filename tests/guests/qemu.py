@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.guests import debian
-from tests.support import RECORDINGS, ROOT
+from tests.support.harness import RECORDINGS, ROOT
 
 # A real lock-up lasts for ever, so the detectors can wait longer than a busy host starves a guest.
 # Such a guest's clocks also drift apart, which is not the kernel's fault.

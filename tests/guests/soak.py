@@ -7,7 +7,7 @@ from dataclasses import replace
 from tests.guests import compiling, qemu
 from tests.guests.boot import in_each_guest, parser_for
 from tests.guests.qemu import GUESTS
-from tests.support import workload
+from tests.support.harness import workload
 
 SILENCE = 420  # seconds; the kernel's own detectors speak first
 SPARE_MINUTES = 40  # for the first runs to start, and the last to end

@@ -24,10 +24,10 @@ from pathlib import Path
 
 import memtrace
 from memtrace.cli import main as cli
-from memtrace.kernel.btf import kernel_btf
-from tests import sysfs
-from tests.faulting import REGION
+from memtrace.kernel.bpf.btf import kernel_btf
 from tests.guests import compiling
+from tests.support import sysfs
+from tests.support.faults import REGION
 
 AT_ONCE = 4
 # The highest rate that each takes. A guest has no PMU, so faults stand in for the hardware's.

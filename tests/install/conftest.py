@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support import copy_checkout
+from tests.support.harness import copy_checkout
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.support import ROOT
+from tests.support.harness import ROOT
 
 
 def test_a_distribution_that_cannot_be_fetched_is_reported_and_fails(tmp_path):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from memtrace.kernel.bcc import load_bcc
-from tests.support import checked
-from tests.sysfs import hiding
+from memtrace.kernel.bpf.bcc import load_bcc
+from tests.support.harness import checked
+from tests.support.sysfs import hiding
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from tests.advised import sampled
-from tests.faulting import REGION
-from tests.support import memtrace, running, sampling, workload
+from tests.support.advice import sampled
+from tests.support.faults import REGION
+from tests.support.harness import memtrace, running, sampling, workload
 
 MIB = 1 << 20
 

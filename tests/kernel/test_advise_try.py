@@ -12,11 +12,12 @@ import pytest
 
 from memtrace.analysis.advice.huge_pages import experiment
 from memtrace.cli.main import main
-from memtrace.kernel import collapse, smaps, tasks
-from memtrace.kernel.room import Room
-from tests import on_demand
-from tests.advised import cpu_seconds, thp_mode, working
-from tests.support import MEMTRACE, memtrace, running, sampling, workload
+from memtrace.kernel import collapse
+from memtrace.kernel.proc import smaps, tasks
+from memtrace.kernel.proc.memory_limits import Room
+from tests.support import on_demand
+from tests.support.advice import cpu_seconds, thp_mode, working
+from tests.support.harness import MEMTRACE, memtrace, running, sampling, workload
 
 MIB = 1 << 20
 BRIEFLY = ("--duration", 2, "-F", 3989)

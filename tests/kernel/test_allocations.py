@@ -16,15 +16,15 @@ from pathlib import Path
 import pytest
 
 import memtrace as api
-from memtrace.kernel import tasks
-from memtrace.kernel.attacher import Attacher
-from memtrace.kernel.perf_event import open_event
-from memtrace.model.attr import Attr
-from memtrace.symbols import procfs
-from tests import owning, sysfs
-from tests.faulting import REGION
-from tests.owning import ALLOCATORS, KEYS, verdicts
-from tests.support import (
+from memtrace.kernel.perf.attacher import Attacher
+from memtrace.kernel.perf.perf_event import open_event
+from memtrace.kernel.proc import tasks
+from memtrace.model.perf.attr import Attr
+from memtrace.process import procfs
+from tests.support import allocation_sites, sysfs
+from tests.support.allocation_sites import ALLOCATORS, KEYS, verdicts
+from tests.support.faults import REGION
+from tests.support.harness import (
     MEMTRACE,
     ROOT,
     checked,
@@ -193,13 +193,13 @@ def test_rusts_containers(tmp_path, level):
 
 
 def test_redis_sites_are_the_callers_of_its_wrappers(tmp_path):
-    with owning.redis("redis-server", tmp_path) as (server, client):
+    with allocation_sites.redis("redis-server", tmp_path) as (server, client):
         options = (*TIMER, "--by", "alloc_site", "-p", server.pid)
         report = memtrace_json("hist", *options, "--", *client(30_000, 400_000))
     sites = set(samples_by(report, "alloc_site")) - {None}
     assert "_sdsnewlen" in sites
     assert sites & {"dictAddRaw", "dictInsertAtPosition"}  # in Redis 7.0, and in 8.0
-    assert not [site for site in sites if owning.REDIS_WRAPPERS.fullmatch(site)]
+    assert not [site for site in sites if allocation_sites.REDIS_WRAPPERS.fullmatch(site)]
 
 
 def test_watchpoints_and_the_hardware_source(tmp_path, monkeypatch):
@@ -291,7 +291,7 @@ def attacher_of(pid):
     while True:
         for child in tasks.with_descendants([pid])[1:]:
             with contextlib.suppress(OSError):  # It has ended.
-                if b"kernel.attacher" in Path(f"/proc/{child}/cmdline").read_bytes():
+                if b"kernel.perf.attacher" in Path(f"/proc/{child}/cmdline").read_bytes():
                     return child
         time.sleep(0.005)
 

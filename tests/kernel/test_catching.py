@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from memtrace.allocations.allocators import find_probes
-from memtrace.kernel import catcher, tasks
-from memtrace.symbols.elf import Elf
-from memtrace.symbols.files import open_regular
-from tests.owning import ALLOCATORS, KEYS
-from tests.support import checked, running, samples_by, sampling, stopped, workload
+from memtrace.elf.file import Elf
+from memtrace.files.untrusted import open_regular
+from memtrace.kernel import fork_tracer
+from memtrace.kernel.proc import tasks
+from tests.support.allocation_sites import ALLOCATORS, KEYS
+from tests.support.harness import checked, running, samples_by, sampling, stopped, workload
 
 LIBC = "/lib/x86_64-linux-gnu/libc.so.6"
 TOUCHES = ("hist", "--json", "-e", "faults", "--by", "alloc_site")
@@ -108,7 +109,7 @@ def test_two_memtraces_that_both_want_to_trace_a_fork_give_no_wrong_site(target)
 
 @pytest.mark.parametrize("how", ["release", "close", "patience"])
 def test_a_caught_child_stands_still_and_then_goes_on(how, target):
-    holder = catcher.Catcher()
+    holder = fork_tracer.Catcher()
     try:
         for tries_left in reversed(range(3)):
             holder.catch_child_of(target.pid)

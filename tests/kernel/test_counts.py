@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from memtrace.model.fields import FIELDS
-from tests.faulting import IN_REGION, PAGE_COUNTS, REGION, attached, launched, pages_in
-from tests.support import checked, memtrace, samples_by, workload
+from tests.support.faults import IN_REGION, PAGE_COUNTS, REGION, attached, launched, pages_in
+from tests.support.harness import checked, memtrace, samples_by, workload
 
 
 @pytest.mark.parametrize("how", [launched, attached])

@@ -9,11 +9,11 @@ import pytest
 
 from memtrace.doctor import selftest
 from memtrace.doctor.check import Verdict
-from memtrace.kernel.bcc import load_bcc
+from memtrace.kernel.bpf.bcc import load_bcc
 from memtrace.model.samples import Samples
 from memtrace.model.sources import SOURCES
-from tests import sysfs
-from tests.support import memtrace
+from tests.support import sysfs
+from tests.support.harness import memtrace
 
 NO_CAPABILITIES = ("setpriv", "--bounding-set=-all", "--inh-caps=-all")
 JUST_ENOUGH = ("setpriv", "--bounding-set=-all,+bpf,+perfmon", "--inh-caps=-all")

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, checked, samples_by, workload
+from tests.support.harness import ROOT, checked, samples_by, workload
 
 REGION_FILTER = "addr >= 0x100000000000, addr < 0x110000000000"
 KEY_ROWS = """
@@ -33,9 +33,9 @@ SOURCE_ROW = """
     ),
 """
 SOURCE_C = """
-static enum fate read_access(struct hit *hit, struct sample *s)
+static enum disposition read_access(struct invocation *inv, struct sample *s)
 {
-	s->addr = PUBLIC(hit->ctx, SAMPLE_ADDRESS);
+	s->addr = CTX_FIELD(inv->ctx, SAMPLE_ADDRESS);
 	return COUNTED;
 }
 """
@@ -79,7 +79,7 @@ def extended(tmp_path_factory):
     """With three more keys and one more source, and a recording of 1,022 known faults."""
     copy = Copy(tmp_path_factory.mktemp("extended"))
     copy.add_rows("fields.py", KEY_ROWS)
-    with (copy.package / "symbols/providers.py").open("a") as providers:
+    with (copy.package / "symbolize/providers.py").open("a") as providers:
         providers.write(PROVIDER)
     copy.add_rows("sources.py", SOURCE_ROW)
     (copy.package / "bpf/starts.c").write_text(SOURCE_C)

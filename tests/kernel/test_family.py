@@ -10,9 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.busy import busy
-from tests.faulting import IN_REGION, OWN_NAMESPACE, REGION, attached, launched
-from tests.support import MEMTRACE, ROOT, checked, memtrace_json, samples_by, sampling, workload
+from tests.support.busy import busy
+from tests.support.faults import IN_REGION, OWN_NAMESPACE, REGION, attached, launched
+from tests.support.harness import (
+    MEMTRACE,
+    ROOT,
+    checked,
+    memtrace_json,
+    samples_by,
+    sampling,
+    workload,
+)
 
 TIMER = ("hist", "-e", "timer")
 BY_PART = (*TIMER, "--by", "page", "--bucket", "2M")

@@ -4,7 +4,7 @@ import pandas
 import pytest
 
 import memtrace as api
-from tests.support import memtrace, memtrace_json, samples_by, workload
+from tests.support.harness import memtrace, memtrace_json, samples_by, workload
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from tests.programs import redis
-from tests.support import MEMTRACE, ROOT, memtrace, running, workload
-from tests.tmux import Tmux
+from tests.support.harness import MEMTRACE, ROOT, memtrace, running, workload
+from tests.support.programs import redis
+from tests.support.tmux import Tmux
 
 FAULTS = ("-e", "faults", "-c", 1, "--no-weight")
 SOURCE = (ROOT / "tests" / "workloads" / "orders.c").read_text().splitlines()

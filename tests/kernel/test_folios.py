@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 from memtrace.capture import pagewalk
-from memtrace.kernel.btf import KernelBtf
-from memtrace.kernel.pagemap import physical_address
-from memtrace.kernel.smaps import THP
+from memtrace.kernel.bpf.btf import KernelBtf
+from memtrace.kernel.proc.pagemap import physical_address
+from memtrace.kernel.thp import THP
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
-from tests.faulting import IN_REGION, attached
-from tests.support import memtrace, memtrace_json, running, samples_by, workload
+from tests.support.faults import IN_REGION, attached
+from tests.support.harness import memtrace, memtrace_json, running, samples_by, workload
 
 RUNS = THP / "hugepages-64kB"
 _TAIL = 1 << 16

@@ -11,16 +11,16 @@ import pytest
 from memtrace.capture import planning
 from memtrace.doctor.check import Verdict
 from memtrace.doctor.selftest import self_test
-from memtrace.kernel import perf_event
+from memtrace.kernel.perf import perf_event
 from memtrace.model.query import Query, Target
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Accounting
-from memtrace.reports.heading import accounting_line, loss_warnings
+from memtrace.render.heading import accounting_line, loss_warnings
 from memtrace.run import Run
 from memtrace.sources.choose import make_plan
 from memtrace.sources.plan import Sampling, Unavailable
-from tests import sysfs
-from tests.support import memtrace, memtrace_json, samples_by, workload
+from tests.support import sysfs
+from tests.support.harness import memtrace, memtrace_json, samples_by, workload
 
 TOUCH = "touch 0 211\n"
 ON_TWO_CPUS = """

@@ -16,12 +16,12 @@ import pytest
 
 from memtrace.capture import capture, planning, program
 from memtrace.capture.limits import Limits
-from memtrace.kernel.btf import kernel_btf
-from memtrace.model import datasrc
-from memtrace.model.attr import Sample
+from memtrace.kernel.bpf.btf import kernel_btf
 from memtrace.model.field import Context
 from memtrace.model.filter import Filter
 from memtrace.model.filter_parser import parse_filter
+from memtrace.model.perf import datasrc
+from memtrace.model.perf.attr import Sample
 from memtrace.model.query import Query, Target
 from memtrace.model.resolver import resolve
 from memtrace.model.samples import NA, Samples
@@ -30,8 +30,8 @@ from memtrace.model.stream import Accounting
 from memtrace.model.structs import Struct
 from memtrace.sources import hardware
 from memtrace.sources.plan import Sampling
-from tests import sysfs
-from tests.support import recording
+from tests.support import sysfs
+from tests.support.harness import recording
 
 CONTENDED = "mem-coffeelake-c2c-contended.attr128.data"
 WORDS, ROOM = 64, 13_000

@@ -8,9 +8,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.browser import Browser
-from tests.faulting import IN_REGION, REGION, pages_in
-from tests.support import memtrace, workload
+from tests.support.browser import Browser
+from tests.support.faults import IN_REGION, REGION, pages_in
+from tests.support.harness import memtrace, workload
 
 SYMBOL = '<img src=//x.invalid/a onerror=alert(1)></script>"&$x'
 

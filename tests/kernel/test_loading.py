@@ -9,7 +9,7 @@ import struct
 
 import pytest
 
-from memtrace.kernel import bpf
+from memtrace.kernel.bpf import syscall as bpf
 
 EXIT = [(0xB7, 0, 0, 0), (0x95, 0, 0, 0)]  # r0 = 0; exit
 # movabs r9, ADDRESS; add r9, gs:[...], by which x86-64 code finds a stack that is the CPU's

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from memtrace.live.processes import Processes
-from tests.busy import HOSTILE, busy
-from tests.faulting import IN_REGION, OWN_NAMESPACE, PAGE_COUNTS
-from tests.frames import frames_in, rows_in
-from tests.support import memtrace, running, sampling, workload
+from tests.support.busy import HOSTILE, busy
+from tests.support.faults import IN_REGION, OWN_NAMESPACE, PAGE_COUNTS
+from tests.support.harness import memtrace, running, sampling, workload
+from tests.support.memtop_frames import frames_in, rows_in
 
 
 def frames(*args, **options):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.busy import HOSTILE, HOT_PAGE, ON_HUGE, busy
-from tests.frames import rows_in
-from tests.support import MEMTRACE
-from tests.tmux import Tmux
+from tests.support.busy import HOSTILE, HOT_PAGE, ON_HUGE, busy
+from tests.support.harness import MEMTRACE
+from tests.support.memtop_frames import rows_in
+from tests.support.tmux import Tmux
 
 
 @pytest.fixture

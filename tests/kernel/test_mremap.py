@@ -8,8 +8,8 @@ from memtrace.model.query import Query, Target
 from memtrace.model.text import LABELS
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
-from tests.perf import perf
-from tests.support import memtrace, workload
+from tests.support.harness import memtrace, workload
+from tests.support.perf import perf
 
 FIELDS = ("addr", "mapping", "map_end", "object_start", "object_is_shared")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.faulting import IN_REGION, REGION, attached, launched
-from tests.perf import perf, with_plain_names
-from tests.support import memtrace, samples_by, workload
+from tests.support.faults import IN_REGION, REGION, attached, launched
+from tests.support.harness import memtrace, samples_by, workload
+from tests.support.perf import perf, with_plain_names
 
 NAMES = ("hist", "--by", "sym,dso,data_sym,mapping", "-e", "faults")
 IN_USER = (*IN_REGION, "--all-user")
@@ -118,11 +118,11 @@ def test_stacks():
 
 
 def test_stacks_that_find_no_room_are_counted(monkeypatch):
-    from memtrace.capture import stacks
     from memtrace.model.query import Query, Target
     from memtrace.model.samples import NA
     from memtrace.run import Run
     from memtrace.sources.plan import Sampling
+    from memtrace.unwind.live import stacks
 
     monkeypatch.setattr(stacks, "MAX_STACKS", 3)
     with Run(Target(command=("true",)), Sampling("faults")) as run:

@@ -8,10 +8,10 @@ import zipfile
 
 import pytest
 
-from tests.faulting import IN_REGION, attached
 from tests.kernel.test_pagewalk import reserved
-from tests.naming import WAYS, sampled, side_by_side
-from tests.support import ROOT, samples_by, workload
+from tests.support.faults import IN_REGION, attached
+from tests.support.harness import ROOT, samples_by, workload
+from tests.support.symbol_names import WAYS, sampled, side_by_side
 
 CET = ("-fcf-protection", "-Wl,-z,ibtplt")
 LINKERS = {

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.faulting import IN_REGION, attached, launched
-from tests.naming import (
+from tests.support.faults import IN_REGION, attached, launched
+from tests.support.harness import memtrace, running, samples_by, workload
+from tests.support.symbol_names import (
     FAULTS,
     PERF_RECORD,
     WAYS,
@@ -18,7 +19,6 @@ from tests.naming import (
     sampled,
     side_by_side,
 )
-from tests.support import memtrace, running, samples_by, workload
 
 AMBIGUOUS = "[ambiguous]"
 JAVA = "void Cart.add(int, java.lang.String)"

@@ -15,19 +15,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from memtrace.capture.execs import ExecWatcher
-from memtrace.kernel import cgroups
+from memtrace.capture.sideband.execs import ExecWatcher
+from memtrace.clock import kernel_time
+from memtrace.kernel.proc import cgroups
 from memtrace.kernel.topology import online_cpus
-from memtrace.model.clock import kernel_time
-from memtrace.model.records import PROT_EXEC
+from memtrace.model.perf.records import PROT_EXEC
 from memtrace.model.samples import NA
 from memtrace.model.text import LABELS
-from memtrace.symbols import procfs
-from memtrace.symbols.namer import Namer
-from tests.faulting import IN_REGION
-from tests.naming import FAULTS, PERF_RECORD, WAYS, at_home, read_names, sampled
-from tests.perf import script_lines
-from tests.support import memtrace, memtrace_json, running, samples_by, workload
+from memtrace.process import procfs
+from memtrace.symbolize.symbolizer import Namer
+from tests.support.faults import IN_REGION
+from tests.support.harness import memtrace, memtrace_json, running, samples_by, workload
+from tests.support.perf import script_lines
+from tests.support.symbol_names import FAULTS, PERF_RECORD, WAYS, at_home, read_names, sampled
 
 NOBODY = pwd.getpwnam("nobody")
 NO_ID = "-Wl,--build-id=none"

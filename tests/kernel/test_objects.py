@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.faulting import IN_REGION, REGION, attached
-from tests.support import memtrace_json, running, samples_by, sampling, workload
+from tests.support.faults import IN_REGION, REGION, attached
+from tests.support.harness import memtrace_json, running, samples_by, sampling, workload
 
 KEYS = ("object", "object_offset")
 BY = ("hist", "--by", ",".join(KEYS))

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from memtrace.capture import sideband
-from memtrace.kernel import smaps, tasks
+from memtrace.capture.sideband import reader
+from memtrace.kernel.proc import smaps, tasks
+from memtrace.model.program.residence import Residence
 from memtrace.model.query import Query, Target
-from memtrace.model.residence import Residence
 from memtrace.run import Run
 from memtrace.sources import choose, software
 from memtrace.sources.plan import Sampling
-from tests.faulting import IN_REGION, OWN_NAMESPACE, attached, launched
-from tests.support import memtrace, memtrace_json, running, samples_by, sampling, workload
+from tests.support.faults import IN_REGION, OWN_NAMESPACE, attached, launched
+from tests.support.harness import memtrace, memtrace_json, running, samples_by, sampling, workload
 
 
 def test_a_deleted_program_whose_main_thread_has_exited_has_names(tmp_path):
@@ -81,10 +81,10 @@ def test_auto_says_that_the_kernel_refused_a_listed_pmu(monkeypatch):
 
 
 def test_a_neighbours_mappings_are_not_parsed(monkeypatch):
-    parsed, parse = [], sideband.parse_record
-    monkeypatch.setattr(sideband, "parse_record", lambda *a: parsed.append(1) or parse(*a))
-    taken, take = [], sideband.RecordIndex
-    monkeypatch.setattr(sideband, "RecordIndex", lambda data: taken.append(len(data)) or take(data))
+    parsed, parse = [], reader.parse_record
+    monkeypatch.setattr(reader, "parse_record", lambda *a: parsed.append(1) or parse(*a))
+    taken, take = [], reader.RecordIndex
+    monkeypatch.setattr(reader, "RecordIndex", lambda data: taken.append(len(data)) or take(data))
     with (
         running("sleep", 100) as target,
         running(workload("odd"), "mapping") as neighbour,

@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 
 from memtrace.capture import pagewalk
-from memtrace.kernel import bpf, features
+from memtrace.kernel.bpf import features
+from memtrace.kernel.bpf import syscall as bpf
 from memtrace.model.filter_parser import parse_filter
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA, Samples
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
-from tests.faulting import IN_REGION
-from tests.support import running, workload
+from tests.support.faults import IN_REGION
+from tests.support.harness import running, workload
 
 FIELDS = ("addr", "page_size", "phys_addr", "code_page_size")
 QUERY = Query(FIELDS, parse_filter(IN_REGION[-1]))

@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from memtrace.kernel.bcc import C_FOLDER
-from memtrace.kernel.btf import VMLINUX, Btf, kernel_btf
+from memtrace.files.untrusted import File
+from memtrace.kernel.bpf.bcc import C_FOLDER
+from memtrace.kernel.bpf.btf import VMLINUX, Btf, kernel_btf
 from memtrace.model.errors import MemtraceError
-from memtrace.symbols.files import File
 
 
 def python(script, **environment):
@@ -56,7 +56,7 @@ def test_a_warning_about_bccs_own_code_is_not_shown(tmp_path):
     (tmp_path / "bcc").mkdir()
     (tmp_path / "bcc/libbcc.py").touch()
     (tmp_path / "bcc/__init__.py").write_text("old = '\\d' is 'd'")
-    script = "from memtrace.kernel.bcc import load_bcc; print(load_bcc().old)"
+    script = "from memtrace.kernel.bpf.bcc import load_bcc; print(load_bcc().old)"
     path = f"{tmp_path}:{os.environ['PYTHONPATH']}"
     assert python(script, PYTHONPATH=path) == "False\n"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.postgres import postgres
-from tests.support import memtrace, memtrace_json, samples_by
+from tests.support.harness import memtrace, memtrace_json, samples_by
+from tests.support.postgres import postgres
 
 CLIENTS = 8
 

@@ -7,8 +7,8 @@ from memtrace.model.samples import NA, Samples
 from memtrace.model.waiting import PROBE_INPUTS, ProbeFlag
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
-from tests.faulting import REGION
-from tests.support import workload
+from tests.support.faults import REGION
+from tests.support.harness import workload
 
 PART = 8 << 20
 

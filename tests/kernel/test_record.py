@@ -11,10 +11,10 @@ import pandas
 import pytest
 
 import memtrace as api
-from tests import sysfs
-from tests.faulting import IN_REGION, PAGE_COUNTS, REGION, launched, pages_in
-from tests.perf import perf, script_lines, with_plain_names
-from tests.support import MEMTRACE, memtrace, memtrace_json, samples_by, sampling, workload
+from tests.support import sysfs
+from tests.support.faults import IN_REGION, PAGE_COUNTS, REGION, launched, pages_in
+from tests.support.harness import MEMTRACE, memtrace, memtrace_json, samples_by, sampling, workload
+from tests.support.perf import perf, script_lines, with_plain_names
 
 ALL = ("--phys-data", "--data-page-size", "--code-page-size")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests import runtimes
-from tests.advised import POOL, THP, restoring, sampled, thp_mode
-from tests.support import MEMTRACE, ROOT, memtrace, samples_by
+from tests.support import runtimes
+from tests.support.advice import POOL, THP, restoring, sampled, thp_mode
+from tests.support.harness import MEMTRACE, ROOT, memtrace, samples_by
 
 HUGETLBFS = Path("/run/hugepages")
 HEAPS = ("anon", "[heap]", "shared_anon", "/anon_hugepage", "/memfd:java_heap", str(HUGETLBFS))

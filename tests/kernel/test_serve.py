@@ -12,9 +12,9 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.busy import HOSTILE, busy
-from tests.faulting import IN_REGION, PAGE_COUNTS
-from tests.support import MEMTRACE, ROOT, memtrace, running, workload
+from tests.support.busy import HOSTILE, busy
+from tests.support.faults import IN_REGION, PAGE_COUNTS
+from tests.support.harness import MEMTRACE, ROOT, memtrace, running, workload
 
 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests import on_demand
-from tests.advised import sampled, working
-from tests.support import memtrace, workload
+from tests.support import on_demand
+from tests.support.advice import sampled, working
+from tests.support.harness import memtrace, workload
 
 SIZE = 256 << 20
 

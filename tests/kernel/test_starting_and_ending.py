@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from memtrace.kernel import store
-from memtrace.model.clock import kernel_time
+from memtrace.clock import kernel_time
+from memtrace.kernel import disk_cache
 from memtrace.model.query import Query, Target
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 from memtrace.unwind.tables import Tables
-from tests.support import MEMTRACE, ROOT, checked, memtrace, running, sampling, workload
+from tests.support.harness import MEMTRACE, ROOT, checked, memtrace, running, sampling, workload
 
 FAULTS = ("hist", "-e", "faults", "--by", "sym", "--json")
 SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -186,8 +186,8 @@ def test_a_stop_cuts_the_preloading_of_rules_short_and_keeps_no_part_of_them(mon
             run.stop()
         return page_of(tables, binary, page)
 
-    monkeypatch.setenv(store.FOLDER_VARIABLE, "")
-    monkeypatch.setattr(store, "keep", lambda key, _: kept.append(key))
+    monkeypatch.setenv(disk_cache.FOLDER_VARIABLE, "")
+    monkeypatch.setattr(disk_cache, "keep", lambda key, _: kept.append(key))
     monkeypatch.setattr(Tables, "page_of", stopping_at_the_third)
     with run:
         info = run.start(Query(("stack",)))

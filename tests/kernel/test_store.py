@@ -4,16 +4,17 @@ import os
 
 import pytest
 
-from memtrace.kernel import bcc, store
-from tests.faulting import IN_REGION, launched
-from tests.support import memtrace, running, samples_by, workload
+from memtrace.kernel import disk_cache
+from memtrace.kernel.bpf import bcc
+from tests.support.faults import IN_REGION, launched
+from tests.support.harness import memtrace, running, samples_by, workload
 
 KEY = ["a", 1]
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv(store.FOLDER_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(disk_cache.FOLDER_VARIABLE, str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 
@@ -47,12 +48,14 @@ def test_whatever_a_program_depends_on_is_in_its_key(folder, monkeypatch, tmp_pa
     made, library = [], tmp_path / "libbcc.so"
     library.write_text("one")
     monkeypatch.setattr(bcc, "_compile", lambda text: made.append(text) or bcc.Compiled({}, {}, ""))
-    monkeypatch.setattr(bcc, "_compiler_libraries", lambda: {str(library): store.identity(library)})
+    monkeypatch.setattr(
+        bcc, "_compiler_libraries", lambda: {str(library): disk_cache.identity(library)}
+    )
     changes = [
         lambda: None,
         lambda: library.write_text("another"),
         lambda: monkeypatch.setenv("LD_LIBRARY_PATH", "/elsewhere"),
-        lambda: monkeypatch.setattr(store, "kernel_identity", lambda: ["another"]),
+        lambda: monkeypatch.setattr(disk_cache, "kernel_identity", lambda: ["another"]),
         lambda: monkeypatch.setattr(bcc, "C_FOLDER", tmp_path),
     ]
     for count, change in enumerate(changes, 1):
@@ -64,39 +67,39 @@ def test_whatever_a_program_depends_on_is_in_its_key(folder, monkeypatch, tmp_pa
 
 
 def test_a_damaged_entry_is_a_miss(folder):
-    store.keep(KEY, {"answer": 42})
+    disk_cache.keep(KEY, {"answer": 42})
     (entry,) = folder.iterdir()
     whole = entry.read_bytes()
     for at in range(len(whole)):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             entry.write_bytes(damaged)
-            assert store.fetch(KEY) is None
-    store.keep(KEY, {"answer": 42})
-    assert store.fetch(KEY) == {"answer": 42}
+            assert disk_cache.fetch(KEY) is None
+    disk_cache.keep(KEY, {"answer": 42})
+    assert disk_cache.fetch(KEY) == {"answer": 42}
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2], ids=["entry", "folder", "parent"])
 @pytest.mark.parametrize("share", [lambda p: os.chown(p, 65534, 0), lambda p: p.chmod(0o777)])
 def test_what_another_user_could_have_written_is_not_read(folder, depth, share):
-    store.keep(KEY, 42)
-    assert store.fetch(KEY) == 42
+    disk_cache.keep(KEY, 42)
+    assert disk_cache.fetch(KEY) == 42
     share([*folder.iterdir(), folder, folder.parent][depth])
-    assert store.fetch(KEY) is None
+    assert disk_cache.fetch(KEY) is None
 
 
 def test_the_longest_unused_entries_go(folder, monkeypatch):
-    monkeypatch.setattr(store, "MAX_ENTRIES", 3)
+    monkeypatch.setattr(disk_cache, "MAX_ENTRIES", 3)
     for number in range(3):
-        store.keep(number, "kept")
+        disk_cache.keep(number, "kept")
     for entry in folder.iterdir():
         os.utime(entry, (1, 1))
-    assert store.fetch(0)
-    store.keep(3, "kept"), store.keep(4, "kept")
-    assert [number for number in range(5) if store.fetch(number)] == [0, 3, 4]
+    assert disk_cache.fetch(0)
+    disk_cache.keep(3, "kept"), disk_cache.keep(4, "kept")
+    assert [number for number in range(5) if disk_cache.fetch(number)] == [0, 3, 4]
 
 
 @pytest.mark.parametrize("place", ["", "/proc/no/such/folder"])
 def test_a_run_needs_no_place_to_keep_things(place, monkeypatch):
-    monkeypatch.setenv(store.FOLDER_VARIABLE, place)
+    monkeypatch.setenv(disk_cache.FOLDER_VARIABLE, place)
     report, said = launched(("hist", *IN_REGION, "--by", "sym"), workload("pages"))
     assert samples_by(report, "sym") == {"touch": 1022} and "warning" not in said

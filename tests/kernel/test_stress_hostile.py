@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.faulting import IN_REGION, PAGE_COUNTS, REGION, attached
-from tests.support import checked, memtrace, memtrace_json, samples_by, workload
+from tests.support.faults import IN_REGION, PAGE_COUNTS, REGION, attached
+from tests.support.harness import checked, memtrace, memtrace_json, samples_by, workload
 
 HIST = (
     "hist",

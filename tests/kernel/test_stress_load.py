@@ -11,9 +11,17 @@ from memtrace.capture.events import PerfEventSet
 from memtrace.model.query import Query, Target
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
-from tests.busy import busy
-from tests.faulting import IN_REGION, OWN_NAMESPACE, PAGE_COUNTS, attached, launched
-from tests.support import checked, memtrace, memtrace_json, running, samples_by, sampling, workload
+from tests.support.busy import busy
+from tests.support.faults import IN_REGION, OWN_NAMESPACE, PAGE_COUNTS, attached, launched
+from tests.support.harness import (
+    checked,
+    memtrace,
+    memtrace_json,
+    running,
+    samples_by,
+    sampling,
+    workload,
+)
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.busy import busy
-from tests.support import MEMTRACE, checked, running, sampling
+from tests.support.busy import busy
+from tests.support.harness import MEMTRACE, checked, running, sampling
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
 OPTIONS = ("hist", "-e", "timer", "--by", "sym,phys_page", "-g", "--json")

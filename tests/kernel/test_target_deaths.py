@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import memtrace, memtrace_json, running, sampling
+from tests.support.harness import memtrace, memtrace_json, running, sampling
 
 NO_CORE = "ulimit -c 0; "
 NO_SUCH_PID = int(Path("/proc/sys/kernel/pid_max").read_text())

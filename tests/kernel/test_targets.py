@@ -12,12 +12,12 @@ from dataclasses import replace
 import pytest
 
 from memtrace.capture import planning
-from memtrace.kernel import cgroups
+from memtrace.kernel.proc import cgroups
 from memtrace.model.query import Query, Target
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
-from tests.faulting import IN_REGION, OWN_NAMESPACE, PAGE_COUNTS, attached, launched, pages_in
-from tests.support import checked, memtrace, running, samples_by, sampling, workload
+from tests.support.faults import IN_REGION, OWN_NAMESPACE, PAGE_COUNTS, attached, launched, pages_in
+from tests.support.harness import checked, memtrace, running, samples_by, sampling, workload
 
 BY_TASK = ("hist", "--by", "pid,tid,comm,page_size", *IN_REGION)
 

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from memtrace.kernel.pagemap import physical_address
-from tests import programs
-from tests.busy import HOT_PAGE, busy
-from tests.faulting import REGION, launched
-from tests.phases import rows_in, timed
-from tests.support import memtrace, memtrace_json, samples_by, workload
+from memtrace.kernel.proc.pagemap import physical_address
+from tests.support import programs
+from tests.support.busy import HOT_PAGE, busy
+from tests.support.faults import REGION, launched
+from tests.support.harness import memtrace, memtrace_json, samples_by, workload
+from tests.support.phases import rows_in, timed
 
 BUCKETS = ("--by", "page", "--bucket", "2M")
 

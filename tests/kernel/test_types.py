@@ -11,11 +11,11 @@ import subprocess
 import pytest
 
 import memtrace as api
-from memtrace.symbols.elf import Elf
-from tests import typed
-from tests.support import memtrace, memtrace_json, samples_by
+from memtrace.elf.file import Elf
+from tests.support import known_types
+from tests.support.harness import memtrace, memtrace_json, samples_by
 
-SOURCE = typed.SOURCES / "pages.c"
+SOURCE = known_types.SOURCES / "pages.c"
 MEMBERS = {
     ("Gauge", 20, "Gauge.range.high"): 101,
     ("Gauge", 8, "Gauge.id"): 37,
@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def program(folder):
-    return typed.build("pages.c", "gcc", folder / "pages", "-no-pie")
+    return known_types.build("pages.c", "gcc", folder / "pages", "-no-pie")
 
 
 def record(program):
@@ -69,7 +69,7 @@ def test_a_live_run_counts_each_member(program):
 )
 def test_each_kind_of_build_gives_the_same_members(options, tmp_path):
     compiler, flag = options.split()
-    found = gauges("-i", record(typed.build("pages.c", compiler, tmp_path / "pages", flag)))
+    found = gauges("-i", record(known_types.build("pages.c", compiler, tmp_path / "pages", flag)))
     if flag == "-O0":  # nothing is inlined, so the function knows only of the inner struct
         found["Gauge", 20, "Gauge.range.high"] = 101
     assert found == MEMBERS
@@ -82,8 +82,8 @@ def split_off(program):
 
 
 def test_a_separate_compressed_file_with_a_part_that_dwz_shares(tmp_path):
-    program = typed.build("pages.c", "gcc", tmp_path / "pages")
-    other = typed.build("pages.c", "gcc", tmp_path / "other", "-O1")
+    program = known_types.build("pages.c", "gcc", tmp_path / "pages")
+    other = known_types.build("pages.c", "gcc", tmp_path / "other", "-O1")
     run("dwz", "-m", tmp_path / "shared.debug", program, other)
     split_off(program)
     path = record(program)
@@ -146,7 +146,7 @@ def test_csv_diff_and_python(recorded):
 
 
 def test_a_file_with_no_debug_information_is_named(tmp_path):
-    program = typed.build("pages.c", "gcc", tmp_path / "pages", "-g0")
+    program = known_types.build("pages.c", "gcc", tmp_path / "pages", "-g0")
     done = memtrace("hist", "--json", "--by", "sym,member,srcline", "-e", "faults", "--", program)
     rows = [row for row in json.loads(done.stdout)["rows"] if row["sym"] == "number"]
     assert [(row["member"], row["srcline"], row["samples"]) for row in rows] == [(None, None, 37)]
@@ -170,14 +170,14 @@ def test_damaged_debug_information_gives_a_warning(program, section, tmp_path):
 
 
 def test_split_dwarf_gives_lines_and_says_why_no_more(tmp_path):
-    program = typed.build("pages.c", "gcc", tmp_path / "pages", "-gsplit-dwarf")
+    program = known_types.build("pages.c", "gcc", tmp_path / "pages", "-gsplit-dwarf")
     done = memtrace("hist", "--json", "--by", "member,srcline", "-e", "faults", "--", program)
     assert samples_by(json.loads(done.stdout), "member", "srcline")[None, line_of("ID")] == 37
     assert "compile without -gsplit-dwarf" in done.stderr
 
 
 def test_a_few_wrong_bytes_lose_no_sample(tmp_path):
-    program = typed.build("pages.c", "gcc", tmp_path / "pages")
+    program = known_types.build("pages.c", "gcc", tmp_path / "pages")
     path, whole = tmp_path / "perf.data", program.read_bytes()
     only_ours = ("--filter", "dso == pages", "-i", path)
     memtrace("record", "-N", "-e", "faults", "-d", "-o", path, "--", program)
@@ -201,14 +201,20 @@ def test_a_run_without_these_keys_does_not_load_the_engine(recorded):
 
 @functools.cache
 def timed(source, compiler, folder):
-    program = typed.build(source, compiler, folder / f"{source}-{compiler}", "-no-pie")
+    program = known_types.build(source, compiler, folder / f"{source}-{compiler}", "-no-pie")
     path = folder / f"{program.name}.data"
     printed = memtrace("record", "-e", "timer", "-F", 2000, "-d", "-o", path, "--", program, 30)
     keys = "ip,addr,mapping,attribution,dso,type,member,srcline,inlined"
-    return program, typed.Truth(printed.stdout), memtrace_json("hist", "--by", keys, "-i", path)
+    return (
+        program,
+        known_types.Truth(printed.stdout),
+        memtrace_json("hist", "--by", keys, "-i", path),
+    )
 
 
-BUILDS = [(s, c) for s in ("station.c", "market.cc") for c in typed.COMPILERS[s[s.index(".") :]]]
+BUILDS = [
+    (s, c) for s in ("station.c", "market.cc") for c in known_types.COMPILERS[s[s.index(".") :]]
+]
 
 
 @pytest.mark.parametrize(("source", "compiler"), BUILDS)
@@ -227,4 +233,4 @@ def test_lines_and_inlined_functions_are_those_of_addr2line(folder):
     rows = [row for row in report["rows"] if row["dso"] == str(program)]
     found = {int(row["ip"], 16): (row["srcline"], row["inlined"]) for row in rows}
     assert len(found) > 10
-    assert found == typed.addr2line(program, found)
+    assert found == known_types.addr2line(program, found)

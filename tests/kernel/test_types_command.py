@@ -6,16 +6,16 @@ import re
 
 import pytest
 
-from tests import typed
-from tests.frames import rows_in
-from tests.support import memtrace
+from tests.support import known_types
+from tests.support.harness import memtrace
+from tests.support.memtop_frames import rows_in
 
 FAULTS = ("-e", "faults", "--filter", "type == Gauge")
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    return typed.build("pages.c", "gcc", tmp_path_factory.mktemp("types") / "pages")
+    return known_types.build("pages.c", "gcc", tmp_path_factory.mktemp("types") / "pages")
 
 
 def test_the_layout_is_the_sources_and_the_counts_are_the_programs(program):

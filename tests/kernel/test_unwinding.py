@@ -9,18 +9,18 @@ from collections import Counter
 
 import pytest
 
-from memtrace.capture import stacks
-from memtrace.kernel import features
+from memtrace.kernel.bpf import features
 from memtrace.model.filter_parser import parse_filter
 from memtrace.model.query import Query, Target
 from memtrace.model.text import CALLS
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
-from tests import programs
-from tests.faulting import IN_REGION, attached, launched
-from tests.perf import perf
-from tests.stacks import stopped_stacks, whole_share
-from tests.support import ROOT, memtrace, memtrace_json, workload
+from memtrace.unwind.live import stacks
+from tests.support import programs
+from tests.support.faults import IN_REGION, attached, launched
+from tests.support.harness import ROOT, memtrace, memtrace_json, workload
+from tests.support.perf import perf
+from tests.support.stacks import stopped_stacks, whole_share
 
 PAGES = 23
 BY_STACK = ("hist", "--by", "stack", *IN_REGION)

@@ -9,7 +9,7 @@ import urllib.request
 import pytest
 
 import memtrace as api
-from tests.support import MEMTRACE, memtrace, memtrace_json, running, workload
+from tests.support.harness import MEMTRACE, memtrace, memtrace_json, running, workload
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 HEADLINE = re.compile(r"Waits for memory (\d+)% ±\d+ of its CPU time")

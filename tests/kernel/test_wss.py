@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.popularity import table_of, true_bytes, uniform, visiting
-from tests.support import memtrace, workload
+from tests.support.harness import memtrace, workload
+from tests.support.popularity import table_of, true_bytes, uniform, visiting
 
 HOT, REGION_MIB = uniform(8), 96
 

@@ -3,21 +3,21 @@
 import numpy as np
 import pytest
 
-from memtrace.model.attr import Attr
+from memtrace.analysis.advice.advisor import Advisor, fields_for
+from memtrace.analysis.advice.huge_pages.obstacles import obstacles_in
 from memtrace.model.field import Context
 from memtrace.model.fields import sampled_inputs
-from memtrace.model.residence import Area, HugePageSettings, Reading, Residence
+from memtrace.model.perf.attr import Attr
+from memtrace.model.program.residence import Area, HugePageSettings, Reading, Residence
+from memtrace.model.program.software import Software
 from memtrace.model.resolver import resolve
 from memtrace.model.samples import NA, Samples
-from memtrace.model.software import Software
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
 from memtrace.model.text import label
 from memtrace.model.waiting import Waiting
-from memtrace.reports.advice.advisor import Advisor, fields_for
-from memtrace.reports.advice.obstacles import obstacles_in
-from memtrace.reports.advice.render import closing
-from tests.written import TOPOLOGY
+from memtrace.render.advice.text import closing
+from tests.support.batches import TOPOLOGY
 
 MIB, BASE = 1 << 20, 1 << 40
 STORE, NODE_1 = 0x1E05080024, 1 << 32

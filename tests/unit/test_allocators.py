@@ -9,12 +9,13 @@ import subprocess
 import numpy as np
 import pytest
 
-from memtrace.model.allocations import SITES, Site
+from memtrace.elf.file import Elf
+from memtrace.elf.headers import Corrupt
+from memtrace.model.program.allocations import SITES, Site
 from memtrace.model.samples import NA
 from memtrace.perfdata.extras import Extras
 from memtrace.perfdata.format import Damaged
-from memtrace.symbols.elf import Corrupt, Elf
-from tests.support import workload
+from tests.support.harness import workload
 
 pytest.importorskip("iced_x86")
 from memtrace.allocations import allocators, flow, runtimes

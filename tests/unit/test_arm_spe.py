@@ -2,9 +2,9 @@
 
 import pytest
 
-from memtrace.model.attr import Flag
-from memtrace.model.attr import Sample as S
-from tests.perffile import SAMPLE_ID_ALL, USUAL, Builder, Event, read_bytes
+from memtrace.model.perf.attr import Flag
+from memtrace.model.perf.attr import Sample as S
+from tests.support.perf_files import SAMPLE_ID_ALL, USUAL, Builder, Event, read_bytes
 
 TRACED = USUAL | S.IDENTIFIER | S.DATA_SRC
 MEMORY = TRACED | S.WEIGHT

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from memtrace.cli.main import COMMANDS, main
-from tests.support import memtrace
-from tests.written import write_example
+from tests.support.batches import write_example
+from tests.support.harness import memtrace
 
 
 @pytest.fixture

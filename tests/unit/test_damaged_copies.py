@@ -12,17 +12,17 @@ import pytest
 
 from memtrace.cli.main import main
 from memtrace.elf.file import Elf
-from memtrace.model.attr import Attr
-from memtrace.model.records import Mmap
+from memtrace.files.untrusted import open_regular
+from memtrace.model.perf.attr import Attr
+from memtrace.model.perf.records import Mmap
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
 from memtrace.model.text import label
-from memtrace.symbols import debuginfod
-from memtrace.symbols.cache import caches
-from memtrace.symbols.files import open_regular
-from memtrace.symbols.keeper import Keeper
-from memtrace.symbols.locate import LiveBinaries
-from tests.written import batch_of, write
+from memtrace.symbolize.binaries.live import LiveBinaries
+from memtrace.symbolize.buildid import debuginfod
+from memtrace.symbolize.buildid.archiver import Keeper
+from memtrace.symbolize.buildid.cache import caches
+from tests.support.batches import batch_of, write
 
 PATH, BASE, BUILD_ID = "/no/such/folder/library.so", 0x7F00_0000_0000, bytes([0xAB] * 20)
 SOURCE = """const char padding[40000] = {1};

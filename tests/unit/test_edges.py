@@ -5,26 +5,26 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from memtrace.kernel.smaps import parse_smaps
+from memtrace.analysis.advice.huge_pages.causes import _reading_of
+from memtrace.kernel.proc.smaps import parse_smaps
 from memtrace.kernel.topology import disjoint
 from memtrace.live.views import _percent
-from memtrace.model import datasrc
 from memtrace.model.errors import UsageError
 from memtrace.model.field import Context
 from memtrace.model.fields import SAMPLED
-from memtrace.model.residence import Area, HugePageSettings, Reading, Residence
+from memtrace.model.perf import datasrc
+from memtrace.model.program.residence import Area, HugePageSettings, Reading, Residence
 from memtrace.model.resolver import resolve
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Accounting, Batch
 from memtrace.model.text import LABELS
 from memtrace.perfdata import features
-from memtrace.reports.advice.causes import _reading_of
 from memtrace.sources import watchpoint
 from memtrace.sources.plan import Sampling
-from memtrace.symbols.table import SymbolTable
+from memtrace.symbolize.binaries.symbol_table import SymbolTable
 from memtrace.timer import deferred
-from tests.written import TOPOLOGY
+from tests.support.batches import TOPOLOGY
 
 GIGA = 1 << 30
 

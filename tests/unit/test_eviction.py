@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from memtrace.kernel import cgroups
-from memtrace.model.records import KERNEL_PID, Cgroup, Comm, Exit, Fork, Mmap
+from memtrace.kernel.proc import cgroups
+from memtrace.model.perf.records import KERNEL_PID, Cgroup, Comm, Exit, Fork, Mmap
 from memtrace.model.samples import NA
 from memtrace.model.text import LABELS, forget_names
 from memtrace.process import cgroups as cgroup_paths
 from memtrace.process import sweep
+from memtrace.process.threads import ThreadNames
 from memtrace.symbolize.symbolizer import Namer
-from memtrace.symbols.threads import ThreadNames
 
 STEP = 10_000_000  # nanoseconds between two short-lived things
 ROUNDS = range(1000, 21_000)

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from memtrace.cli.main import main
-from memtrace.model.records import Comm, Exit, Fork
+from memtrace.model.perf.records import Comm, Exit, Fork
 from memtrace.model.stream import Accounting
 from memtrace.model.text import label
-from tests.perffile import Builder
-from tests.support import checked, samples_by
-from tests.written import batch_of, example, write, write_example
+from tests.support.batches import batch_of, example, write, write_example
+from tests.support.harness import checked, samples_by
+from tests.support.perf_files import Builder
 
 SECOND = 10**9
 INFO = replace(example()[0], fields=frozenset({"event", "time", "pid", "tid", "period"}))

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memtrace.model.footprint import LINE, REACH, SOME_STRIDE, Footprint
+from memtrace.model.program.footprint import LINE, REACH, SOME_STRIDE, Footprint
 
 
 def _runs(lowest, highest):

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
+from memtrace.clock import kernel_time
 from memtrace.live import intervals
 from memtrace.model import text
-from memtrace.model.clock import kernel_time
-from memtrace.model.records import Mmap
+from memtrace.model.machine.topology import Topology
+from memtrace.model.perf.records import Mmap
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Batch
 from memtrace.model.text import LABELS, Interner, forget_names, passing_label
-from memtrace.model.topology import Topology
-from memtrace.symbols.image import Mapping, View
-from memtrace.symbols.table import SymbolTable
+from memtrace.process.image import Mapping, View
+from memtrace.symbolize.binaries.symbol_table import SymbolTable
 
 
 @pytest.fixture(autouse=True)

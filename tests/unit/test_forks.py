@@ -6,11 +6,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from memtrace.model.records import PROT_EXEC, PROT_READ, Comm, Fork, Mmap
+from memtrace.model.perf.records import PROT_EXEC, PROT_READ, Comm, Fork, Mmap
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import AMBIGUOUS, LABELS
-from memtrace.symbols import image, providers
-from memtrace.symbols.namer import Lookup, Namer
+from memtrace.process import image
+from memtrace.symbolize import providers
+from memtrace.symbolize.lookup import Lookup
+from memtrace.symbolize.symbolizer import Namer
 
 PAGE = 4096
 

@@ -6,11 +6,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from memtrace.analysis.tally import Tally, with_span
 from memtrace.model.samples import NA, Samples
-from memtrace.reports.export import csv_cell
-from memtrace.reports.grid import TextColumn, lay_out
-from memtrace.reports.tally import Tally, with_span
-from memtrace.symbols.timeline import FEW_PAIRS, NONE, SEVERAL, Timeline
+from memtrace.process.timeline import FEW_PAIRS, NONE, SEVERAL, Timeline
+from memtrace.render.export import csv_cell
+from memtrace.render.grid import TextColumn, lay_out
 
 VALUES = st.sampled_from([0, 1, 7, 1 << 63, NA])
 BATCHES = st.lists(st.lists(st.tuples(VALUES, VALUES, st.integers(1, 99)), min_size=1), max_size=5)

@@ -6,13 +6,13 @@ import subprocess
 
 import pytest
 
-from memtrace.kernel import features
-from memtrace.model.attr import Flag, Sample
+from memtrace.kernel.bpf import features
+from memtrace.model.perf.attr import Flag, Sample
 from memtrace.model.sources import SOURCES
 from memtrace.sources import hardware
 from memtrace.sources.plan import Sampling
-from tests import sysfs
-from tests.support import workload
+from tests.support import sysfs
+from tests.support.harness import workload
 
 MACHINES = ("skylake", "sapphire_rapids", "hybrid", "zen3")
 DEFAULT = frozenset({"addr", "data_src", "local_weight"})

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memtrace.kernel import features
-from memtrace.kernel.pmu import all_pmus
-from memtrace.model.attr import Flag, Sample
+from memtrace.kernel.bpf import features
+from memtrace.kernel.perf.pmu import all_pmus
 from memtrace.model.errors import MemtraceError, UsageError
+from memtrace.model.perf.attr import Flag, Sample
 from memtrace.model.sources import SOURCES
 from memtrace.sources import hardware
 from memtrace.sources.plan import Sampling, Unavailable
-from tests import sysfs
+from tests.support import sysfs
 
 LOADS, STORES = frozenset({"load"}), frozenset({"store"})
 

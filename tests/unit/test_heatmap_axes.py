@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 
+from memtrace.analysis.heatmap.counts import HeatCounts
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Batch
-from memtrace.reports.heatmap.counts import HeatCounts
-from memtrace.reports.heatmap.text import time_axis
+from memtrace.render.heatmap import time_axis
 
 
 @pytest.mark.parametrize("columns", [10, 37, 64, 83, 200])

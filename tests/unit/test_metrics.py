@@ -5,7 +5,7 @@ from unittest import mock
 from memtrace.live.metrics import IDLE_SECONDS, Metrics
 from memtrace.model.stream import Accounting
 from memtrace.model.text import label
-from tests.written import batch_of, example
+from tests.support.batches import batch_of, example
 
 
 def counts_after(arrivals, max_series):

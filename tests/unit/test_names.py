@@ -14,25 +14,27 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memtrace.model.records import PROT_EXEC, PROT_READ, Mmap
+from memtrace.elf.file import Elf
+from memtrace.elf.headers import Corrupt
+from memtrace.files.untrusted import File, open_regular
+from memtrace.model.perf.records import PROT_EXEC, PROT_READ, Mmap
 from memtrace.model.samples import NA
 from memtrace.model.text import AMBIGUOUS, LABELS
-from memtrace.reports.grid import TextColumn, lay_out
-from memtrace.reports.shorten import shortened
-from memtrace.symbols import cache, jitcode
-from memtrace.symbols.binary import Binary
-from memtrace.symbols.cache import Cache
-from memtrace.symbols.elf import Corrupt, Elf
-from memtrace.symbols.elfsymbols import symbol_table
-from memtrace.symbols.files import File, open_regular
-from memtrace.symbols.gaps import Gaps
-from memtrace.symbols.gotable import go_functions
-from memtrace.symbols.image import History, Image, Mapping
-from memtrace.symbols.jitdump import JitDump
-from memtrace.symbols.perfmap import PerfMap
-from memtrace.symbols.resolve import Addresses
-from tests.perffile import Builder
-from tests.support import memtrace_json, samples_by, workload
+from memtrace.process.image import History, Image, Mapping
+from memtrace.render.grid import TextColumn, lay_out
+from memtrace.render.shorten import shortened
+from memtrace.symbolize.binaries.binary import Binary
+from memtrace.symbolize.binaries.elf_symbols import symbol_table
+from memtrace.symbolize.binaries.pclntab import go_functions
+from memtrace.symbolize.buildid import cache
+from memtrace.symbolize.buildid.cache import Cache
+from memtrace.symbolize.jit import code_index
+from memtrace.symbolize.jit.jitdump import JitDump
+from memtrace.symbolize.jit.perf_map import PerfMap
+from memtrace.symbolize.missing import Gaps
+from memtrace.symbolize.resolve import Addresses
+from tests.support.harness import memtrace_json, samples_by, workload
+from tests.support.perf_files import Builder
 
 ENTRIES = st.lists(st.tuples(st.integers(0, 600), st.integers(0, 400), st.sampled_from("abc")))
 
@@ -104,9 +106,9 @@ def test_code_that_ran_shows_how_far_the_map_was_written():
 
 
 def test_a_large_perf_map_takes_little_memory_and_is_sorted_few_times(monkeypatch):
-    count, sorted_entries, sort = 100_000, [], jitcode._Run.of
+    count, sorted_entries, sort = 100_000, [], code_index._Run.of
     monkeypatch.setattr(
-        jitcode._Run, "of", lambda *run: sorted_entries.append(len(run[0])) or sort(*run)
+        code_index._Run, "of", lambda *run: sorted_entries.append(len(run[0])) or sort(*run)
     )
     lines = [
         f"{n * 7919 % count << 8:x} 80 JS:*function{n} /srv/app/lib/module.js:{n}:1\n"

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from memtrace.model.records import Mmap
+from memtrace.model.perf.records import Mmap
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import AMBIGUOUS, LABELS
-from memtrace.symbols import objects, providers
-from memtrace.symbols.namer import Lookup, Namer
+from memtrace.symbolize import objects, providers
+from memtrace.symbolize.lookup import Lookup
+from memtrace.symbolize.symbolizer import Namer
 
 FILE = Mmap(0, 5, 5, 0x10000, 0x8000, 0, "/no/such/file", 3, mmap.MAP_SHARED, (8, 1), 99, 7)
 SEGMENT = replace(FILE, path="/dev/zero (deleted)", device=(0, 1))

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from memtrace.cli.main import main
-from memtrace.model.destination import Destination
+from memtrace.files.destination import Destination
 from memtrace.replay import Replay
-from tests.perffile import read_all
-from tests.support import MEMTRACE, memtrace
-from tests.written import batch_of, example, write, write_example
+from tests.support.batches import batch_of, example, write, write_example
+from tests.support.harness import MEMTRACE, memtrace
+from tests.support.perf_files import read_all
 
 NOBODY = 65534
 WRITERS = [

@@ -8,17 +8,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memtrace.kernel.smaps import huge_page_settings, parse_smaps
-from memtrace.model import datasrc
+from memtrace.elf.file import Elf
+from memtrace.elf.headers import Corrupt
+from memtrace.kernel.proc.smaps import parse_smaps
+from memtrace.kernel.thp import huge_page_settings
 from memtrace.model.errors import UsageError
 from memtrace.model.filter_parser import TERMS, parse_filter
-from memtrace.model.residence import Area, HugePageSettings
+from memtrace.model.perf import datasrc
+from memtrace.model.program.residence import Area, HugePageSettings
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import CALLS, label, printable
 from memtrace.model.units import format_count, format_duration, format_size, parse_cpus, parse_size
-from memtrace.symbols.elf import Corrupt, Elf
-from memtrace.symbols.elfsymbols import symbol_table
-from tests.support import workload
+from memtrace.symbolize.binaries.elf_symbols import symbol_table
+from tests.support.harness import workload
 
 SIGNS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, ">=": operator.ge}
 SIGNS |= {"&": operator.and_}

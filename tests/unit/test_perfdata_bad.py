@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 from memtrace import MemtraceError
 from memtrace.cli.main import main
-from memtrace.model.attr import Sample as S
-from tests.perffile import USUAL, Builder, Event, read_all, read_bytes
-from tests.support import MEMTRACE, memtrace
-from tests.written import write_example
+from memtrace.model.perf.attr import Sample as S
+from tests.support.batches import write_example
+from tests.support.harness import MEMTRACE, memtrace
+from tests.support.perf_files import USUAL, Builder, Event, read_all, read_bytes
 
 IT = Builder()
 SAMPLES = [IT.sample(time=time, addr=time) for time in range(1, 11)]

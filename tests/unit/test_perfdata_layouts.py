@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memtrace.model.attr import Flag
-from memtrace.model.attr import Sample as S
-from memtrace.model.datasrc import LOAD, STORE
 from memtrace.model.errors import MemtraceError
-from memtrace.model.records import Comm
+from memtrace.model.perf.attr import Flag
+from memtrace.model.perf.attr import Sample as S
+from memtrace.model.perf.datasrc import LOAD, STORE
+from memtrace.model.perf.records import Comm
 from memtrace.model.text import FRAMES, LABELS
 from memtrace.perfdata import blocks, stacks
-from tests.perffile import SAMPLE_ID_ALL, USUAL, Builder, Event, read_bytes
+from tests.support.perf_files import SAMPLE_ID_ALL, USUAL, Builder, Event, read_bytes
 
 WORD = st.integers(0, 2**64 - 2) | st.sampled_from([0, 9 | 16 << 48, 68 | 8 << 48])
 HALF = st.integers(0, 2**32 - 2)

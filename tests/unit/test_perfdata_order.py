@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import memtrace
-from memtrace.model.attr import Sample as S
+from memtrace.model.perf.attr import Sample as S
 from memtrace.perfdata import blocks, reader, rounds
-from tests.perffile import USUAL, Builder, Event, read_bytes
+from tests.support.perf_files import USUAL, Builder, Event, read_bytes
 
 # For each pass over the CPUs, how far each record's time is into that pass and the next.
 PASSES = st.lists(st.lists(st.tuples(st.integers(1, 199), st.booleans()), max_size=12), max_size=10)

@@ -12,18 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memtrace import MemtraceError
-from memtrace.model.attr import Attr
+from memtrace.model.machine.topology import Topology
+from memtrace.model.perf.attr import Attr
 from memtrace.model.samples import NA
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
 from memtrace.model.text import FRAMES, label
-from memtrace.model.topology import Topology
 from memtrace.perfdata import extras
 from memtrace.perfdata.format import User
 from memtrace.perfdata.writer import Writer
-from tests.perf import perf
-from tests.perffile import read_all, read_bytes
-from tests.written import RECORDS, TOPOLOGY, batch_of, example, write, write_example
+from tests.support.batches import RECORDS, TOPOLOGY, batch_of, example, write, write_example
+from tests.support.perf import perf
+from tests.support.perf_files import read_all, read_bytes
 
 
 def known(bits, least=1):

@@ -3,7 +3,7 @@
 import random
 import struct
 
-from memtrace.kernel.record_index import RecordIndex
+from memtrace.kernel.perf.record_index import RecordIndex
 
 
 def header(kind, words):

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from tests.perf import perf, script_lines
-from tests.support import RECORDINGS, memtrace, memtrace_json, recording
+from tests.support.harness import RECORDINGS, memtrace, memtrace_json, recording
+from tests.support.perf import perf, script_lines
 
 INDEX = RECORDINGS / "INDEX.tsv"
 ENTRIES = (

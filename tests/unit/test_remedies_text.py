@@ -2,12 +2,12 @@
 
 import pytest
 
-from memtrace.model.residence import Area, HugePageSettings
-from memtrace.model.software import Software
-from memtrace.reports.advice.causes import SmallPageCause
-from memtrace.reports.advice.obstacles import obstacles_in
-from memtrace.reports.advice.owners import MemoryOwner
-from memtrace.reports.advice.remedies import RemedyContext, remedy_for
+from memtrace.analysis.advice.huge_pages.causes import SmallPageCause
+from memtrace.analysis.advice.huge_pages.obstacles import obstacles_in
+from memtrace.analysis.advice.huge_pages.remedies import RemedyContext, remedy_for
+from memtrace.analysis.advice.owners import MemoryOwner
+from memtrace.model.program.residence import Area, HugePageSettings
+from memtrace.model.program.software import Software
 
 MALLOC, GLIBC = MemoryOwner.MALLOC, Software.GLIBC
 REDIS = Software.JEMALLOC | Software.REDIS | Software.REDIS_THP_OPTION

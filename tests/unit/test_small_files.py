@@ -8,15 +8,15 @@ import pytest
 import memtrace
 from memtrace.cli import values
 from memtrace.cli.main import main
-from memtrace.model.attr import Attr
-from memtrace.model.records import Cgroup, Comm, Fork
+from memtrace.model.perf.attr import Attr
+from memtrace.model.perf.records import Cgroup, Comm, Fork
 from memtrace.model.samples import NA
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
 from memtrace.model.text import FRAMES, label
-from tests.perffile import Builder, read_all
-from tests.support import samples_by
-from tests.written import batch_of, write
+from tests.support.batches import batch_of, write
+from tests.support.harness import samples_by
+from tests.support.perf_files import Builder, read_all
 
 
 @pytest.fixture(autouse=True)

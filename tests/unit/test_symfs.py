@@ -7,12 +7,12 @@ import subprocess
 import pytest
 
 from memtrace.cli.main import main
-from memtrace.model.attr import Attr
-from memtrace.model.records import Mmap
+from memtrace.model.perf.attr import Attr
+from memtrace.model.perf.records import Mmap
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
 from memtrace.model.text import label
-from tests.written import batch_of, write
+from tests.support.batches import batch_of, write
 
 PATH, BASE, BUILD_ID = "/no/such/folder/library.so", 0x7F00_0000_0000, "ab" * 20
 

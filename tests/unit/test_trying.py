@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from memtrace.kernel.room import room_for
-from memtrace.reports.advice.trial import Trial, TrialPhase
+from memtrace.analysis.advice.huge_pages.trial import Trial, TrialPhase
+from memtrace.kernel.proc.memory_limits import room_for
 from memtrace.timer.progress import speedup
 
 MIB = 1 << 20

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from memtrace.debuginfo.client import Client, Subject
-from memtrace.debuginfo.protocol import Arrival, Question
-from memtrace.symbols.files import open_regular
-from tests import typed
+from memtrace.dwarf.worker.client import Client, Subject
+from memtrace.dwarf.worker.protocol import Arrival, Question
+from memtrace.files.untrusted import open_regular
+from tests.support import known_types
 
 LIBRARY = ("std::", "__gnu_cxx::", "core::", "alloc::", "hashbrown::", "&", "(")
 BUILDS = [
@@ -22,7 +22,7 @@ BUILDS = [
 
 
 def listed(source):
-    text = (typed.SOURCES / source).read_text()
+    text = (known_types.SOURCES / source).read_text()
     cases = re.findall(
         r"^/\* (.*) \*/\n(?:CASE|#\[no_mangle\]\n).*? \*?(\w+)\(", text, re.MULTILINE
     )
@@ -49,15 +49,18 @@ def touched(program, functions):
 @pytest.mark.parametrize("build", BUILDS)
 def test_each_function_touches_the_listed_members(build, tmp_path):
     source, compiler, *flags = build.split()
-    flags += [typed.SOURCES / "cases_main.cc"] if source == "cases.cc" else []
+    flags += [known_types.SOURCES / "cases_main.cc"] if source == "cases.cc" else []
     expected = listed(source)
     assert len(expected) >= 10
-    assert touched(typed.build(source, compiler, tmp_path / "cases", *flags), expected) == expected
+    assert (
+        touched(known_types.build(source, compiler, tmp_path / "cases", *flags), expected)
+        == expected
+    )
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_a_static_function_has_the_types_that_all_its_callers_agree_on(compiler, tmp_path):
-    program = typed.build("cases.c", compiler, tmp_path / "cases")
+    program = known_types.build("cases.c", compiler, tmp_path / "cases")
     found = touched(program, ("peer_height", "cast_by_callee", "given_two_types"))
     assert found["peer_height"] - {"item.peer"} == {"item.at.z"}
     assert found["cast_by_callee"] == {"other.second"}

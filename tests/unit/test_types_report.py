@@ -3,14 +3,17 @@
 import numpy as np
 import pytest
 
-from memtrace.model.attr import Attr
-from memtrace.model.layouts import LAYOUTS, Layout, Part
+from memtrace.analysis import types as counts
+from memtrace.model.machine.topology import Topology
+from memtrace.model.perf.attr import Attr
+from memtrace.model.program.layouts import LAYOUTS, Layout, Part
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
 from memtrace.model.text import label
-from memtrace.model.topology import Topology
-from memtrace.reports.types import counts, export, page, text
+from memtrace.render.html import types as page
+from memtrace.render.types import json as export
+from memtrace.render.types import text
 
 
 def member(path, type_name, offset, size, *parts, bits=None):

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memtrace.kernel.loops import with_loops_closed_by_jumps
-from memtrace.model.records import Mmap
-from memtrace.symbols.locate import LiveBinaries
+from memtrace.kernel.bpf.loops import with_loops_closed_by_jumps
+from memtrace.model.perf.records import Mmap
+from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.unwind.rules import PAGE, Kind, Place, Slot
 from memtrace.unwind.tables import Tables, code_pages
-from tests.support import workload
+from tests.support.harness import workload
 
 LIBC = Path("/usr/lib/x86_64-linux-gnu/libc.so.6")
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memtrace.model import datasrc
+from memtrace.model.perf import datasrc
 from memtrace.model.samples import NA, Samples, constant
 from memtrace.model.stream import Accounting
 from memtrace.model.waiting import ProbeFlag, Waiting, waiting_of
-from memtrace.reports.waiting import as_json, headline
+from memtrace.render.waiting import as_json, headline
 from memtrace.timer.waiting.calibration import Calibration
 from memtrace.timer.waiting.contention import contention
 from memtrace.timer.waiting.groups import Groups

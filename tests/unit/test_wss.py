@@ -7,20 +7,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from memtrace.analysis.wss import counts
+from memtrace.analysis.wss.estimate import Pages, curve
 from memtrace.analysis.wss.overlay import LiveRanges, assign_slots
 from memtrace.analysis.wss.resident import ResidentSizes
 from memtrace.cli.main import main
 from memtrace.kernel.caches import tlb_reach
-from memtrace.kernel.smaps import parse_smaps
-from memtrace.model.caches import Caches
-from memtrace.model.records import Fork, Mmap
-from memtrace.model.residence import Reading
+from memtrace.kernel.proc.smaps import parse_smaps
+from memtrace.model.machine.caches import Caches
+from memtrace.model.perf.records import Fork, Mmap
+from memtrace.model.program.residence import Reading
 from memtrace.model.samples import NA
 from memtrace.model.text import label
-from memtrace.reports.wss import counts
-from memtrace.reports.wss.estimate import Pages, curve
-from tests.popularity import draws, places, true_bytes, two_level, uniform, zipf
-from tests.written import batch_of, example, write
+from tests.support.batches import batch_of, example, write
+from tests.support.popularity import draws, places, true_bytes, two_level, uniform, zipf
 
 BASE, MIB = 1 << 40, 1 << 20
 HEAP = Mmap(0, 5, 5, BASE, 512 * MIB, 0, "//anon", 3, mmap.MAP_PRIVATE)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memtrace.model import datasrc
+from memtrace.model.perf import datasrc
 from memtrace.model.samples import NA
 from memtrace.timer import recipe
 from memtrace.timer.recipe import ALL_STATES, EXACT, INFERRED, MARGIN, UNKNOWN, WINDOW, ZERO

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from iced_x86 import Decoder
 
-from memtrace.model.datasrc import LOAD
+from memtrace.model.perf.datasrc import LOAD
 from memtrace.model.samples import NA
 from memtrace.timer import recipe
 from memtrace.timer.recipe import (
@@ -26,7 +26,7 @@ from memtrace.x86 import effects
 from memtrace.x86.cfg import ControlFlowGraph
 from memtrace.x86.decode import decode_window
 from memtrace.x86.registers import PtRegsSlot
-from tests.native import Native, assemble
+from tests.support.native_code import Native, assemble
 
 # Few registers, so that instructions often use each other's results. Each in all its widths.
 NAMES = [

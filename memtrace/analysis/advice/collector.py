@@ -8,14 +8,14 @@ a new one.
 import time
 from collections.abc import Iterable
 
-from memtrace.kernel import smaps, tasks
+from memtrace.analysis.advice.advisor import MAX_SMAPS_PIDS, Advice, Advisor
+from memtrace.analysis.advice.finding import most_common
+from memtrace.analysis.tally import group
+from memtrace.kernel.proc import smaps, tasks
 from memtrace.kernel.thp import huge_page_settings
-from memtrace.model.residence import Residence
+from memtrace.model.program.residence import Residence
 from memtrace.model.samples import NA, Samples
 from memtrace.model.stream import Accounting, Info
-from memtrace.reports.advice.advisor import MAX_SMAPS_PIDS, Advice, Advisor
-from memtrace.reports.advice.finding import most_common
-from memtrace.reports.tally import group
 from memtrace.run import Run
 
 DRAIN_SECONDS = 0.2  # Batches must come often, so that a short program is read before it exits.

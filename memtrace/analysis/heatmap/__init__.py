@@ -1,1 +1,1 @@
-"""The data of the heat map: samples counted by address and time, and arranged into bands."""
+"""The heat map: samples counted by address and time, and arranged in bands."""

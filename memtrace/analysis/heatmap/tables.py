@@ -1,12 +1,12 @@
 """The tables that the HTML page shows below each heat map."""
 
+from memtrace.analysis.result import EventRows, by_event
+from memtrace.analysis.tally import Tally
+from memtrace.analysis.types import FIELDS as TYPE_FIELDS
+from memtrace.analysis.types import TypeCounts
 from memtrace.model.samples import Samples
 from memtrace.model.sources import Source
 from memtrace.model.stream import Info
-from memtrace.reports.result import EventRows, by_event
-from memtrace.reports.tally import Tally
-from memtrace.reports.types.counts import FIELDS as TYPE_FIELDS
-from memtrace.reports.types.counts import TypeCounts
 
 TABLE_KEYS = {
     "Page sizes": ("page_size",),

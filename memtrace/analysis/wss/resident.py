@@ -4,7 +4,7 @@ import bisect
 from collections import Counter
 from collections.abc import Iterable
 
-from memtrace.model.residence import Area, Reading
+from memtrace.model.program.residence import Area, Reading
 
 _NEAR_PEAK = 0.95  # A newer snapshot is preferred to the largest one if it has this much of it.
 

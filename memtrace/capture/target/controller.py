@@ -5,16 +5,17 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from memtrace.capture import program
-from memtrace.capture.command import LaunchedCommand
 from memtrace.capture.coverage import CpuCoverage
 from memtrace.capture.events import PerfEventSet
-from memtrace.capture.family import TargetMembership
-from memtrace.capture.fatal_signals import FatalSignalMonitor
-from memtrace.capture.lifetime import TaskHandles
 from memtrace.capture.state import SharedState
-from memtrace.kernel import caller, cgroups, tasks
-from memtrace.kernel.bcc import Module
-from memtrace.model.attr import Flag
+from memtrace.capture.target.command import LaunchedCommand
+from memtrace.capture.target.fatal_signals import FatalSignalMonitor
+from memtrace.capture.target.lifetime import TaskHandles
+from memtrace.capture.target.membership import TargetMembership
+from memtrace.kernel import caller
+from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.proc import cgroups, tasks
+from memtrace.model.perf.attr import Flag
 from memtrace.model.query import Target
 from memtrace.sources.plan import Plan
 

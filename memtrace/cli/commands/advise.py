@@ -5,7 +5,9 @@ import json
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
+from memtrace.analysis.advice.advisor import AdviceReport
 from memtrace.analysis.advice.collector import DRAIN_SECONDS
+from memtrace.analysis.advice.huge_pages.trial import Trial
 from memtrace.cli import options, values
 from memtrace.cli.advising import Advising, fields_of
 from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial
@@ -14,9 +16,7 @@ from memtrace.cli.status import say
 from memtrace.model.errors import MemtraceError, UsageError
 from memtrace.model.query import Query, Target
 from memtrace.render.advice.json import advice_document
-from memtrace.reports.advice.advisor import AdviceReport
-from memtrace.reports.advice.render import advice_lines
-from memtrace.reports.advice.trial import Trial
+from memtrace.render.advice.text import advice_lines
 
 _TRIAL_SECONDS = 5.0  # the default --duration of each of the two runs of --try
 _EXAMPLES = """Unless -e is given, page faults are sampled beside the usual source.

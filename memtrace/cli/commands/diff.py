@@ -2,6 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
+from memtrace.analysis.result import Result
+from memtrace.analysis.tally import Tally
 from memtrace.cli import grouped, options, values
 from memtrace.cli.output import open_output
 from memtrace.cli.session import Session
@@ -9,9 +11,7 @@ from memtrace.cli.status import warn
 from memtrace.model.errors import MemtraceError, UsageError
 from memtrace.model.fields import parse_keys
 from memtrace.model.query import Query, Target
-from memtrace.reports.difference import Difference
-from memtrace.reports.result import Result
-from memtrace.reports.tally import Tally
+from memtrace.render.diff import Difference
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from memtrace.cli import listing, options
-from memtrace.reports.dump import COLUMNS, MEMORY, Dump
+from memtrace.render.perf.dump import COLUMNS, MEMORY, Dump
 
 _EXAMPLES = """A file's samples show all that was recorded; live, the field options decide.
 

@@ -7,7 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from html import escape
 
+from memtrace.analysis.heatmap import bands as layout
+from memtrace.analysis.heatmap import counts
 from memtrace.analysis.heatmap.tables import HeatmapTables, table_fields
+from memtrace.analysis.result import by_event
+from memtrace.analysis.wss.counts import FIELDS as WORKING_SET_FIELDS
 from memtrace.cli import options, values
 from memtrace.cli.advising import Advising, fields_of
 from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial, terminal_size
@@ -18,12 +22,10 @@ from memtrace.model.errors import MemtraceError, UsageError
 from memtrace.model.query import Query
 from memtrace.model.stream import Accounting, Info
 from memtrace.model.text import printable
-from memtrace.reports.heading import accounting_line, comment, source_line
-from memtrace.reports.heatmap import counts, layout, page, text
-from memtrace.reports.result import by_event
-from memtrace.reports.shades import PLAIN_SHADES, SHADES
-from memtrace.reports.wss import picture
-from memtrace.reports.wss.counts import FIELDS as WORKING_SET_FIELDS
+from memtrace.render import heatmap
+from memtrace.render.heading import accounting_line, comment, source_line
+from memtrace.render.html import page, wss
+from memtrace.render.shades import PLAIN_SHADES, SHADES
 
 _EXAMPLES = """examples:
   sudo memtrace heatmap -p 1234 --duration 10
@@ -77,14 +79,14 @@ def _lines(
         kind = "Physical" if cells.physical else "Virtual"
         yield from ("", f"# {kind} address against time, event '{printable(name)}'")
         shades = SHADES if is_terminal else PLAIN_SHADES
-        yield from text.draw(bands, cells.step, output.width or 100, shades)
+        yield from heatmap.draw(bands, cells.step, output.width or 100, shades)
 
 
 def _working_set_html(working_set: WorkingSetCollector, info: Info) -> str:
     if working_set.obstacle:
         return f"<p>N/A: {escape(working_set.obstacle)}.</p>"
     result = working_set.estimate(_WORKING_SET_MAPPINGS)
-    return "\n".join(picture.section(result, info.source, working_set.caches))
+    return "\n".join(wss.section(result, info.source, working_set.caches))
 
 
 def run(args: Namespace) -> int:

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
+from memtrace.analysis.tally import Tally
 from memtrace.cli import grouped, options, values
 from memtrace.cli.output import open_output, refuse_partial
 from memtrace.cli.session import session
@@ -10,8 +11,7 @@ from memtrace.model.fields import parse_keys
 from memtrace.model.query import Query
 from memtrace.model.stream import Accounting
 from memtrace.model.text import forget_names
-from memtrace.reports.table import Style
-from memtrace.reports.tally import Tally
+from memtrace.render.table import Style
 
 _EXAMPLES = """examples:
   sudo memtrace hist --by page_size -p 1234 --duration 5

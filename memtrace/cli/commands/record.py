@@ -10,16 +10,16 @@ from memtrace.cli.output import names_stdout, refuse_partial
 from memtrace.cli.session import session
 from memtrace.cli.status import say
 from memtrace.kernel.privilege import sudo_user
-from memtrace.model.attr import Flag
 from memtrace.model.errors import MemtraceError
 from memtrace.model.fields import SAMPLED
+from memtrace.model.perf.attr import Flag
 from memtrace.model.query import Query
 from memtrace.model.stream import Batch, Event
 from memtrace.model.units import format_size
 from memtrace.model.waiting import PROBE_FIELDS
 from memtrace.perfdata.writer import Writer
-from memtrace.reports.heading import allocation_lines
-from memtrace.symbols.cache import caches
+from memtrace.render.heading import allocation_lines
+from memtrace.symbolize.buildid.cache import caches
 
 _ON_BY_DEFAULT = ("-d", "-W")
 _ACCOUNTING_SECONDS = 0.1  # how often the counts of filtered and lost samples are stored

@@ -6,6 +6,7 @@ In a terminal, the default report opens with an overview (see first_screen.py).
 import importlib
 from argparse import ArgumentParser, Namespace
 
+from memtrace.analysis.tally import Tally
 from memtrace.cli import grouped, options, values
 from memtrace.cli.output import Output, open_output, refuse_partial
 from memtrace.cli.session import session
@@ -14,9 +15,8 @@ from memtrace.model.fields import parse_keys, sampled_inputs
 from memtrace.model.filter_parser import parse_filter
 from memtrace.model.query import Query
 from memtrace.model.sources import Source
-from memtrace.reports.summary import Summary
-from memtrace.reports.table import Style
-from memtrace.reports.tally import Tally
+from memtrace.render.summary import Summary
+from memtrace.render.table import Style
 
 # perf mem's default sort keys, plus the address that its Data Symbol column implies.
 _LOAD_KEYS = parse_keys("weight,mem,sym,dso,data_sym,addr,mapping,snoop,tlb,locked,blocked")

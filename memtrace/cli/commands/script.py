@@ -4,10 +4,10 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 
 from memtrace.cli import listing, options
-from memtrace.model.attr import TYPE_RAW, Attr, Sample
 from memtrace.model.errors import MemtraceError
+from memtrace.model.perf.attr import TYPE_RAW, Attr, Sample
 from memtrace.model.stream import Info
-from memtrace.reports.script import (
+from memtrace.render.perf.script import (
     COLUMNS,
     MEMORY,
     PLAIN,

@@ -3,14 +3,16 @@
 import json
 from argparse import ArgumentParser, Namespace
 
+from memtrace.analysis import types as counts
 from memtrace.cli import grouped, options, values
 from memtrace.cli.output import names_stdout, open_output, refuse_partial
 from memtrace.cli.session import session
 from memtrace.model.query import Query
-from memtrace.reports import waiting
-from memtrace.reports.export import json_head
-from memtrace.reports.heading import accounting_line, comment, source_line
-from memtrace.reports.types import counts, export, text
+from memtrace.render import waiting
+from memtrace.render.export import json_head
+from memtrace.render.heading import accounting_line, comment, source_line
+from memtrace.render.types import json as export
+from memtrace.render.types import text
 
 _EXAMPLES = """The program needs debug information: -g, or its debug package.
 

@@ -3,6 +3,8 @@
 import json
 from argparse import ArgumentParser, Namespace
 
+from memtrace.analysis.wss import counts
+from memtrace.analysis.wss.working_set import MAX_MAPPINGS
 from memtrace.cli import options, values
 from memtrace.cli.output import names_stdout, open_output, refuse_partial
 from memtrace.cli.session import session
@@ -10,11 +12,10 @@ from memtrace.cli.sizing import WorkingSetCollector
 from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Query
 from memtrace.model.text import printable
+from memtrace.render.export import json_head
+from memtrace.render.heading import accounting_line, comment, source_line
+from memtrace.render.wss import text as render
 from memtrace.render.wss.json import as_json
-from memtrace.reports.export import json_head
-from memtrace.reports.heading import accounting_line, comment, source_line
-from memtrace.reports.wss import counts, render
-from memtrace.reports.wss.working_set import MAX_MAPPINGS
 
 # The estimate depends on pages that are sampled twice. Their number grows with the rate squared.
 TIMER_HZ = 9973

@@ -1,1 +1,1 @@
-"""The kernel's perf ABI as data: event attributes, sideband records and data_src."""
+"""The structures and constants of the kernel's perf ABI, as plain data."""

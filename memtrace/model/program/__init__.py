@@ -1,1 +1,1 @@
-"""Facts about the profiled program, which lower layers produce and the analyses read."""
+"""Plain data that describes the profiled program: its types, allocations and mappings."""

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from memtrace.reports import waiting
-from memtrace.reports.advice.advisor import AdviceReport
-from memtrace.reports.advice.finding import Finding
-from memtrace.reports.advice.gain import Gain
-from memtrace.reports.advice.trial import Trial, TrialPhase
-from memtrace.reports.export import json_head
+from memtrace.analysis.advice.advisor import AdviceReport
+from memtrace.analysis.advice.finding import Finding
+from memtrace.analysis.advice.gain import Gain
+from memtrace.analysis.advice.huge_pages.trial import Trial, TrialPhase
+from memtrace.render import waiting
+from memtrace.render.export import json_head
 
 _FINDING_MEMBERS = (
     *("kind", "source", "event", "pid", "comm", "start", "end", "mapping", "samples", "share"),

@@ -1,1 +1,1 @@
-"""The outputs that print every sample in one of perf's formats: `script`, `dump` and `-D`."""
+"""The per-sample outputs that follow perf's formats: `script`, `dump` and `report -D`."""

@@ -1,7 +1,7 @@
 """The working set as the members of a JSON document, which docs/json.md describes."""
 
-from memtrace.model.caches import Caches
-from memtrace.reports.wss.working_set import CurvePoint, WorkingSet
+from memtrace.analysis.wss.working_set import CurvePoint, WorkingSet
+from memtrace.model.machine.caches import Caches
 
 
 def _curve_as_json(curve: list[CurvePoint]) -> list[dict[str, object]]:

@@ -8,7 +8,7 @@ import contextlib
 
 from memtrace.elf.file import Elf
 from memtrace.elf.headers import Corrupt, same_build
-from memtrace.symbols.files import File
+from memtrace.files.untrusted import File
 
 
 def elf_with_build_id(file: File | None, build_id: bytes) -> Elf | None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memtrace.model.datasrc import DTLB, LEVELS, LVL, LVL_NUM, SNOOP, Bits
+from memtrace.model.perf.datasrc import DTLB, LEVELS, LVL, LVL_NUM, SNOOP, Bits
 from memtrace.model.samples import Column, Mask
 from memtrace.timer.waiting.calibration import Calibration
 from memtrace.timer.waiting.latency import Latencies

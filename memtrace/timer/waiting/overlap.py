@@ -5,7 +5,7 @@ A core works on while a load is under way, so that depends on the code round the
 
 import numpy as np
 
-from memtrace.model import datasrc
+from memtrace.model.perf import datasrc
 from memtrace.model.samples import Mask, Samples
 from memtrace.timer.waiting.calibration import Calibration
 from memtrace.timer.waiting.groups import Groups, Numbers

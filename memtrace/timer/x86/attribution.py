@@ -10,7 +10,7 @@ states that it applies to; see timer/recipe.py.
 
 from iced_x86 import Instruction
 
-from memtrace.model.datasrc import LOAD
+from memtrace.model.perf.datasrc import LOAD
 from memtrace.timer.recipe import (
     ALL_STATES,
     BLOCK,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from iced_x86 import Instruction, Mnemonic
 
-from memtrace.model.datasrc import LOAD, STORE
+from memtrace.model.perf.datasrc import LOAD, STORE
 from memtrace.x86 import effects
 from memtrace.x86.effects import DWARF_NUMBER, MemoryAccess
 from memtrace.x86.registers import RSP, Register

@@ -6,8 +6,8 @@ executed symbolically, and accesses whose addresses differ only by a constant co
 
 from iced_x86 import Instruction, MemorySizeExt
 
-from memtrace.model.datasrc import PREFETCH
-from memtrace.model.footprint import IRREGULAR, LINE, REACH, RUNS, SOME_STRIDE, Footprint
+from memtrace.model.perf.datasrc import PREFETCH
+from memtrace.model.program.footprint import IRREGULAR, LINE, REACH, RUNS, SOME_STRIDE, Footprint
 from memtrace.timer.waiting import shape
 from memtrace.timer.x86.strides import streams_in
 from memtrace.timer.x86.symbolic import SymbolicExecutor

@@ -4,7 +4,7 @@ from collections import Counter
 
 from iced_x86 import Instruction
 
-from memtrace.model.datasrc import STORE
+from memtrace.model.perf.datasrc import STORE
 from memtrace.timer.waiting.shape import IRREGULAR, Pattern, Shape
 from memtrace.timer.x86.attribution import loses_own_address
 from memtrace.timer.x86.dataflow import Dataflow, dataflow_of

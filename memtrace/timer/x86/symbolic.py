@@ -7,7 +7,7 @@ address that the CPU computed. The result of any other instruction is opaque.
 import iced_x86
 from iced_x86 import Instruction, MemorySizeExt, Mnemonic, OpKind, RegisterExt
 
-from memtrace.model.datasrc import STORE
+from memtrace.model.perf.datasrc import STORE
 from memtrace.timer.recipe import Operation
 from memtrace.timer.x86.values import (
     ZERO_VALUE,

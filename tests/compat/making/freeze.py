@@ -16,7 +16,7 @@ from memtrace.api import _FIELDS
 from memtrace.cli.main import COMMANDS, _parser
 from memtrace.model.fields import FIELDS, KEYS
 from memtrace.model.filter import TERMS
-from memtrace.reports.script import COLUMNS
+from memtrace.render.perf.script import COLUMNS
 
 EXAMPLE_VALUES = {
     **dict.fromkeys(("--pid", "--tid"), "999999999"),

@@ -1,5 +1,5 @@
 /* A program here prints where its objects and their members are, so that a sample's address alone
- * gives its true member. tests/typed.py reads the lines. The one argument is the CPU time that
+ * gives its true member. tests/support/known_types.py reads the lines. The one argument is the CPU time that
  * each of its loops gets, in milliseconds. */
 #pragma once
 

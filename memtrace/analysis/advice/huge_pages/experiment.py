@@ -11,19 +11,20 @@ import select
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from memtrace.kernel import collapse, privilege, smaps, tasks
+from memtrace.analysis.advice import ranges
+from memtrace.analysis.advice.advisor import AdviceReport
+from memtrace.analysis.advice.finding import Finding
+from memtrace.analysis.advice.huge_pages.trial import LASTING_EFFECT, Trial, TrialPhase
+from memtrace.analysis.advice.spaces import is_shared_object, with_original_addresses
+from memtrace.kernel import collapse, privilege
 from memtrace.kernel.collapse import CollapsePlan
-from memtrace.kernel.room import room_for
+from memtrace.kernel.proc import smaps, tasks
+from memtrace.kernel.proc.memory_limits import room_for
 from memtrace.kernel.thp import huge_page_settings
 from memtrace.model.errors import MemtraceError
 from memtrace.model.groupby import groups
-from memtrace.model.residence import Area
+from memtrace.model.program.residence import Area
 from memtrace.model.units import format_size
-from memtrace.reports.advice import ranges
-from memtrace.reports.advice.advisor import AdviceReport
-from memtrace.reports.advice.finding import Finding
-from memtrace.reports.advice.spaces import is_shared_object, with_original_addresses
-from memtrace.reports.advice.trial import LASTING_EFFECT, Trial, TrialPhase
 from memtrace.timer.progress import RegisterSampler, speedup
 
 _COLLAPSE_ERRORS = {

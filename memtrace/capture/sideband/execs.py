@@ -1,0 +1,54 @@
+"""A thread that opens a process's files as soon as it calls exec.
+
+The side-band records are read only every few tens of milliseconds. By then a very short program,
+and its mount namespace, may be gone. This thread has its own events, which wake it at each exec.
+"""
+
+import mmap
+import os
+import select
+import sys
+import threading
+
+from memtrace.kernel.perf.ring import Rings
+from memtrace.model.perf import records
+from memtrace.model.perf.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag
+from memtrace.symbolize.binaries.exec_snapshot import LatestRemains
+
+_IDLE_MS = 1000
+
+
+class ExecWatcher:
+    """Watches one command and its descendants or, without a `command`, every CPU."""
+
+    def __init__(self, cpus: list[int], command: int | None, remains: LatestRemains) -> None:
+        flags = Flag.COMM | Flag.COMM_EXEC
+        if command:
+            flags |= Flag.DISABLED | Flag.INHERIT | Flag.ENABLE_ON_EXEC
+        attr = Attr(TYPE_SOFTWARE, config=SW_DUMMY, flags=flags, wakeup_events=1)
+        self._rings = Rings(attr, cpus, mmap.PAGESIZE, command or -1)
+        self._remains = remains
+        self._stop = os.eventfd(0)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        poller = select.poll()
+        poller.register(self._stop, select.POLLIN)
+        self._rings.wake(poller)
+        while self._stop not in (ready := dict(poller.poll(_IDLE_MS))):
+            for kind, misc, body in self._rings.records():
+                if kind == records.COMM and misc & records.MISC_COMM_EXEC:
+                    self._remains.hold(int.from_bytes(body[:4], sys.byteorder))
+            self._remains.let_go()
+            for fd, happened in ready.items():
+                if happened & (select.POLLHUP | select.POLLERR):
+                    poller.unregister(fd)  # Otherwise poll() would never block again.
+
+    def close(self) -> None:
+        """Stop the thread, and release every snapshot that it holds."""
+        os.eventfd_write(self._stop, 1)
+        self._thread.join()
+        os.close(self._stop)
+        self._rings.close()
+        self._remains.let_go(0)

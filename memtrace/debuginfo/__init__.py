@@ -1,1 +1,0 @@
-"""Source lines, types and members from a binary's DWARF, read by libdw in a worker process."""

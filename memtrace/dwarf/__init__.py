@@ -1,0 +1,1 @@
+"""Reading DWARF debug information with libdw, in an unprivileged worker process."""

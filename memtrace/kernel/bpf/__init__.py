@@ -1,0 +1,1 @@
+"""Compiling, loading and attaching BPF programs, and access to their maps."""

@@ -1,0 +1,109 @@
+"""Uprobes that belong to a descriptor, so that none outlives us, and to one process."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import struct
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from memtrace.kernel.bpf import syscall as bpf
+from memtrace.kernel.bpf.btf import kernel_btf
+from memtrace.kernel.perf.perf_event import open_event
+from memtrace.model.perf.attr import Attr
+
+_PIN, _LINK_CREATE = 6, 28
+_FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432  # system calls
+_CLOSE_ON_EXEC, _CREATE_FILE_SYSTEM = 1, 6
+_PERF_EVENT = 41
+UPROBE_MULTI = 48  # an attach type, which a program for `link` must be loaded with
+_PMU = Path("/sys/bus/event_source/devices/uprobe/type")
+
+
+def are_available() -> bool:
+    """Whether the kernel has uprobes whose programs may sleep (6.0)."""
+    return _PMU.exists() and kernel_btf().has_function("bpf_copy_from_user_task")
+
+
+def have_links() -> bool:
+    """Whether one link can hold many uprobes, for all threads of a process.
+
+    Links date from 6.6, but served only the first thread until commit 46ba0e49b642 (6.10). That
+    left no trace in the types, so this looks for a function of 6.12.
+    """
+    return kernel_btf().has_function("uprobe_unregister_sync") and bool(
+        kernel_btf().members("bpf_uprobe_multi_link")
+    )
+
+
+def _path(fd: int) -> "ctypes.Array[ctypes.c_char]":
+    return ctypes.create_string_buffer(b"/proc/self/fd/%d" % fd)
+
+
+def link(
+    program: int, file: int, points: Sequence[tuple[int, int]], pid: int, returns: bool
+) -> int:
+    """Probe each (offset, cookie) of an open file, in that order. Raises OSError."""
+    path = _path(file)
+    offsets, cookies = ((ctypes.c_uint64 * len(points))(*it) for it in zip(*points, strict=True))
+    addresses = (ctypes.addressof(path), ctypes.addressof(offsets), 0, ctypes.addressof(cookies))
+    layout = "=4I4Q3I4x"
+    return bpf.call(
+        _LINK_CREATE,
+        struct.pack(layout, program, 0, UPROBE_MULTI, 0, *addresses, len(points), returns, pid),
+    )
+
+
+def event(program: int, file: int, point: tuple[int, int], pid: int, returns: bool) -> int:
+    """The same for one point, as a perf event, which serves all who share the process's memory.
+
+    It is never inherited: the kernel would look for its path in the memory of the process that
+    forks, and fail the fork.
+    """
+    path, (offset, cookie) = _path(file), point
+    attr = Attr(
+        int(_PMU.read_text()), config=int(returns), config1=ctypes.addressof(path), config2=offset
+    )
+    fd = open_event(attr, pid)
+    try:
+        # Only a link can give the program a cookie. It keeps the event open.
+        return bpf.call(_LINK_CREATE, struct.pack("=4IQ", program, fd, _PERF_EVENT, 0, cookie))
+    finally:
+        os.close(fd)
+
+
+def _system_call(number: int, *arguments: int | bytes | None) -> int:
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(number, *arguments)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+@functools.cache
+def _folder_of_pins() -> int:
+    """A BPF file system that is mounted nowhere, and so ends with this process."""
+    system = _system_call(_FSOPEN, b"bpf", _CLOSE_ON_EXEC)
+    try:
+        _system_call(_FSCONFIG, system, _CREATE_FILE_SYSTEM, None, None, 0)
+        return _system_call(_FSMOUNT, system, _CLOSE_ON_EXEC, 0)
+    finally:
+        os.close(system)
+
+
+def remove(fd: int) -> None:
+    """Close what `link` or `event` returned. Its breakpoints go a moment later.
+
+    If SIGKILL reaches a thread while it removes breakpoints, they stay for ever. A link whose last
+    holder is a pin is removed by a thread of the kernel's, which no signal reaches.
+    """
+    pin = None
+    with contextlib.suppress(OSError):  # A container may forbid mounts.
+        path = b"/proc/self/fd/%d/%d" % (_folder_of_pins(), threading.get_native_id())
+        name = ctypes.create_string_buffer(path)
+        bpf.call(_PIN, struct.pack("=QII", ctypes.addressof(name), fd, 0))
+        pin = path
+    os.close(fd)
+    if pin:
+        os.unlink(pin)

@@ -1,0 +1,1 @@
+"""The state of running processes, from /proc and netlink."""

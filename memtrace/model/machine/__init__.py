@@ -1,0 +1,1 @@
+"""Plain data that describes the machine on which the samples were taken."""

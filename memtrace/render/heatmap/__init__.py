@@ -1,1 +1,0 @@
-"""The heat map, for a terminal and as an HTML page."""

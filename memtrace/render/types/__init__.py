@@ -1,0 +1,1 @@
+"""The output of `memtrace types`, as annotated source text or as JSON."""

@@ -1,1 +1,0 @@
-"""Grouping and rendering. Nothing here makes a system call."""

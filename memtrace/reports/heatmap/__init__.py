@@ -1,1 +1,0 @@
-"""Address against time: counting the cells, laying out rows, and drawing them as text or HTML."""

@@ -1,1 +1,0 @@
-"""The hottest types, each with what the samples say of its members."""

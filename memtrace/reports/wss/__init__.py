@@ -1,1 +1,0 @@
-"""The working-set curve: how few bytes take a given share of the time at accesses."""

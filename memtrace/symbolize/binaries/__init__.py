@@ -1,0 +1,1 @@
+"""Finding the binary behind a mapping, and building its symbol table."""

@@ -1,1 +1,0 @@
-"""Names for addresses: address spaces over time, ELF files, kallsyms and JIT maps."""

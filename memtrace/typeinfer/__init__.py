@@ -1,0 +1,1 @@
+"""Type inference: which member of which type a sampled instruction accesses."""
