@@ -15,7 +15,7 @@ KEY_ROWS = """
     Field("low_ip", Sampled("s->ip & 0xfff"), "Low IP", Kind.NUMBER, "a sampled key"),
     Field("in_line", Computed(lambda samples, _: samples["addr"] % 64, ("addr",)),
           "In Line", Kind.NUMBER, "a computed key"),
-    Field("shout", _at("ip", _NAMES + "shout", reads_files=True),
+    Field("shout", _by_address("ip", _SYMBOLS + "shout", reads_files=True),
           "Shout", Kind.NAME, "a named key"),
 """
 PROVIDER = """

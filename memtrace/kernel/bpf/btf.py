@@ -1,8 +1,8 @@
 """Reads struct layouts and function names from the running kernel's BTF.
 
-They take the place of kernel headers when the BPF program is compiled, and kernel/bpf/features.py uses
-them to tell kernels apart. The format is parsed here because the libbpf that bcc links rejects the
-BTF of a kernel newer than itself. Documentation/bpf/btf.rst in the kernel describes it.
+They take the place of kernel headers when the BPF program is compiled, and features.py uses them to
+tell kernels apart. The format is parsed here because the libbpf that bcc links rejects the BTF of a
+kernel newer than itself. Documentation/bpf/btf.rst in the kernel describes it.
 """
 
 import functools
