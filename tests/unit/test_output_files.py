@@ -190,7 +190,7 @@ def test_an_unfinished_recording_costs_no_earlier_one():
 
 
 def test_sigkill_leaves_no_draft():
-    script = """import os; from memtrace.model.destination import Destination
+    script = """import os; from memtrace.files.destination import Destination
 os.write(Destination("out").fd, b"half"); os.kill(os.getpid(), 9)"""
     before = files()
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9
