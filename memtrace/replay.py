@@ -21,13 +21,13 @@ from memtrace.model.stream import Batch, Event, Info
 from memtrace.model.text import LABELS, label
 from memtrace.model.waiting import PROBE_FIELDS, PROBE_INPUTS
 from memtrace.perfdata.intervals import IntervalSplitter
-from memtrace.perfdata.reader import Reader
+from memtrace.perfdata.reader import PerfDataReader
 from memtrace.perfdata.stackcopies import PendingStackCopies, register_names
-from memtrace.process.selection import Family
+from memtrace.process.selection import TaskSelection
 from memtrace.sources.plan import Sampling
 from memtrace.symbolize.binaries.recorded import RecordedBinaries
 from memtrace.symbolize.buildid.cache import caches
-from memtrace.symbolize.jit.clocks import Clock, Lead
+from memtrace.symbolize.jit.clocks import Lead, SampleClock
 from memtrace.symbolize.symbolizer import Namer
 
 if TYPE_CHECKING:
@@ -67,11 +67,13 @@ class Replay:
         if target.symfs and not os.path.isdir(target.symfs):
             raise MemtraceError(f"--symfs {target.symfs} is not a folder")
         self._target, self._sampling = target, sampling
-        self.reader = Reader(target.file)
+        self.reader = PerfDataReader(target.file)
         self.namer = Namer((), self._find_binaries(perf_clock_lead))
         self.attrs = [event.attr for event in self.reader.info.events]
         self.source = self.reader.info.source
-        self._descendants = Family(target.pids, target.tids) if target.pids or target.tids else None
+        self._descendants = (
+            TaskSelection(target.pids, target.tids) if target.pids or target.tids else None
+        )
         self._query = Query(())
         self._unwinder: RecordedUnwinder | None = None
         self._stopped = False
@@ -81,13 +83,13 @@ class Replay:
     def _find_binaries(self, lead: Lead) -> RecordedBinaries:
         def all_mappings() -> Iterator[Mmap]:
             if self.reader.path != "-" and os.path.isfile(self.reader.path):
-                second_pass = Reader(self.reader.path)
+                second_pass = PerfDataReader(self.reader.path)
                 # Damage is reported when the main pass comes to it.
                 with contextlib.closing(second_pass), contextlib.suppress(MemtraceError):
                     yield from second_pass.mappings()
 
         build_ids, symfs = self.reader.info.build_ids, self._target.symfs
-        clock = Clock.of_recording(self.reader.path, self.reader.info.events[0].attr, lead)
+        clock = SampleClock.of_recording(self.reader.path, self.reader.info.events[0].attr, lead)
         return RecordedBinaries(build_ids, symfs, clock, caches(), all_mappings)
 
     @property
@@ -158,7 +160,9 @@ class Replay:
         for batch in batches:
             self.namer.learn(batch.records)
             if self._unwinder and self.reader.copies and "frames" in batch.samples:
-                self._unwinder.finish(batch, self.reader.copies.redeem(batch.samples["frames"]))
+                self._unwinder.finish(
+                    batch, self.reader.copies.take_copies(batch.samples["frames"])
+                )
             yield batch
             if self._stopped:
                 return

@@ -6,14 +6,13 @@ instruction, and at the end only the instructions that can appear in the overvie
 
 import numpy as np
 
-from memtrace.analysis.overview import CODE_KEYS, amounts
+from memtrace.analysis.overview import CODE_KEYS, DATA_KEYS, LEAST_SHARE, amounts, leading_event
 from memtrace.analysis.result import Result
 from memtrace.analysis.tally import Tally, group
 from memtrace.model.samples import NA, Index, Samples
 from memtrace.model.text import label
-from memtrace.render.overview import DATA_KEYS, LEAST_SHARE, leading_event
 from memtrace.run import Run
-from memtrace.symbolize.representatives import COLUMNS, Examples
+from memtrace.symbolize.representatives import COLUMNS, ReferenceImages
 
 _COUNTED_KEYS = ("sym", "dso", "data_sym", "alloc_site", "mapping", "page_size")
 _DEBUG_INFO_KEYS = ("srcline", "member", "type")
@@ -26,7 +25,7 @@ class HotInstructions:
     """Counts the samples of a run that has started."""
 
     def __init__(self, run: Run, max_rows: int) -> None:
-        self._references = Examples(run.origin.namer, run.resolve)
+        self._references = ReferenceImages(run.origin.namer, run.resolve)
         self._tally = Tally((*_COUNTED_KEYS, *COLUMNS), max_rows)
 
     def add(self, samples: Samples) -> None:

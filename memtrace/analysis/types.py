@@ -17,7 +17,7 @@ Place = tuple[int, ...]  # of a part: its position in the type, then in that par
 
 
 @dataclass
-class Figures:
+class AccessTotals:
     """What some samples add up to. An access that loads and stores counts as both."""
 
     samples: int = 0
@@ -26,7 +26,7 @@ class Figures:
     loads: int = 0
     stores: int = 0
 
-    def add(self, other: "Figures") -> None:
+    def add(self, other: "AccessTotals") -> None:
         """Count another's samples in."""
         for name, amount in vars(other).items():
             setattr(self, name, getattr(self, name) + amount)
@@ -48,11 +48,13 @@ class HotType:
     """A type that has samples. A part's figures include those of the parts in it."""
 
     layout: Layout
-    total: Figures = field(default_factory=Figures)
-    unplaced: Figures = field(default_factory=Figures)  # in the type, but in no known member
-    members: dict[Place, Figures] = field(default_factory=dict)
+    total: AccessTotals = field(default_factory=AccessTotals)
+    unplaced: AccessTotals = field(
+        default_factory=AccessTotals
+    )  # in the type, but in no known member
+    members: dict[Place, AccessTotals] = field(default_factory=dict)
     # By the values of `srcline` and `member`.
-    lines: dict[tuple[str | None, str | None], Figures] = field(default_factory=dict)
+    lines: dict[tuple[str | None, str | None], AccessTotals] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._by_path: dict[str, list[tuple[Place, Part]]] = defaultdict(list)
@@ -76,25 +78,27 @@ class HotType:
                 return place
             place = inner[0]
 
-    def add(self, member: str | None, offset: int | None, line: str | None, row: Figures) -> None:
+    def add(
+        self, member: str | None, offset: int | None, line: str | None, row: AccessTotals
+    ) -> None:
         """Count in some samples, which have those values of `member`, `typeoff` and `srcline`."""
         self.total.add(row)
-        self.lines.setdefault((line, member), Figures()).add(row)
+        self.lines.setdefault((line, member), AccessTotals()).add(row)
         place = self._place_of(member, offset)
         if self.layout.parts and not place:
             self.unplaced.add(row)
         for depth in range(len(place)):
-            self.members.setdefault(place[: depth + 1], Figures()).add(row)
+            self.members.setdefault(place[: depth + 1], AccessTotals()).add(row)
 
 
 @dataclass
-class Profile:
+class TypeProfile:
     """The types of one event, the hottest first."""
 
     rows: EventRows
     types: list[HotType]
-    total: Figures
-    untyped: Figures
+    total: AccessTotals
+    untyped: AccessTotals
     has_ops: bool  # whether loads and stores can be told apart
 
     @property
@@ -102,19 +106,19 @@ class Profile:
         """Whether the figures have `wait_ns`."""
         return "wait_ns" in self.rows.rows
 
-    def share(self, figures: Figures) -> float:
+    def share(self, figures: AccessTotals) -> float:
         """Of the event's whole overhead."""
         return figures.overhead / (self.total.overhead or 1)
 
-    def share_of_waiting(self, figures: Figures) -> float | None:
+    def share_of_waiting(self, figures: AccessTotals) -> float | None:
         """Of all the waiting that was found. None if there is none."""
         return figures.wait_ns / self.total.wait_ns if self.total.wait_ns else None
 
-    def rank(self, figures: Figures) -> tuple[int, int]:
+    def rank(self, figures: AccessTotals) -> tuple[int, int]:
         """A key that sorts the hottest first."""
         return -figures.wait_ns if self.rows.by_wait else 0, -figures.overhead
 
-    def lines_of(self, hot: HotType) -> list[tuple[str | None, str | None, Figures]]:
+    def lines_of(self, hot: HotType) -> list[tuple[str | None, str | None, AccessTotals]]:
         """Each line with each member that it touched, the hottest first."""
         listed = [(line, member, figures) for (line, member), figures in hot.lines.items()]
         return sorted(listed, key=lambda row: (self.rank(row[2]), row[0] or "", row[1] or ""))
@@ -124,8 +128,8 @@ def _text(code: int) -> str | None:
     return None if code == NA else LABELS[code]
 
 
-def _profile(own: EventRows) -> Profile:
-    rows, profile = own.rows, Profile(own, [], Figures(), Figures(), has_ops=False)
+def _profile(own: EventRows) -> TypeProfile:
+    rows, profile = own.rows, TypeProfile(own, [], AccessTotals(), AccessTotals(), has_ops=False)
     waits = rows["wait_ns"].tolist() if profile.is_probed else [0] * len(rows)
     columns = [rows[name].tolist() for name in (*FIELDS, "samples")]
     amounts = overhead(rows, own.goes_by_weight).tolist()
@@ -134,7 +138,7 @@ def _profile(own: EventRows) -> Profile:
         *columns, amounts, waits, strict=True
     ):
         loads, stores = (samples if word in (_text(op) or "") else 0 for word in ("LOAD", "STORE"))
-        row = Figures(samples, amount, wait_ns, loads, stores)
+        row = AccessTotals(samples, amount, wait_ns, loads, stores)
         profile.total.add(row)
         profile.has_ops |= op != NA
         if layout == NA:
@@ -158,7 +162,13 @@ class TypeCounts:
         """Count a batch in."""
         self._tally.add(samples)
 
-    def profiles(self, info: Info, by_wait: bool = False) -> list[Profile]:
+    def profiles(self, info: Info, by_wait: bool = False) -> list[TypeProfile]:
         """One for each event that has samples."""
         events = by_event(info, self.rows())
         return [_profile(EventRows(own.event, own.rows, by_wait)) for own in events]
+
+
+Figures = AccessTotals  # OBSOLETE
+
+
+Profile = TypeProfile  # OBSOLETE

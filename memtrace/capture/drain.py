@@ -26,7 +26,7 @@ from memtrace.model.resolver import resolve
 from memtrace.model.samples import NA, Column, Samples, constant, map_distinct
 from memtrace.model.stream import Accounting, Batch
 from memtrace.model.structs import Structs
-from memtrace.model.text import label, passing_label
+from memtrace.model.text import intern_evictable, label
 from memtrace.sources.plan import Plan, SideChannel
 from memtrace.unwind.live.stacks import StackChannel
 
@@ -44,7 +44,7 @@ _WARNING_SHARE = 0.01  # of all samples; any page of code can be paged out for a
 def _comm_labels(words: Column) -> Column:
     """Intern a column of 16-byte comms, and return their codes."""
     names, inverse = np.unique(np.ascontiguousarray(words).view("S16")[:, 0], return_inverse=True)
-    labels = [passing_label(os.fsdecode(name)) for name in names.tolist()]
+    labels = [intern_evictable(os.fsdecode(name)) for name in names.tolist()]
     return np.array(labels, np.uint64)[inverse]
 
 

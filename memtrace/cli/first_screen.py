@@ -7,6 +7,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from memtrace.analysis.hot_instructions import HotInstructions
+from memtrace.analysis.overview import Answer
 from memtrace.analysis.result import Result
 from memtrace.cli import grouped
 from memtrace.cli.next_step import next_step
@@ -16,7 +17,6 @@ from memtrace.model.samples import NA
 from memtrace.model.text import LABELS
 from memtrace.render import waiting
 from memtrace.render.heading import comment, loss_warnings
-from memtrace.render.overview import Answer
 from memtrace.render.screen import Screen, height_of
 from memtrace.render.table import Style
 from memtrace.render.values import text_of

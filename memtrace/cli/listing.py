@@ -13,7 +13,7 @@ from memtrace.model.perf.attr import Attr
 from memtrace.model.query import Query
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Info
-from memtrace.model.text import forget_names
+from memtrace.model.text import evict_names
 from memtrace.perfdata.encode import stored_attrs
 
 
@@ -50,7 +50,7 @@ class SampleListing:
         self.output.write([heading])
         for batch in self.session:
             self.output.write(piece.decode() for piece in format_batch(batch.samples))
-            forget_names(batch.time)
+            evict_names(batch.time)
             if len(batch.samples) and not self.output.replaces:
                 self.output.publish()
 

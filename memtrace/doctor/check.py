@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 
-class Verdict(Enum):
+class CheckStatus(Enum):
     """The outcome of a check. Its value is the word that starts the line."""
 
     OK = "ok"
@@ -17,6 +17,6 @@ class Verdict(Enum):
 class Check:
     """One result. If something is wrong, `text` gives the cause and the fix."""
 
-    verdict: Verdict
+    verdict: CheckStatus
     subject: str
     text: str

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from memtrace.doctor.check import Check, Verdict
+from memtrace.doctor.check import Check, CheckStatus
 from memtrace.kernel import privilege
 from memtrace.kernel.bpf import btf
 from memtrace.kernel.bpf.bcc import load_bcc
@@ -41,23 +41,23 @@ def _check_privilege() -> Check:
     try:
         privilege.require_sampling()
     except MemtraceError as error:
-        return Check(Verdict.NO, "privilege", f"{error}; run: sudo memtrace doctor")
+        return Check(CheckStatus.NO, "privilege", f"{error}; run: sudo memtrace doctor")
     losses = [
         f"no CAP_{c.name}: {loss}"
         for c, loss in _WITHOUT_CAPABILITY.items()
         if not privilege.has(c)
     ]
     if losses:
-        return Check(Verdict.NOTE, "privilege", "; ".join(losses) + "; sudo gives them all")
-    return Check(Verdict.OK, "privilege", "every capability that memtrace can use")
+        return Check(CheckStatus.NOTE, "privilege", "; ".join(losses) + "; sudo gives them all")
+    return Check(CheckStatus.OK, "privilege", "every capability that memtrace can use")
 
 
 def _check_bcc() -> Check:
     try:
         bcc = load_bcc()
     except MemtraceError as error:
-        return Check(Verdict.NO, "bcc", str(error))
-    return Check(Verdict.OK, "bcc", f"{bcc.__version__} in {Path(bcc.__file__).parent}")
+        return Check(CheckStatus.NO, "bcc", str(error))
+    return Check(CheckStatus.OK, "bcc", f"{bcc.__version__} in {Path(bcc.__file__).parent}")
 
 
 def _has_atomics() -> bool:
@@ -72,22 +72,24 @@ def _check_kernel() -> Check:
     name = f"Linux {platform.release()} on {platform.machine()}"
     if _selected_option("/sys/kernel/security/lockdown") == "confidentiality":
         fix = "boot with lockdown=integrity"
-        return Check(Verdict.NO, "kernel", f"lockdown bars BPF from kernel memory; {fix}")
+        return Check(CheckStatus.NO, "kernel", f"lockdown bars BPF from kernel memory; {fix}")
     try:
         if not _has_atomics():
             text = f"{name} lacks BPF's atomic instructions; boot 5.12 or later"
-            return Check(Verdict.NO, "kernel", text)
+            return Check(CheckStatus.NO, "kernel", text)
     except MemtraceError as error:
-        return Check(Verdict.NO, "kernel", str(error))
-    return Check(Verdict.OK, "kernel", f"{name}, with BTF")
+        return Check(CheckStatus.NO, "kernel", str(error))
+    return Check(CheckStatus.OK, "kernel", f"{name}, with BTF")
 
 
 def _check_namespace() -> Iterator[Check]:
     try:
         if tasks.pid_namespace():
-            yield Check(Verdict.NOTE, "namespace", "the whole system is this pid namespace only")
+            yield Check(
+                CheckStatus.NOTE, "namespace", "the whole system is this pid namespace only"
+            )
     except MemtraceError as error:
-        yield Check(Verdict.NO, "namespace", str(error))
+        yield Check(CheckStatus.NO, "namespace", str(error))
 
 
 def requirements() -> list[Check]:
@@ -101,18 +103,18 @@ def circumstances() -> Iterator[Check]:
     summary = f"{len(online_cpus())} CPUs on {nodes} NUMA node{'s' if nodes > 1 else ''}"
     if re.search(r"^flags\b.* hypervisor\b", _read("/proc/cpuinfo"), re.M):
         text = f"{summary}; a virtual machine, so physical addresses are the guest's"
-        yield Check(Verdict.NOTE, "machine", text)
+        yield Check(CheckStatus.NOTE, "machine", text)
     else:
-        yield Check(Verdict.OK, "machine", summary)
+        yield Check(CheckStatus.OK, "machine", summary)
     if _selected_option("/sys/kernel/mm/transparent_hugepage/enabled") in ("never", ""):
         text = "transparent ones are off; see /sys/kernel/mm/transparent_hugepage/enabled"
-        yield Check(Verdict.NOTE, "huge pages", text)
+        yield Check(CheckStatus.NOTE, "huge pages", text)
     if not cgroups.mount_point():
         text = "--cgroup and the cgroup key need v2: mount -t cgroup2 none /sys/fs/cgroup"
-        yield Check(Verdict.NOTE, "cgroups", text)
+        yield Check(CheckStatus.NOTE, "cgroups", text)
     if _read("/proc/sys/kernel/kptr_restrict").strip() == "2":
         text = "the kernel's are hidden even from root; sysctl kernel.kptr_restrict=1"
-        yield Check(Verdict.NOTE, "symbols", text)
+        yield Check(CheckStatus.NOTE, "symbols", text)
     if (rate := int(_read("/proc/sys/kernel/perf_event_max_sample_rate") or 0)) < DEFAULT_FREQ:
         text = f"at most {rate} Hz; sysctl kernel.perf_event_max_sample_rate=100000"
-        yield Check(Verdict.NOTE, "sample rate", text)
+        yield Check(CheckStatus.NOTE, "sample rate", text)

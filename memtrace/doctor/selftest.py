@@ -16,7 +16,7 @@ from typing import IO
 import numpy as np
 
 from memtrace.doctor import workload
-from memtrace.doctor.check import Check, Verdict
+from memtrace.doctor.check import Check, CheckStatus
 from memtrace.doctor.sources import SMALL_LIMITS
 from memtrace.kernel.proc.pagemap import physical_address
 from memtrace.kernel.proc.smaps import read_smaps
@@ -53,7 +53,7 @@ class SelfTestRun:
 
     def check(self, passed: bool, text: str) -> Check:
         """Make a result for this source."""
-        return Check(Verdict.OK if passed else Verdict.FAILED, self.info.source.name, text)
+        return Check(CheckStatus.OK if passed else CheckStatus.FAILED, self.info.source.name, text)
 
     def check_share(
         self, rows: Samples, right: Mask, text: str, least: float = _MIN_CORRECT
@@ -144,11 +144,11 @@ def _check_pages(result: SelfTestRun) -> Iterator[Check]:
     """Compare physical addresses with pagemap, and page sizes with smaps."""
     rows, source = result.samples, result.info.source.name
     if reason := result.info.why_not("phys_addr"):
-        yield Check(Verdict.NOTE, source, f"pages not checked: {reason}")
+        yield Check(CheckStatus.NOTE, source, f"pages not checked: {reason}")
         return
     if (rows["pagemap"] == NA).all():
         text = "physical addresses not checked: pagemap needs CAP_SYS_ADMIN"
-        yield Check(Verdict.NOTE, source, text)
+        yield Check(CheckStatus.NOTE, source, text)
     else:
         right = (rows["phys_addr"] == rows["pagemap"]) & (rows["pagemap"] != NA)
         yield result.check_share(rows, right, "physical addresses agree with pagemap")
@@ -188,4 +188,4 @@ def self_test(source: Source) -> list[Check]:
     try:
         return list(judge(observe(source)))
     except MemtraceError as error:
-        return [Check(Verdict.FAILED, source.name, str(error))]
+        return [Check(CheckStatus.FAILED, source.name, str(error))]

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from memtrace.capture.limits import Limits
-from memtrace.doctor.check import Check, Verdict
+from memtrace.doctor.check import Check, CheckStatus
 from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Query, Target
 from memtrace.model.resolver import function_at
@@ -31,7 +31,7 @@ KEY_GROUPS = {
 
 
 @dataclass(frozen=True)
-class Examined:
+class SourceStatus:
     """Whether a source works. `info` describes it, unless this machine lacks it."""
 
     check: Check
@@ -61,7 +61,7 @@ def _info_from_run(source: Source) -> Info:
         return run.start(Query(tuple(KEY_GROUPS), weight=True))
 
 
-def examine(source: Source, obstacles: list[str]) -> Examined:
+def examine(source: Source, obstacles: list[str]) -> SourceStatus:
     """Start a source on this process.
 
     `obstacles` names the requirements that failed. If there are any, the source is only planned.
@@ -69,16 +69,18 @@ def examine(source: Source, obstacles: list[str]) -> Examined:
     try:
         info = _info_from_plan(source) if obstacles else _info_from_run(source)
     except MemtraceError as error:
-        return Examined(Check(Verdict.NO, source.name, str(error)))
+        return SourceStatus(Check(CheckStatus.NO, source.name, str(error)))
     text = source.summary
     if source.uses_pmu:
         text += ": " + " ".join(event.name for event in info.events)
     if obstacles:
         text += f"; not tried, see {' and '.join(obstacles)} above"
-    return Examined(Check(Verdict.NOTE if obstacles else Verdict.OK, source.name, text), info)
+    return SourceStatus(
+        Check(CheckStatus.NOTE if obstacles else CheckStatus.OK, source.name, text), info
+    )
 
 
-def gaps(diagnosis: Examined) -> list[Check]:
+def gaps(diagnosis: SourceStatus) -> list[Check]:
     """Explain the fields that a source could provide on another machine, but cannot here."""
     missing = diagnosis.info.missing if diagnosis.info else {}
     by_reason: dict[str, list[str]] = {}
@@ -86,6 +88,6 @@ def gaps(diagnosis: Examined) -> list[Check]:
         if field in missing:
             by_reason.setdefault(missing[field], []).append(field)
     return [
-        Check(Verdict.NOTE, diagnosis.check.subject, f"no {', '.join(fields)}: {reason}")
+        Check(CheckStatus.NOTE, diagnosis.check.subject, f"no {', '.join(fields)}: {reason}")
         for reason, fields in by_reason.items()
     ]

@@ -20,7 +20,7 @@ from memtrace.elf.headers import (
     SHT_REL,
     SHT_RELA,
     SYMTAB,
-    Corrupt,
+    ElfError,
     ElfHeaders,
     ReadFunction,
     string_at,
@@ -281,7 +281,7 @@ class Elf(ElfHeaders):
             return Relocation(kind, "", addend)
         symbols, names = self._dynamic_symbols
         if symbol_index >= len(symbols):
-            raise Corrupt
+            raise ElfError
         symbol = symbols[symbol_index]
         value = int(symbol["value"]) + addend if symbol["section"] else None
         return Relocation(kind, os.fsdecode(string_at(names, int(symbol["name"]))), value)

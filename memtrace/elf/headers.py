@@ -31,7 +31,7 @@ _GO_SECTIONS = (b".gopclntab", b".go.buildinfo", b".note.go.buildid")
 ReadFunction = Callable[[int, int], bytes]  # Takes an offset and a size, as pread(2) does.
 
 
-class Corrupt(ValueError):
+class ElfError(ValueError):
     """The data is not an ELF file, or the file is damaged."""
 
 
@@ -93,7 +93,7 @@ class ElfHeaders:
         self._pread = read
         ident = self.bytes_at(0, 16)
         if ident[:4] != b"\x7fELF":
-            raise Corrupt
+            raise ElfError
         self.wide = ident[4] == 2
         self.order = ">" if ident[5] == 2 else "<"
         (header,) = self._unpack(16, 1, "HH4xQQQ8xH2xHH", "HH4xIII8xH2xHH")
@@ -120,9 +120,9 @@ class ElfHeaders:
         try:
             data = self._pread(offset, size) if size <= MAX_SECTION else b""
         except (OSError, OverflowError):
-            raise Corrupt from None
+            raise ElfError from None
         if len(data) != size:
-            raise Corrupt
+            raise ElfError
         return data
 
     def _unpack(self, offset: int, count: int, elf64: str, elf32: str) -> list[tuple[int, ...]]:
@@ -132,7 +132,7 @@ class ElfHeaders:
     @cached_property
     def sections(self) -> list[Section]:
         """The section headers. The list is empty if they cannot be read; see `damage`."""
-        with contextlib.suppress(Corrupt):
+        with contextlib.suppress(ElfError):
             rows = self._unpack(self._shoff, self._shnum, "IIQQQQI20x", "7I12x")
             return [Section(*row) for row in rows]
         return []
@@ -140,13 +140,13 @@ class ElfHeaders:
     def section(self, index: int) -> Section:
         """Return the section with an index, such as the `link` of another section."""
         if index >= len(self.sections):
-            raise Corrupt
+            raise ElfError
         return self.sections[index]
 
     @cached_property
     def named(self) -> dict[bytes, Section]:
         """The section headers by name."""
-        with contextlib.suppress(Corrupt):
+        with contextlib.suppress(ElfError):
             table = self.section(self._shstrndx)
             names = self.bytes_at(table.offset, min(table.size, 1 << 20))
             return {string_at(names, section.name)[:64]: section for section in self.sections}
@@ -165,7 +165,7 @@ class ElfHeaders:
         end = max(1, self._headers_end, *(start + size for start, size in extents))
         try:
             self.bytes_at(end - 1, 1)
-        except Corrupt:
+        except ElfError:
             return "it is truncated"
         has_names = any(name.startswith(b".") for name in self.named)
         if self._shnum and not (has_names and all(s.type for s in self.sections[1:])):
@@ -177,7 +177,7 @@ class ElfHeaders:
             return True
         try:
             symbols, strings = self.symbols(section)
-        except Corrupt:
+        except ElfError:
             return False
         names = symbols["name"]
         if not len(names) or names.max() >= len(strings) or strings[-1]:
@@ -273,3 +273,6 @@ class ElfHeaders:
             if found := build_id_in(notes, self.order):
                 return found
         return b""
+
+
+Corrupt = ElfError  # OBSOLETE

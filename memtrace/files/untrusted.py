@@ -86,7 +86,7 @@ class File:
         """A hash of the contents, which stands in for a missing build id."""
         return digest_of(self.pieces())
 
-    def note_keepers(self, path: str, root: str) -> None:
+    def check_privacy(self, path: str, root: str) -> None:
         """Set `private_to`, the users who hide the file by its mode or by a directory above it.
 
         The set is empty for a file that anyone can read. Until this is called, the file is taken
@@ -106,7 +106,7 @@ class File:
         self.keepers = frozenset(users)
 
 
-class Folder:
+class OpenDirectory:
     """An open directory, which stays reachable through `path` after its mount namespace ends."""
 
     def __init__(self, path: str, root: str) -> None:

@@ -52,7 +52,7 @@ def raise_limits(stack: contextlib.ExitStack) -> None:
 
 
 @dataclass
-class Caller:
+class InheritedState:
     """The inheritable process state that Python or memtrace may change."""
 
     environment: list[bytes]  # NAME=value
@@ -61,7 +61,7 @@ class Caller:
     limits: dict[int, tuple[int, int]]
 
     @classmethod
-    def now(cls) -> "Caller":
+    def now(cls) -> "InheritedState":
         """Capture the current state of this process."""
         ignored = {number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN}
         return cls(
@@ -78,22 +78,22 @@ class Caller:
             signal.signal(number, signal.SIG_IGN if number in self.ignored else signal.SIG_DFL)
 
 
-_saved_state: Caller | None = None
+_saved_state: InheritedState | None = None
 
 
-def caller() -> Caller:
+def caller() -> InheritedState:
     """The state that a launched command should inherit.
 
     On the command line that is the state that was saved at start-up. Under the Python API it is the
     current state of the importing program.
     """
-    return _saved_state or Caller.now()
+    return _saved_state or InheritedState.now()
 
 
 def take_over() -> None:
     """Save the inherited state, then change what memtrace needs. The CLI calls this first."""
     global _saved_state
-    _saved_state = Caller.now()
+    _saved_state = InheritedState.now()
     raise_limits(contextlib.ExitStack())
     # Fill any closed standard stream with /dev/null, so that a file that we open later cannot
     # become fd 0, 1 or 2. The placeholders are close-on-exec, so a command finds them closed again.

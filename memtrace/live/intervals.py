@@ -11,7 +11,7 @@ from memtrace.model import fields
 from memtrace.model.machine.topology import Topology
 from memtrace.model.samples import NA, Samples, distinct_values
 from memtrace.model.stream import Accounting, Batch
-from memtrace.model.text import LABELS, Pin, forget_names
+from memtrace.model.text import LABELS, Pin, evict_names
 
 MAX_ROWS = 50_000  # the cap on each table of an interval, except the table of processes
 _PLACEMENT = ("page_size", "remote")
@@ -94,7 +94,7 @@ def intervals(batches: Iterable[Batch], topology: Topology) -> Iterator[Interval
         cpu = time.process_time_ns()
         tables = {name: tally.rows() for name, tally in tallies.items()}
         pin = LABELS.pin([*names.values(), *_labels_in(tables)])
-        forget_names(batch.time)
+        evict_names(batch.time)
         yield IntervalSummary(tables, names, accounting, span / 1e9, (cpu - cpu_before) / span, pin)
         cpu_before = cpu
 

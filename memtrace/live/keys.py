@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from memtrace.live import draw
 from memtrace.live.frames import MemtopFrame
-from memtrace.live.screen import VIEWS, Screen, ViewState
+from memtrace.live.screen import VIEWS, MemtopScreen, ViewState
 
 MIN_DELAY, MAX_DELAY = 0.1, 3600.0
 _MOVES = {"up": -1, "k": -1, "down": 1, "j": 1, "home": -(1 << 30), "end": 1 << 30}
@@ -16,7 +16,9 @@ _PROMPTS = {"/": "filter: ", "f": "filter: ", "d": "seconds between frames: "}
 class Controls:
     """Handles key presses. It also holds the newest frame, which a paused screen does not show."""
 
-    def __init__(self, screen: Screen, delay: float, set_delay: Callable[[float], None]) -> None:
+    def __init__(
+        self, screen: MemtopScreen, delay: float, set_delay: Callable[[float], None]
+    ) -> None:
         self.screen, self._delay, self._set_delay = screen, delay, set_delay
         self.frame = MemtopFrame()
         self.has_quit = self._is_paused = False

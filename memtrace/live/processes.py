@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from memtrace.kernel.proc import tasks
 from memtrace.kernel.proc.connector import Connector
-from memtrace.kernel.proc.taskstats import Accounts
+from memtrace.kernel.proc.taskstats import TaskstatsSocket
 
 MAX_TASKSTATS_QUERIES = 64  # Taskstats is queried for only this many of the busiest processes.
 
@@ -40,7 +40,7 @@ class Processes:
     """Reads statistics. To compute rates, it keeps the last reading of each process asked for."""
 
     def __init__(self) -> None:
-        self._accounts, self._connector = Accounts(), Connector()
+        self._accounts, self._connector = TaskstatsSocket(), Connector()
         self._readings: dict[int, _UsageReading] = {}
         self._ending: set[int] = set()
 

@@ -56,7 +56,7 @@ class ViewState:
     filter: str = ""
 
 
-class Screen:
+class MemtopScreen:
     """Lays out a frame. Drilling down into a row pushes a view on `view_stack`.
 
     `obstacles` returns the reasons why some statistics are unavailable.

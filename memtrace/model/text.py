@@ -97,12 +97,12 @@ def label(text: str) -> int:
     return LABELS.code(_escape_invalid_utf8(text))
 
 
-def passing_label(text: str) -> int:
+def intern_evictable(text: str) -> int:
     """Intern a name from the target in LABELS, so that `evict_names` may drop it later."""
     return LABELS.code(_escape_invalid_utf8(text), passing=True)
 
 
-def forget_names(time: int) -> None:
+def evict_names(time: int) -> None:
     """Evict unused names. The caller must be done with all batches up to the one with
     this `time`.
     """

@@ -7,7 +7,7 @@ where a truncated or unfinished file is noticed.
 import struct
 from collections.abc import Iterator
 
-from memtrace.perfdata.format import Damaged, User
+from memtrace.perfdata.format import CorruptRecording, UserRecordType
 from memtrace.perfdata.framing import NotARecord, RecordBlock, RecordFramer, RecordRun
 from memtrace.perfdata.header import FileHeader
 from memtrace.perfdata.input import RecordingInput
@@ -33,10 +33,10 @@ class Decompressor:
     def feed(self, record: bytes) -> Iterator[RecordRun | bytes]:
         """Decompress one record, and yield its contents as RecordFramer.feed does."""
         payload = record[8:]
-        if _record_type(record, self._order) == User.COMPRESSED2:
+        if _record_type(record, self._order) == UserRecordType.COMPRESSED2:
             (size,) = struct.unpack_from(self._order + "Q", payload)
             if size > len(payload) - 8:
-                raise Damaged(f"{size} compressed bytes would end outside their record")
+                raise CorruptRecording(f"{size} compressed bytes would end outside their record")
             payload = payload[8 : 8 + size]
         self._record_budget += _RECORDS_PER_BYTE * len(payload)
         pieces = bytearray()
@@ -47,13 +47,15 @@ class Decompressor:
                     yield from self._frame(bytes(pieces))
                     pieces.clear()
         except (self._error, NotARecord) as error:
-            raise Damaged(f"its compressed data is not valid: {error}") from None
+            raise CorruptRecording(f"its compressed data is not valid: {error}") from None
 
     def _frame(self, data: bytes) -> Iterator[RecordRun | bytes]:
         for item in self.framer.feed(data):
             self._record_budget -= len(item.starts) if isinstance(item, RecordRun) else 1
             if self._record_budget < 0:
-                raise Damaged(f"it unpacks to over {_RECORDS_PER_BYTE} records for each byte")
+                raise CorruptRecording(
+                    f"it unpacks to over {_RECORDS_PER_BYTE} records for each byte"
+                )
             yield item
 
 
@@ -101,7 +103,9 @@ def _read_runs(
         except NotARecord as error:
             # A stream can end in perf's own messages, and a file in zeros after a crash.
             if header.data_size or not any_run:
-                raise Damaged(f"{error} at byte {recording.position - len(framer.rest)}") from None
+                raise CorruptRecording(
+                    f"{error} at byte {recording.position - len(framer.rest)}"
+                ) from None
             has_garbage = True
         yield None
     stop = recording.position - len(framer.rest)
@@ -111,7 +115,7 @@ def _read_runs(
             f"{recording.name} has no records from byte {stop} on; ignoring the rest"
         )
     elif (framer.rest or framer.skip) and recording.position == end:
-        raise Damaged(f"the record at byte {stop} would end outside its data")
+        raise CorruptRecording(f"the record at byte {stop} would end outside its data")
     elif unfinished or (header.data_size and recording.position < end):
         header.notes.append(
             f"{recording.name} is truncated at byte {recording.position}; "
@@ -121,7 +125,7 @@ def _read_runs(
         header.notes.append(f"{recording.name} was not finished; reading what it holds")
 
 
-_COMPRESSED = (User.COMPRESSED, User.COMPRESSED2)
+_COMPRESSED = (UserRecordType.COMPRESSED, UserRecordType.COMPRESSED2)
 
 
 def _next_chunk(recording: RecordingInput, framer: RecordFramer, end: int, size: int) -> bytes:

@@ -10,7 +10,7 @@ import numpy as np
 
 from memtrace.model.perf.attr import Attr, Sample
 from memtrace.model.samples import NA, Column, Index, constant
-from memtrace.perfdata.format import SAMPLE_ORDER, Damaged
+from memtrace.perfdata.format import SAMPLE_ORDER, CorruptRecording
 from memtrace.perfdata.framing import RecordBlock
 from memtrace.perfdata.stackcopies import register_names
 from memtrace.perfdata.stacks import CallChains
@@ -146,7 +146,7 @@ def decode(
             columns.update(_columns(part, cursor, wanted))
             cursor.skip(_part_length(part, attr, cursor))
     if (cursor.positions - starts > block.sizes[rows] >> 3).any():
-        raise Damaged("a sample's fields would end outside its record")
+        raise CorruptRecording("a sample's fields would end outside its record")
     if chains:
         columns["frames"] = stacks.codes(block.words, *chains)
         if stacks.copies and register_names(attr):

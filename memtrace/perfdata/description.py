@@ -17,8 +17,14 @@ from memtrace.model.sources import OTHER_EVENT, SOURCES, Source
 from memtrace.model.stream import Event, Info
 from memtrace.perfdata import features, naming
 from memtrace.perfdata.extras import Extras
-from memtrace.perfdata.features import Cursor
-from memtrace.perfdata.format import RECORD_HEADER, UPDATE_NAME, Damaged, Feature, User
+from memtrace.perfdata.features import SectionCursor
+from memtrace.perfdata.format import (
+    RECORD_HEADER,
+    UPDATE_NAME,
+    CorruptRecording,
+    Feature,
+    UserRecordType,
+)
 
 MAX_EVENTS, MAX_IDS = 4096, 1 << 20
 ARM_SPE = "Arm SPE"
@@ -82,11 +88,11 @@ class RecordingMetadata:
             )
         numbers = np.frombuffer(ids, self.order + "u8", len(ids) // 8)
         if len(self.attrs) == MAX_EVENTS or len(self.ids) + len(numbers) > MAX_IDS:
-            raise Damaged(f"it has more than {MAX_EVENTS} events or {MAX_IDS} event ids")
+            raise CorruptRecording(f"it has more than {MAX_EVENTS} events or {MAX_IDS} event ids")
         known = len(self.ids)
         self.ids |= dict.fromkeys(numbers.tolist(), len(self.attrs))
         if len(numbers) - (len(self.ids) - known) > MAX_IDS // MAX_EVENTS:
-            raise Damaged("its events share their ids")
+            raise CorruptRecording("its events share their ids")
         if naming.is_from_arm_spe(attr, numbers.tolist()):
             self._spe_ids[len(self.attrs)] = int(numbers[0])
             attr = replace(attr, flags=attr.flags | 3 << PRECISE_SHIFT)  # SPE's ip is exact.
@@ -94,7 +100,7 @@ class RecordingMetadata:
 
     def add_feature(self, feature: int, data: bytes) -> None:
         """Parse a feature section. A damaged one is skipped, as the samples can do without it."""
-        cursor = Cursor(data, self.order)
+        cursor = SectionCursor(data, self.order)
         try:
             if feature == Feature.EVENT_DESC:
                 self._names |= zip(range(MAX_EVENTS), features.event_names(cursor), strict=False)
@@ -113,20 +119,20 @@ class RecordingMetadata:
     def add_record(self, record: bytes) -> None:
         """Parse one of perf's own records. Raises struct.error if it is too short."""
         kind, body = struct.unpack_from(self.order + RECORD_HEADER, record)[0], record[8:]
-        if kind == User.ATTR:
+        if kind == UserRecordType.ATTR:
             size = struct.unpack_from(self.order + "I", body, 4)[0] or 64
             if not 64 <= size <= len(body):
-                raise Damaged(f"an event's attributes claim a size of {size} bytes")
+                raise CorruptRecording(f"an event's attributes claim a size of {size} bytes")
             self.add_event(body[:size], body[size:])
-        elif kind == User.FEATURE:
+        elif kind == UserRecordType.FEATURE:
             self.add_feature(struct.unpack_from(self.order + "Q", body)[0], body[8:])
-        elif kind == User.BUILD_ID:
+        elif kind == UserRecordType.BUILD_ID:
             self.add_feature(Feature.BUILD_ID, record)
-        elif kind == User.EVENT_TYPE:
+        elif kind == UserRecordType.EVENT_TYPE:
             self.extras.add(body)
-        elif kind == User.AUXTRACE_INFO:
+        elif kind == UserRecordType.AUXTRACE_INFO:
             self.trace = _AUX_TRACES.get(struct.unpack_from(self.order + "I", body)[0], "hardware")
-        elif kind == User.EVENT_UPDATE:
+        elif kind == UserRecordType.EVENT_UPDATE:
             what, number = struct.unpack_from(self.order + "QQ", body)
             if what == UPDATE_NAME and number in self.ids:
                 self._names[self.ids[number]] = features.c_string(body[16:])

@@ -19,7 +19,12 @@ from memtrace.model.program.allocations import SITES, Allocations, Site
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.sources import OTHER_EVENT, SOURCES
 from memtrace.model.stream import Accounting, Event, Info, TimedCounts
-from memtrace.perfdata.format import MAX_RECORD_SIZE, RECORD_HEADER, Damaged, User
+from memtrace.perfdata.format import (
+    MAX_RECORD_SIZE,
+    RECORD_HEADER,
+    CorruptRecording,
+    UserRecordType,
+)
 
 VERSION = 1  # raised only for a change that an older reader would misread
 _TAG = b"memtrace"
@@ -38,7 +43,7 @@ def _pack_line(**content: object) -> bytes:
     for at in range(0, len(line), step):
         piece = line[at : at + step].ljust(_MIN_PIECE, b"\0")
         piece += bytes(-len(piece) % 8)
-        packed += struct.pack("=" + RECORD_HEADER, User.EVENT_TYPE, 0, 16 + len(piece))
+        packed += struct.pack("=" + RECORD_HEADER, UserRecordType.EVENT_TYPE, 0, 16 + len(piece))
         packed += _TAG + piece
     return packed
 
@@ -126,12 +131,12 @@ class Extras:
             return
         self._line += body[len(_TAG) :].rstrip(b"\0")
         if len(self._line) > _MAX_LINE:
-            raise Damaged("memtrace's description in it has no end")
+            raise CorruptRecording("memtrace's description in it has no end")
         if self._line.endswith(b"\n"):
             try:
                 self._parse_line(json.loads(self._line))
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-                raise Damaged("memtrace's description in it cannot be read") from None
+                raise CorruptRecording("memtrace's description in it cannot be read") from None
             self._line.clear()
 
     def _parse_line(self, line: dict[str, Any]) -> None:

@@ -14,14 +14,14 @@ import numpy as np
 from memtrace.model.perf.attr import Attr
 from memtrace.model.perf.records import MODE_KERNEL, MODE_USER
 from memtrace.model.units import MAX_CPUS, parse_cpus
-from memtrace.perfdata.format import MISC_BUILD_ID_SIZE, RECORD_HEADER, User
+from memtrace.perfdata.format import MISC_BUILD_ID_SIZE, RECORD_HEADER, UserRecordType
 
 Ranges = tuple[tuple[int, int, int], ...]
 _SMALLEST_BLOCK = 16 << 20
 _MAX_RANGES = 1 << 16
 
 
-class Cursor:
+class SectionCursor:
     """Reads a section sequentially. Reading past its end raises ValueError."""
 
     def __init__(self, data: bytes, order: str) -> None:
@@ -64,7 +64,7 @@ def pack_string(text: str) -> bytes:
     return struct.pack("=I", len(padded(text))) + padded(text)
 
 
-def event_names(cursor: Cursor) -> Iterator[str]:
+def event_names(cursor: SectionCursor) -> Iterator[str]:
     """Parse HEADER_EVENT_DESC: the name of each event, in the order of the attrs."""
     count, attr_size = cursor.numbers("II")
     for _ in range(count):
@@ -82,7 +82,7 @@ def pack_event_names(events: Sequence[tuple[Attr, str, int]]) -> bytes:
     )
 
 
-def build_ids(cursor: Cursor) -> Iterator[tuple[str, bytes]]:
+def build_ids(cursor: SectionCursor) -> Iterator[tuple[str, bytes]]:
     """Parse HEADER_BUILD_ID, a series of records: (path, build id) for the host's binaries.
 
     Before perf 5.11 the size is not stored, and a shorter id is padded to 20 bytes with zeros.
@@ -99,10 +99,10 @@ def pack_build_id(path: str, build_id: bytes) -> bytes:
     in_kernel = (path.startswith("[") and path != "[vdso]") or ".ko" in path[-7:]
     misc = MISC_BUILD_ID_SIZE | (MODE_KERNEL if in_kernel else MODE_USER)
     body = struct.pack("=i20sB3x", -1, build_id, min(len(build_id), 20)) + padded(path) + bytes(4)
-    return struct.pack("=" + RECORD_HEADER, User.BUILD_ID, misc, 8 + len(body)) + body
+    return struct.pack("=" + RECORD_HEADER, UserRecordType.BUILD_ID, misc, 8 + len(body)) + body
 
 
-def cpu_nodes(cursor: Cursor) -> dict[int, int]:
+def cpu_nodes(cursor: SectionCursor) -> dict[int, int]:
     """Parse HEADER_NUMA_TOPOLOGY: the node of each CPU."""
     nodes: dict[int, int] = {}
     listed = 0
@@ -131,7 +131,7 @@ def pack_cpu_nodes(nodes: dict[int, int], memory: Ranges) -> bytes:
     )
 
 
-def cache_sizes(cursor: Cursor) -> dict[str, int]:
+def cache_sizes(cursor: SectionCursor) -> dict[str, int]:
     """Parse HEADER_CACHE: the bytes of each level of data cache that the first CPU has."""
     version, count = cursor.numbers("II")
     if version != 1:
@@ -145,7 +145,7 @@ def cache_sizes(cursor: Cursor) -> dict[str, int]:
     return dict(sorted(sizes.items()))
 
 
-def memory_ranges(cursor: Cursor) -> Ranges:
+def memory_ranges(cursor: SectionCursor) -> Ranges:
     """Parse HEADER_MEM_TOPOLOGY, a bitmap of memory blocks per node, into (start, end, node).
 
     A block that two nodes claim is left out.

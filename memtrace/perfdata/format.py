@@ -16,7 +16,7 @@ FLAG_DEFER_CALLCHAIN = 1 << 38  # in the attr of an event whose samples have suc
 UPDATE_NAME = 2  # the kind of EVENT_UPDATE that names an event
 
 
-class User(IntEnum):
+class UserRecordType(IntEnum):
     """The record types that perf itself writes (perf_user_event_type), not the kernel."""
 
     ATTR = 64
@@ -62,5 +62,8 @@ TRAILER_ORDER = (
 )
 
 
-class Damaged(Exception):
+class CorruptRecording(Exception):
     """The file is inconsistent. PerfDataReader adds the file's name and advice to the message."""
+
+
+Damaged = CorruptRecording  # OBSOLETE

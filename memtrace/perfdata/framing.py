@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtrace.model.samples import Column, Index
-from memtrace.perfdata.format import RECORD_HEADER, Damaged, User
+from memtrace.perfdata.format import RECORD_HEADER, CorruptRecording, UserRecordType
 
 _MAX_TYPES = 128  # more than the kernel and perf have between them
 _STRIDE = 1 << 15  # words examined at a time, so that temporaries stay in the cache
@@ -75,9 +75,9 @@ class _HeaderChains:
         headers = words[starts].view(_header_type(order))
         ends = starts + (headers["size"] >> 3)
         kinds = headers["kind"]
-        is_kernel_record = ((kinds < User.ATTR.value) | (kinds == User.FINISHED_ROUND.value)) & (
-            ends <= len(words)
-        )
+        is_kernel_record = (
+            (kinds < UserRecordType.ATTR.value) | (kinds == UserRecordType.FINISHED_ROUND.value)
+        ) & (ends <= len(words))
         if not is_kernel_record.all():
             starts, ends = starts[is_kernel_record], ends[is_kernel_record]
         self._starts: Index = starts
@@ -95,7 +95,7 @@ class _HeaderChains:
         return self._starts[first : last + 1] - word, int(self._ends[last]) - word
 
 
-class NotARecord(Damaged):
+class NotARecord(CorruptRecording):
     """The bytes at the position of the next record are not a valid header."""
 
 
@@ -120,7 +120,7 @@ class RecordFramer:
                 raise NotARecord(f"a record has type {kind} and size {size}")
             if at + size > len(buffer):
                 break
-            if kind >= User.ATTR and kind != User.FINISHED_ROUND:
+            if kind >= UserRecordType.ATTR and kind != UserRecordType.FINISHED_ROUND:
                 record = buffer[at : at + size]
                 size += self._trailing_size(kind, record)
                 yield record
@@ -137,8 +137,8 @@ class RecordFramer:
 
     def _trailing_size(self, kind: int, record: bytes) -> int:
         """The size of the payload that follows a record without being counted in its header."""
-        if kind == User.TRACING_DATA:
+        if kind == UserRecordType.TRACING_DATA:
             return int(struct.unpack_from(self._order + "I", record, 8)[0] + 7) & ~7
-        if kind == User.AUXTRACE:
+        if kind == UserRecordType.AUXTRACE:
             return int(struct.unpack_from(self._order + "Q", record, 8)[0])
         return 0

@@ -7,7 +7,13 @@ import numpy as np
 
 from memtrace.model.errors import MemtraceError
 from memtrace.perfdata.description import RecordingMetadata
-from memtrace.perfdata.format import FILE_HEADER_SIZE, MAGIC, PIPE_HEADER_SIZE, Damaged, Feature
+from memtrace.perfdata.format import (
+    FILE_HEADER_SIZE,
+    MAGIC,
+    PIPE_HEADER_SIZE,
+    CorruptRecording,
+    Feature,
+)
 from memtrace.perfdata.input import RecordingInput
 
 _OLDEST_HEADER_SIZE = 72  # This oldest header has no feature bitmap
@@ -51,20 +57,22 @@ def read_header(recording: RecordingInput) -> FileHeader:
     start = recording.read_exactly(PIPE_HEADER_SIZE)
     order = _byte_order(recording, start)
     if len(start) < PIPE_HEADER_SIZE:
-        raise Damaged("it ends inside its header")
+        raise CorruptRecording("it ends inside its header")
     header = FileHeader(RecordingMetadata(order))
     (size,) = struct.unpack_from(order + "Q", start, 8)
     if size == PIPE_HEADER_SIZE:
         return header
     if size < _OLDEST_HEADER_SIZE:
-        raise Damaged(f"its header claims a size of {size} bytes")
+        raise CorruptRecording(f"its header claims a size of {size} bytes")
     if recording.size is None:
         recording.spool(start)
     whole = recording.section(0, size, "header").ljust(FILE_HEADER_SIZE, b"\0")
     entry_size, *attrs, data_offset, data_size = struct.unpack_from(order + "5Q", whole, 16)
     _read_attrs(recording, header.metadata, entry_size, *attrs)
     if data_offset < size or not recording.holds(data_offset, 0) or data_size > _MAX_PLAUSIBLE_SIZE:
-        raise Damaged(f"its data ({data_size} bytes from byte {data_offset}) is outside the file")
+        raise CorruptRecording(
+            f"its data ({data_size} bytes from byte {data_offset}) is outside the file"
+        )
     recording.position = data_offset
     if not data_size:
         header.notes.append(f"{recording.name} was not finished; reading what it holds")
@@ -80,7 +88,7 @@ def _read_attrs(
 ) -> None:
     table = recording.section(offset, size, "list of events")
     if entry_size < _SMALLEST_ATTR + 16 or size % entry_size:
-        raise Damaged(f"its list of events has {size} bytes in entries of {entry_size}")
+        raise CorruptRecording(f"its list of events has {size} bytes in entries of {entry_size}")
     for end in range(entry_size, size + 1, entry_size):
         ids_offset, ids_size = struct.unpack_from(metadata.order + "QQ", table, end - 16)
         ids = recording.section(ids_offset, ids_size, "list of event ids")
@@ -115,7 +123,7 @@ def _read_features(
             if offset + size > _MAX_PLAUSIBLE_SIZE or any(
                 later[1] and recording.holds(*later) for later in sections[index:]
             ):
-                raise Damaged(f"its feature {bit} would end outside the file")
+                raise CorruptRecording(f"its feature {bit} would end outside the file")
             is_truncated = True
         elif bit in set(Feature):
             metadata.add_feature(bit, recording.section(offset, size, f"feature {bit}"))

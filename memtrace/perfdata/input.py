@@ -7,7 +7,7 @@ import stat
 import time
 
 from memtrace.model.errors import MemtraceError
-from memtrace.perfdata.format import Damaged
+from memtrace.perfdata.format import CorruptRecording
 
 _STREAM_WAIT_SECONDS = 0.2  # how long a partial chunk waits for more data
 _MAX_SECTION = 64 << 20
@@ -89,9 +89,11 @@ class RecordingInput:
         if not size:
             return b""
         if not self.holds(offset, size):
-            raise Damaged(f"its {what} would end at byte {offset + size}, outside the file")
+            raise CorruptRecording(
+                f"its {what} would end at byte {offset + size}, outside the file"
+            )
         if size > _MAX_SECTION:
-            raise Damaged(f"its {what} would take {size} bytes, and the limit is 64 MiB")
+            raise CorruptRecording(f"its {what} would take {size} bytes, and the limit is 64 MiB")
         return os.pread(self._fd, size, offset)
 
     def close(self) -> None:

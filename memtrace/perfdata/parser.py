@@ -22,8 +22,8 @@ from memtrace.perfdata.format import (
     MISC_LOST_TO_FILTER,
     SAMPLE_ORDER,
     TRAILER_ORDER,
-    Damaged,
-    User,
+    CorruptRecording,
+    UserRecordType,
 )
 from memtrace.perfdata.framing import RecordBlock
 from memtrace.perfdata.stackcopies import PendingStackCopies
@@ -87,7 +87,7 @@ class BlockParser:
         self._layout_of = np.array([layouts[_layout_key(attr)] for attr in attrs])
         id_words = {_word_index(attr, SAMPLE_ORDER, Sample.IDENTIFIER, Sample.ID) for attr in attrs}
         if len(attrs) > 1 and (len(id_words) > 1 or None in id_words):
-            raise Damaged("its samples do not say which of its events they belong to")
+            raise CorruptRecording("its samples do not say which of its events they belong to")
         self._id_word = id_words.pop() or 0
 
         # The sample_id trailer is read from the end of its record.
@@ -252,5 +252,7 @@ class BlockParser:
         if unknown := len(block.starts) - len(others) - len(rows):
             accounting.lost["unknown_event"] = unknown
         accounting.seen = accounting.filtered + accounting.total_lost
-        rounds = rows.searchsorted(others[block.kinds[others] == User.FINISHED_ROUND.value])
+        rounds = rows.searchsorted(
+            others[block.kinds[others] == UserRecordType.FINISHED_ROUND.value]
+        )
         return ParsedBlock(samples, found, accounting, rounds, [each for each in timed if each.end])

@@ -14,7 +14,7 @@ from memtrace.model.stream import Accounting, Batch
 from memtrace.perfdata.blocks import read_blocks
 from memtrace.perfdata.description import ARM_SPE
 from memtrace.perfdata.directory import DirectoryParts, header_file
-from memtrace.perfdata.format import Damaged
+from memtrace.perfdata.format import CorruptRecording
 from memtrace.perfdata.framing import RecordBlock
 from memtrace.perfdata.header import read_header
 from memtrace.perfdata.input import RecordingInput
@@ -26,7 +26,7 @@ MAX_ROWS = 1 << 18  # the most in one batch
 _MAX_LOOK_AHEAD = 32 << 20  # bytes of records held while looking for the first sample
 
 
-class Reader:
+class PerfDataReader:
     """An open recording, where the path "-" is standard input. It can be iterated only once."""
 
     def __init__(self, path: str) -> None:
@@ -79,8 +79,12 @@ class Reader:
         name = self._input.name
         try:
             yield
-        except (Damaged, struct.error) as error:
-            cause = error if isinstance(error, Damaged) else "a record is too short for its type"
+        except (CorruptRecording, struct.error) as error:
+            cause = (
+                error
+                if isinstance(error, CorruptRecording)
+                else "a record is too short for its type"
+            )
             raise MemtraceError(f"{name} is damaged: {cause}; copy or record it again") from None
         except OSError as error:
             raise MemtraceError(f"cannot read {name}: {error.strerror}") from None
@@ -100,7 +104,7 @@ class Reader:
         """Reject a recording that cannot be read, and warn of the parts that are skipped."""
         name, metadata = self._input.name, self._metadata
         if not metadata.attrs:
-            raise Damaged("it describes no event")
+            raise CorruptRecording("it describes no event")
         if metadata.is_part_of_directory and len(self._inputs) == 1 and not has_samples:
             raise MemtraceError(
                 f"{name} is a part of what `perf record --threads` wrote; name its directory, "

@@ -97,7 +97,7 @@ class PendingStackCopies:
         )
         return frames
 
-    def redeem(self, frames: Column) -> Iterator[tuple[Index, StackCopies]]:
+    def take_copies(self, frames: Column) -> Iterator[tuple[Index, StackCopies]]:
         """Yield the rows of `frames` that hold handles, with their stack copies."""
         rows = np.flatnonzero((frames & _HANDLE_FLAG != 0) & (frames != NA))
         numbers, block_rows = np.divmod(frames[rows] - _HANDLE_FLAG, np.uint64(1) << _ROW_BITS)

@@ -15,7 +15,7 @@ from memtrace.perfdata.format import (
     CALLCHAIN_DEFERRED,
     CONTEXT_LOWEST,
     CONTEXT_USER_DEFERRED,
-    Damaged,
+    CorruptRecording,
 )
 from memtrace.perfdata.framing import RecordBlock
 from memtrace.perfdata.stackcopies import PendingStackCopies
@@ -67,7 +67,7 @@ class CallChains:
         starts = block.starts[rows]
         lengths = np.minimum(block.words.take(starts + 2, mode="clip"), 1 << 16).astype(np.intp)
         if (3 + lengths > block.sizes[rows] >> 3).any():
-            raise Damaged("a deferred call chain would end outside its record")
+            raise CorruptRecording("a deferred call chain would end outside its record")
         if len(self._user_halves) > _MAX_COOKIES:
             self._older_user_halves, self._user_halves = self._user_halves, {}
         codes, over_limit = self._intern(block.words, starts + 3, lengths)

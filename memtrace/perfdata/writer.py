@@ -27,14 +27,14 @@ from memtrace.perfdata.format import (
     PIPE_HEADER_SIZE,
     UPDATE_NAME,
     Feature,
-    User,
+    UserRecordType,
 )
 
 _SAMPLES_PER_WRITE = 4096  # the most samples that a full disk can lose
 _DATA_SIZE_AT, _FEATURE_MAP_AT = 48, 72
 
 
-class Writer:
+class PerfDataWriter:
     """Writes one recording: call `write` for each batch, then `finish` and `close`."""
 
     def __init__(
@@ -113,17 +113,20 @@ class Writer:
         events = self._events()
         # The event names and the extension go in the data section, so they survive truncation.
         first = b"".join(
-            record(User.EVENT_UPDATE, struct.pack("=QQ", UPDATE_NAME, at) + features.padded(name))
+            record(
+                UserRecordType.EVENT_UPDATE,
+                struct.pack("=QQ", UPDATE_NAME, at) + features.padded(name),
+            )
             for _, name, at in events
         ) + extras.pack_info(self._info)
         if self._is_stream:
             head = struct.pack("=QQ", MAGIC, PIPE_HEADER_SIZE)
             for attr, _, at in events:
-                head += record(User.ATTR, attr.pack() + struct.pack("=Q", at))
+                head += record(UserRecordType.ATTR, attr.pack() + struct.pack("=Q", at))
             for feature, data in self._machine_features().items():
                 if len(data) <= MAX_RECORD_SIZE - 24:
                     body = struct.pack("=Q", feature) + data + bytes(-len(data) % 8)
-                    head += record(User.FEATURE, body)
+                    head += record(UserRecordType.FEATURE, body)
             self._append(head + first)
             return
         entry = Attr.size + 16
@@ -206,7 +209,7 @@ class Writer:
         # A FINISHED_ROUND mark promises that nothing will follow that is older than the newest
         # record before the previous mark.
         if self._marks_needed and batch.time >= max(self._latest_at_mark, 1):
-            self._append(record(User.FINISHED_ROUND))
+            self._append(record(UserRecordType.FINISHED_ROUND))
             self._latest_at_mark = self._latest
             self._marks_needed -= 1
 
@@ -230,3 +233,6 @@ class Writer:
         self.size += len(table + body)
         with self._user_errors():
             self._destination.complete()
+
+
+Writer = PerfDataWriter  # OBSOLETE

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from memtrace.kernel.proc import cgroups
 from memtrace.model.perf.records import Cgroup
 from memtrace.model.samples import NA
-from memtrace.model.text import passing_label
+from memtrace.model.text import intern_evictable
 from memtrace.process.sweep import StaleKeySweep
 
 MAX_CGROUPS = 100_000  # past this, the least recently used path is evicted
@@ -34,7 +34,7 @@ class CgroupPaths:
         self._paths.move_to_end(cgroup_id)
         if self._sweep:  # It may exist outside the part of the hierarchy that is mounted here.
             self._sweep.unmark(cgroup_id)
-        return passing_label(self._paths[cgroup_id])
+        return intern_evictable(self._paths[cgroup_id])
 
     def forget_before(self, time: int) -> None:
         """Evict the cgroups that were removed before `time`."""

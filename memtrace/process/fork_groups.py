@@ -13,20 +13,20 @@ import numpy as np
 
 from memtrace.model.perf.records import PROT_EXEC
 from memtrace.model.samples import Column, Index, Mask, distinct_values
-from memtrace.process.image import MAX_OWN_FOR_SHARING, History, Image, View
+from memtrace.process.image import MAX_OWN_FOR_SHARING, Image, MappingHistory, MappingView
 from memtrace.process.timeline import NONE, SEVERAL, Timeline
-from memtrace.symbolize.resolve import is_unfiled_code
+from memtrace.symbolize.resolve import is_anonymous_code
 
 ImageRows = tuple[int, Image, Index | slice]  # a pid, its image, and its rows in a batch
 
 
-class _GroupView(View):
+class _GroupView(MappingView):
     """The parent's mappings followed by all the children's own.
 
     `find` searches only the parent's. ForkGroup.find gives the positions of the others.
     """
 
-    def __init__(self, parent: View, own: View) -> None:
+    def __init__(self, parent: MappingView, own: MappingView) -> None:
         self._parent, self._own = parent, own
         self.mappings, self.timeline = parent.mappings + own.mappings, parent.timeline
         self.starts = np.concatenate([parent.starts[:-2], own.starts])
@@ -45,16 +45,16 @@ class _GroupView(View):
 class _GroupImage(Image):
     """Stands in for the images of all the children in a group."""
 
-    def __init__(self, view: View, first_child: Image) -> None:
+    def __init__(self, view: MappingView, first_child: Image) -> None:
         super().__init__(first_child.born)
         self.key, self._view = first_child.key, view
 
     @property
-    def view(self) -> View:
+    def view(self) -> MappingView:
         return self._view
 
 
-def _own_mappings(members: list[ImageRows]) -> tuple[View, Index]:
+def _own_mappings(members: list[ImageRows]) -> tuple[MappingView, Index]:
     """The members' own mappings in time order, and the index of the member that has each."""
     owned = [
         (mapping, index)
@@ -62,7 +62,9 @@ def _own_mappings(members: list[ImageRows]) -> tuple[View, Index]:
         for mapping in image.history.own
     ]
     owned.sort(key=lambda pair: pair[0].record.time)
-    return View([mapping for mapping, _ in owned]), np.array([index for _, index in owned], np.intp)
+    return MappingView([mapping for mapping, _ in owned]), np.array(
+        [index for _, index in owned], np.intp
+    )
 
 
 class ForkGroup:
@@ -71,7 +73,7 @@ class ForkGroup:
     `rows` are the rows of all of them in the batch, and `forked` is the time of each row's fork.
     """
 
-    def __init__(self, parent: View, members: list[ImageRows]) -> None:
+    def __init__(self, parent: MappingView, members: list[ImageRows]) -> None:
         self._parent = parent
         self._own, self._member_of_mapping = _own_mappings(members)
         self.pid, first_child, _ = members[0]
@@ -121,13 +123,13 @@ class ForkGroup:
         return np.where(own == NONE, inherited, found)
 
 
-def _binary_extents(parent: View) -> tuple[Column, Column] | None:
+def _binary_extents(parent: MappingView) -> tuple[Column, Column] | None:
     """The sorted starts of the mappings of binaries, and the running maximum of their ends.
 
     Returns None if the parent has JIT code, whose names depend on the process and the time.
     """
     code = [mapping for mapping in parent.mappings if mapping.record.prot & PROT_EXEC]
-    if any(is_unfiled_code(mapping) or mapping.record.path.endswith(".dump") for mapping in code):
+    if any(is_anonymous_code(mapping) or mapping.record.path.endswith(".dump") for mapping in code):
         return None
     paths = {mapping.record.path for mapping in code}
     chosen = [
@@ -137,7 +139,7 @@ def _binary_extents(parent: View) -> tuple[Column, Column] | None:
     return parent.starts[chosen][order], np.maximum.accumulate(parent.ends[chosen][order])
 
 
-def _can_share_lookup(parent: View, members: list[ImageRows]) -> Mask:
+def _can_share_lookup(parent: MappingView, members: list[ImageRows]) -> Mask:
     """Which members have mapped no code, and nothing on top of their parent's binaries."""
     if (files := _binary_extents(parent)) is None:
         return np.zeros(len(members), bool)
@@ -152,7 +154,7 @@ def _can_share_lookup(parent: View, members: list[ImageRows]) -> Mask:
 
 def find_fork_groups(members: list[ImageRows]) -> tuple[list[ForkGroup], list[ImageRows]]:
     """Split the images of a batch into fork groups, and the images that are in no group."""
-    by_parent: dict[History | None, list[ImageRows]] = {}
+    by_parent: dict[MappingHistory | None, list[ImageRows]] = {}
     for member in members:
         history = member[1].history
         parent = history.parent if len(history.own) <= MAX_OWN_FOR_SHARING else None

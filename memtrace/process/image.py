@@ -22,8 +22,8 @@ from memtrace.model.text import (
     KERNEL,
     LABELS,
     SHARED_ANONYMOUS,
+    intern_evictable,
     label,
-    passing_label,
 )
 from memtrace.process.timeline import Timeline
 from memtrace.symbolize.binaries.binary import PAGE_SIZES, Binary, page_end
@@ -68,7 +68,7 @@ class Mapping:
         return hash((record.path, record.inode, record.build_id, record.start - record.offset)) & NA
 
 
-class View:
+class MappingView:
     """An image's mappings as arrays, indexed by the positions that `find` returns.
 
     Each array has two extra elements at its end, so that the special positions NONE (-1) and
@@ -98,7 +98,7 @@ class View:
     def _labels(self) -> Column:
         kinds = [(mapping.record.path, mapping.record.flags) for mapping in self.mappings]
         one_of_each = dict(zip(kinds, self.mappings, strict=True))
-        labels = {kind: passing_label(mapping.name) for kind, mapping in one_of_each.items()}
+        labels = {kind: intern_evictable(mapping.name) for kind, mapping in one_of_each.items()}
         return np.array([*map(labels.get, kinds), label(AMBIGUOUS), NA], np.uint64)
 
     @cached_property
@@ -128,7 +128,7 @@ class View:
         return self.timeline.find(addresses, first, last)
 
 
-class History:
+class MappingHistory:
     """An image's own mappings in time order, on top of those that `parent` had at `forked`.
 
     Children refer to it, so nothing is ever removed from it. To drop mappings, an image replaces
@@ -136,17 +136,17 @@ class History:
     """
 
     def __init__(
-        self, own: list[Mapping], parent: "History | None" = None, forked: int = 0
+        self, own: list[Mapping], parent: "MappingHistory | None" = None, forked: int = 0
     ) -> None:
         self.own, self.parent, self.forked = own, parent, forked
         self.ancestors: int = parent.ancestors + 1 if parent else 0
-        self._view: View | None = None
+        self._view: MappingView | None = None
 
     @property
-    def view(self) -> View:
+    def view(self) -> MappingView:
         """The index for look-ups, which is valid until the next mapping is added."""
         if not self._view:
-            self._view = View(self._with_inherited() if self.parent else self.own)
+            self._view = MappingView(self._with_inherited() if self.parent else self.own)
         return self._view
 
     def _with_inherited(self) -> list[Mapping]:
@@ -182,17 +182,17 @@ class ImageKey:
 class Image:
     """One address space, which began with a fork or exec at the time `born`."""
 
-    def __init__(self, born: int, history: History | None = None) -> None:
-        self.born, self.history = born, history or History([])
+    def __init__(self, born: int, history: MappingHistory | None = None) -> None:
+        self.born, self.history = born, history or MappingHistory([])
         self.key = ImageKey()
         self._size_after_compaction = len(self.history.own)
 
     @property
-    def view(self) -> View:
+    def view(self) -> MappingView:
         """The index for look-ups, which is valid until the next mapping is added."""
         return self.history.view
 
-    def history_for_child(self, time: int) -> History:
+    def history_for_child(self, time: int) -> MappingHistory:
         """The initial history of a child that is forked at `time`.
 
         If this image has few mappings of its own, the child copies those and refers to the same
@@ -200,14 +200,14 @@ class Image:
         """
         history = self.history
         if history.parent and len(history.own) <= MAX_OWN_FOR_SHARING:
-            return History(_made_by(history.own, time), history.parent, history.forked)
+            return MappingHistory(_made_by(history.own, time), history.parent, history.forked)
         if history.ancestors >= _MAX_ANCESTORS:
-            self.history = History([*self.view.mappings])
-        return History([], self.history, time)
+            self.history = MappingHistory([*self.view.mappings])
+        return MappingHistory([], self.history, time)
 
     def frozen(self) -> "Image":
         """A snapshot, which later mappings and evictions do not affect."""
-        copy = Image(self.born, History([*self.view.mappings]))
+        copy = Image(self.born, MappingHistory([*self.view.mappings]))
         copy.key = self.key
         return copy
 
@@ -219,7 +219,7 @@ class Image:
         history = self.history
         at = bisect.bisect_left(history.own, time, key=_TIME)
         if at < len(history.own):
-            self.history = History(history.own[:at], history.parent, history.forked)
+            self.history = MappingHistory(history.own[:at], history.parent, history.forked)
         return history.own[at:]
 
     def forget_before(self, time: int) -> None:
@@ -229,5 +229,7 @@ class Image:
         """
         if len(self.history.own) > 2 * self._size_after_compaction + 64:
             view = self.view
-            self.history = History([view.mappings[at] for at in view.timeline.still_needed(time)])
+            self.history = MappingHistory(
+                [view.mappings[at] for at in view.timeline.still_needed(time)]
+            )
             self._size_after_compaction = len(self.history.own)

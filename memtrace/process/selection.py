@@ -58,7 +58,7 @@ class _SelectedIds:
         return keep
 
 
-class Family:
+class TaskSelection:
     """Tracks which tasks are selected, from a recording's records in time order."""
 
     def __init__(self, pids: Iterable[int], tids: Iterable[int]) -> None:

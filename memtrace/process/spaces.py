@@ -16,7 +16,7 @@ from memtrace.model.groupby import groups, within
 from memtrace.model.perf.records import KERNEL_PID, Comm, Exit, Fork, Mmap, Remap
 from memtrace.model.samples import NA, Column, Index, Mask, Samples
 from memtrace.model.text import KERNEL
-from memtrace.process.image import History, Image, Mapping
+from memtrace.process.image import Image, Mapping, MappingHistory
 from memtrace.process.sweep import StaleKeySweep
 from memtrace.process.timeline import NONE
 from memtrace.symbolize.binaries.binary import Binary
@@ -106,7 +106,7 @@ class AddressSpaces:
                 break
         return found[::-1]
 
-    def _start_image(self, process: _PidHistory, time: int, history: History) -> None:
+    def _start_image(self, process: _PidHistory, time: int, history: MappingHistory) -> None:
         at = process.index_at(time)
         history.own += process.images[at].detach_from(time)
         process.images.insert(at + 1, Image(time, history))
@@ -121,11 +121,13 @@ class AddressSpaces:
                 self._exits.append((record.time, record.pid))
             return
         if isinstance(record, Comm) and record.exec:
-            self._start_image(process, record.time, History([]))
+            self._start_image(process, record.time, MappingHistory([]))
         elif isinstance(record, Fork) and record.pid == record.tid != record.ppid:
             parent = self.image(record.ppid, record.time)
             inherited = (
-                parent.history_for_child(record.time) if record.copies_mappings else History([])
+                parent.history_for_child(record.time)
+                if record.copies_mappings
+                else MappingHistory([])
             )
             self._start_image(process, record.time, inherited)
         process.threads.add(record.tid)

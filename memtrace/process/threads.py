@@ -12,7 +12,7 @@ import numpy as np
 from memtrace.model.groupby import groups
 from memtrace.model.perf.records import Comm, Exit, Fork
 from memtrace.model.samples import NA, Column
-from memtrace.model.text import passing_label
+from memtrace.model.text import intern_evictable
 from memtrace.process.spaces import EXIT_GRACE_NS
 
 _TIME = itemgetter(0)
@@ -60,7 +60,7 @@ class ThreadNames:
                 span = (int(sampled.min()), int(sampled.max()))
                 begin, end = (bisect.bisect(names, time, key=_TIME) for time in span)
                 pairs = [
-                    (time, NA if name is None else passing_label(name))
+                    (time, NA if name is None else intern_evictable(name))
                     for time, name in names[max(begin - 1, 0) : max(end, 1)]
                 ]
                 since, codes = np.array(pairs, np.uint64).T

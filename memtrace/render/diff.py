@@ -75,7 +75,3 @@ def diff_as_text(diff: ResultDiff, top: int, width: int | None) -> Iterator[str]
         basis = "weight" if changes.basis == "weight" else "event count"
         yield f"# Event '{printable(changes.event)}': shares of its {basis}; change in points."
         yield from ("", *_table(diff, changes, top, width), "")
-
-
-class Difference(ResultDiff):  # SHIM
-    as_json, as_csv, as_text = diff_as_json, diff_as_csv, diff_as_text

@@ -2,11 +2,7 @@
 
 from dataclasses import replace
 
-from memtrace.analysis.overview import DATA_KEYS as DATA_KEYS  # SHIM
-from memtrace.analysis.overview import LEAST_SHARE as LEAST_SHARE  # SHIM
-from memtrace.analysis.overview import Answer as Answer  # SHIM
-from memtrace.analysis.overview import Ranking, waits
-from memtrace.analysis.overview import leading_event as leading_event  # SHIM
+from memtrace.analysis.overview import DATA_KEYS, LEAST_SHARE, Answer, Ranking, leading_event, waits
 from memtrace.analysis.result import Result
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import UNKNOWN

@@ -25,7 +25,3 @@ def summary_lines(summary: TopLists, info: Info, width: int | None) -> dict[str,
         body = lay_out(columns, width)[1]
         lines.setdefault(event.event.name, []).extend([title + count, *body, ""])
     return lines
-
-
-class Summary(TopLists):  # SHIM
-    lines = summary_lines

@@ -9,10 +9,10 @@ from memtrace.model.perf.attr import Attr, Flag
 from memtrace.model.resolver import function_at
 from memtrace.model.sources import SOURCES, Source, event_choices
 from memtrace.sources import trial
-from memtrace.sources.plan import Plan, Sampling, Unavailable
+from memtrace.sources.plan import Plan, Sampling, SourceUnavailable
 
 
-class _PmuUnusable(Unavailable):
+class _PmuUnusable(SourceUnavailable):
     """sysfs lists the PMU, but its events do not work. `auto` warns when it skips such a source."""
 
     def __init__(self, reason: str) -> None:
@@ -83,7 +83,7 @@ def make_plan(sampling: Sampling, wanted: frozenset[str]) -> Plan:
             f"--freq {sampling.freq} is over this kernel's limit of {max_sample_rate()}; lower "
             "it, or raise the sysctl kernel.perf_event_max_sample_rate"
         )
-    failures: list[Unavailable] = []
+    failures: list[SourceUnavailable] = []
     for source in _candidates(sampling):
         try:
             plan = _within_rate_limit(function_at(source.planner)(source, sampling, wanted))
@@ -94,6 +94,6 @@ def make_plan(sampling: Sampling, wanted: frozenset[str]) -> Plan:
             ]
             plan = replace(plan, notes=(*notes, *plan.notes))
             return _checked_by_trial(plan, sampling.event == "auto") if source.uses_pmu else plan
-        except Unavailable as error:
+        except SourceUnavailable as error:
             failures.append(error)
     raise failures[0]

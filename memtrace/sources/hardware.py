@@ -16,8 +16,8 @@ from memtrace.model.perf.attr import PRECISE_SHIFT, Attr, Flag
 from memtrace.model.perf.datasrc import LOAD, STORE
 from memtrace.model.sources import PAGE_FIELDS, Source
 from memtrace.model.stream import Event
-from memtrace.sources.plan import Plan, Sampling, Trigger, Unavailable
-from memtrace.sources.spelling import Spelled, parse_events
+from memtrace.sources.plan import Plan, Sampling, SourceUnavailable, Trigger
+from memtrace.sources.spelling import EventSpec, parse_events
 
 DEFAULT_FREQ, DEFAULT_LDLAT = 4000, 30  # as in perf mem
 _LOWEST_LDLAT = 3
@@ -109,16 +109,16 @@ def _default_events(pmus: dict[str, Pmu], sampling: Sampling) -> list[_PmuEvent]
             options = replace(sampling, ops=frozenset({op}))
             choices.append(_PmuEvent(f"{pmu.name}/{name}/", pmu, terms, options))
     if not choices:
-        raise Unavailable(_why_unavailable(pmus, sampling.ops))
+        raise SourceUnavailable(_why_unavailable(pmus, sampling.ops))
     return choices
 
 
-def _explicit_event(pmus: dict[str, Pmu], event: Spelled, sampling: Sampling) -> _PmuEvent:
+def _explicit_event(pmus: dict[str, Pmu], event: EventSpec, sampling: Sampling) -> _PmuEvent:
     """Resolve an event that was given as PMU/terms/, expanding any alias among the terms."""
     assert event.pmu
     if event.pmu.startswith("arm_spe") or event.pmu not in pmus:
         _default_events(pmus, sampling)  # This raises a better error if there is no usable PMU.
-        raise Unavailable(unknown_name("PMU", event.pmu, pmus))
+        raise SourceUnavailable(unknown_name("PMU", event.pmu, pmus))
     pmu, name = pmus[event.pmu], event.text
     if pmu.max_precise == 0:
         _default_events(pmus, sampling)
@@ -131,7 +131,9 @@ def _explicit_event(pmus: dict[str, Pmu], event: Spelled, sampling: Sampling) ->
             alias_terms |= pmu.event(term)
         elif text is None and term in _ALIAS_BY_OP.values():
             _default_events(pmus, replace(sampling, ops=frozenset(_OPS_BY_ALIAS[term])))
-            raise Unavailable(f"{pmu.name} has no {term}; -e hardware picks this CPU's events")
+            raise SourceUnavailable(
+                f"{pmu.name} has no {term}; -e hardware picks this CPU's events"
+            )
         else:
             given[term] = 1 if text is None else parse_number(term, text)
     if "ldlat" in alias_terms and sampling.ldlat is not None:
@@ -207,7 +209,9 @@ def _ibs_trigger(choice: _PmuEvent, fields: frozenset[str]) -> Trigger:
     """The event for IBS, whose period must be a multiple of 16."""
     sampling = choice.sampling
     if not features.flags_sample_fields():  # Both appeared in Linux 6.1.
-        raise Unavailable(f"IBS gives data addresses only from Linux 6.1; upgrade, or {_HINT}")
+        raise SourceUnavailable(
+            f"IBS gives data addresses only from Linux 6.1; upgrade, or {_HINT}"
+        )
     if sampling.period and sampling.period < _IBS_LOWEST_PERIOD:
         raise UsageError(f"IBS needs a period of at least {_IBS_LOWEST_PERIOD}")
     rounded = replace(sampling, period=sampling.period and sampling.period & ~15)

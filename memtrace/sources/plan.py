@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from memtrace.kernel.perf.ring import Rings
 
 
-class Unavailable(MemtraceError):
+class SourceUnavailable(MemtraceError):
     """A source cannot be used on this machine. The message says why, and what to do instead."""
 
 
@@ -100,3 +100,6 @@ class Plan:
     needs: tuple[str, ...] = ()  # fields that its C file uses, whatever the report asks for
     side_channel: "Callable[[Module, Rings], SideChannel] | None" = None
     notes: tuple[str, ...] = ()  # warnings for the user
+
+
+Unavailable = SourceUnavailable  # OBSOLETE

@@ -12,7 +12,7 @@ _MAX_LENGTH = 1024
 
 
 @dataclass(frozen=True)
-class Spelled:
+class EventSpec:
     """One event of an -e list, split into its parts but not yet checked against a PMU."""
 
     text: str
@@ -21,7 +21,7 @@ class Spelled:
     modifiers: str
 
 
-def _parse_list(text: str, group_modifiers: str) -> list[Spelled]:
+def _parse_list(text: str, group_modifiers: str) -> list[EventSpec]:
     """Parse a comma-separated list of events that contains no braces."""
     events, position = [], 0
     while position < len(text):
@@ -38,14 +38,14 @@ def _parse_list(text: str, group_modifiers: str) -> list[Spelled]:
         pairs = tuple((term, value if sign else None) for term, sign, value in words)
         spelling = match[0].rstrip().rstrip(",")
         if terms is None:
-            events.append(Spelled(spelling, None, ((name, None),), modifiers))
+            events.append(EventSpec(spelling, None, ((name, None),), modifiers))
         else:
-            events.append(Spelled(spelling, name, pairs, modifiers))
+            events.append(EventSpec(spelling, name, pairs, modifiers))
         position = match.end()
     return events
 
 
-def parse_events(text: str) -> list[Spelled]:
+def parse_events(text: str) -> list[EventSpec]:
     """Parse an -e list.
 
     A {group} only passes its modifiers on to its members, because memtrace forms its own groups.

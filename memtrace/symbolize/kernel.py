@@ -5,7 +5,7 @@ import numpy as np
 from memtrace.elf.headers import same_build
 from memtrace.model.samples import NA, Column
 from memtrace.model.text import KERNEL, label
-from memtrace.process.image import View
+from memtrace.process.image import MappingView
 from memtrace.process.timeline import NONE
 from memtrace.symbolize.kallsyms import Kallsyms, kernel_build_id
 
@@ -19,13 +19,13 @@ class KernelSymbols:
         self._slide: int | None = None
         self.notes: list[str] = []
 
-    def objects(self, view: View, addresses: Column, times: Column) -> Column:
+    def objects(self, view: MappingView, addresses: Column, times: Column) -> Column:
         """The module at each address, or else the kernel for any address in the upper half."""
         found = view.find(addresses, times, times)
         is_kernel = (found == NONE) & (addresses >> 63 == 1) & (addresses != NA)
         return np.where(is_kernel, np.uint64(label(KERNEL)), view.names[found])
 
-    def _find_slide(self, view: View) -> int:
+    def _find_slide(self, view: MappingView) -> int:
         """How far KASLR moved the kernel between the recording and this boot; NA if unknown."""
         if not self._kallsyms.address_of("_stext"):
             self.notes = ["kernel symbols are N/A: reading them needs CAP_SYSLOG"]
@@ -35,7 +35,9 @@ class KernelSymbols:
                 return address_now - mapping.record.offset & NA
         return 0 if self._is_live else NA
 
-    def symbols(self, view: View, addresses: Column, objects: Column) -> tuple[Column, Column]:
+    def symbols(
+        self, view: MappingView, addresses: Column, objects: Column
+    ) -> tuple[Column, Column]:
         """The symbol at each address, and the offset into it."""
         recorded = (self._build_ids or {}).get(KERNEL, b"")
         if self._slide is None and (self._is_live or same_build(recorded, kernel_build_id())):

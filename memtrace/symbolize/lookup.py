@@ -17,19 +17,19 @@ from memtrace.model.text import CUT_FRAME, FRAMES
 from memtrace.process.fork_groups import ForkGroup, ImageRows, find_fork_groups
 from memtrace.process.image import Image
 from memtrace.process.spaces import time_ranges
-from memtrace.symbolize.resolve import Addresses
+from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.symbolizer import Namer
 
 ImageOfRows = tuple[int, Image]  # the pid and the image that all rows of some samples belong to
 # The signature of Run.resolve, which adds the columns of some fields to samples.
 Resolve = Callable[[Samples, Iterable[str], ImageOfRows | None], None]
-RowLookups = list[tuple[Index | slice, Addresses]]  # rows of the batch, each with their look-up
+RowLookups = list[tuple[Index | slice, AddressLookup]]  # rows of the batch, each with their look-up
 
 
 class CallSites(NamedTuple):
     """The distinct call stacks of some rows, flattened so that one look-up covers all frames."""
 
-    code: Addresses  # the frames, one stack after another
+    code: AddressLookup  # the frames, one stack after another
     depths: list[int]  # the number of frames in each stack
     stack_of_row: Index
 
@@ -45,7 +45,7 @@ def _call_addresses(frames: tuple[int, ...]) -> Iterator[int]:
         yield address if is_first or address in (0, CUT_FRAME) else address - 1
 
 
-class Lookup:
+class BatchLookup:
     """The argument of every provider of a named field: one batch, and its cached look-ups."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Lookup:
         """Give `image` for rows that were held back, whose process may have been evicted since."""
         self.namer, self.samples, self.info = symbolizer, samples, info
         self._image = image
-        self._cache: dict[tuple[str, Image], Addresses] = {}
+        self._cache: dict[tuple[str, Image], AddressLookup] = {}
 
     @property
     def data(self) -> str:
@@ -75,7 +75,7 @@ class Lookup:
     def _fork_groups(self) -> tuple[list[ForkGroup], list[ImageRows]]:
         return find_fork_groups(self._images)
 
-    def _look_up_image(self, column: str, member: ImageRows) -> tuple[Index | slice, Addresses]:
+    def _look_up_image(self, column: str, member: ImageRows) -> tuple[Index | slice, AddressLookup]:
         pid, image, rows = member
         if (column, image) not in self._cache:
             first, last = time_ranges(self.samples)
@@ -85,7 +85,7 @@ class Lookup:
             self._cache[column, image] = self.namer.addresses(pid, image, values, began, ended)
         return rows, self._cache[column, image]
 
-    def _look_up_group(self, column: str, group: ForkGroup) -> tuple[Index, Addresses]:
+    def _look_up_group(self, column: str, group: ForkGroup) -> tuple[Index, AddressLookup]:
         if (column, group.image) not in self._cache:
             first, last = (times[group.rows] for times in time_ranges(self.samples))
             values = self.samples[column][group.rows]
@@ -111,21 +111,21 @@ class Lookup:
         shared = [self._look_up_group(column, group) for group in groups]
         return [*shared, *(self._look_up_image(column, member) for member in others)]
 
-    def _gather(self, lookups: RowLookups, compute: Callable[[Addresses], Column]) -> Column:
+    def _gather(self, lookups: RowLookups, compute: Callable[[AddressLookup], Column]) -> Column:
         result = np.full(len(self.samples), NA, np.uint64)
         for rows, addresses in lookups:
             result[rows] = compute(addresses)
         return result
 
-    def column(self, addresses: str, compute: Callable[[Addresses], Column]) -> Column:
+    def column(self, addresses: str, compute: Callable[[AddressLookup], Column]) -> Column:
         """Build a column by calling `compute` on each look-up of `by_image(addresses)`."""
         return self._gather(self.by_image(addresses), compute)
 
-    def program_column(self, addresses: str, compute: Callable[[Addresses], Column]) -> Column:
+    def program_column(self, addresses: str, compute: Callable[[AddressLookup], Column]) -> Column:
         """The same with `by_program`, for a `compute` that needs neither the pid nor the times."""
         return self._gather(self.by_program(addresses), compute)
 
-    def call_sites(self, frames: Addresses) -> CallSites:
+    def call_sites(self, frames: AddressLookup) -> CallSites:
         """Expand a look-up of the `frames` column, whose values are codes of stacks.
 
         Rows share their frames if they have the same stack and saw the same mappings.
@@ -150,8 +150,11 @@ class Lookup:
         if not (archiver and len(samples)):
             return
         for _, code in self.by_program("ip") if "ip" in samples else ():
-            archiver.keep_code(code)
+            archiver.archive_code(code)
         for _, frames in self.by_program("frames") if "frames" in samples else ():
-            archiver.keep_code(self.call_sites(frames).code)
+            archiver.archive_code(self.call_sites(frames).code)
         for _, data in self.by_program("addr") if "addr" in samples else ():
-            archiver.keep_data(data)
+            archiver.archive_data(data)
+
+
+Lookup = BatchLookup  # OBSOLETE

@@ -17,7 +17,7 @@ from memtrace.process.image import Image
 from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.buildid import debuginfod
 from memtrace.symbolize.jit.symbols import map_path
-from memtrace.symbolize.resolve import Addresses, is_unfiled_code
+from memtrace.symbolize.resolve import AddressLookup, is_anonymous_code
 
 MAX_CAUSES, MAX_PATHS = 32, 1024  # Further causes, and further paths of a cause, are not counted.
 _STRIPPED = "stripped"
@@ -62,7 +62,7 @@ def _summarize(paths: Counter[str]) -> str:
     return f"{busiest} and {len(paths) - 1} more" if len(paths) > 1 else busiest
 
 
-class Gaps:
+class MissingSymbols:
     """Counts unnamed addresses by cause and file, so that a warning can name the busiest file."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class Gaps:
             if binary.path in paths or len(paths) < MAX_PATHS:
                 paths[binary.path] += rows
 
-    def note_code(self, lookup: Addresses) -> None:
+    def note_code(self, lookup: AddressLookup) -> None:
         """Count the instructions of a look-up that got no name."""
         is_unnamed = lookup.functions[0] == NA
         named = unnamed = 0
@@ -93,7 +93,7 @@ class Gaps:
                 continue
             flags = is_unnamed[code.rows]
             rows = int(np.count_nonzero(flags))
-            if code.bias is None and (is_unfiled_code(mapping) or (binary and binary.mapped)):
+            if code.bias is None and (is_anonymous_code(mapping) or (binary and binary.mapped)):
                 named, unnamed = named + len(flags) - rows, unnamed + rows
             elif rows and code.origin.binary:
                 self._count_unnamed(code.origin.binary, rows)
@@ -105,12 +105,12 @@ class Gaps:
                 jit, coverage.pid = lookup.jit, lookup.pid
                 coverage.refusal = jit.map_file.refusal if jit and jit.map_file else ""
 
-    def note_data(self, lookup: Addresses) -> None:
+    def note_data(self, lookup: AddressLookup) -> None:
         """Count the missing binaries whose variables a look-up may have hit."""
         hit = {mapping.name for mapping in lookup.hit if mapping.binary}
         for mapping in lookup.image.view.mappings if hit else ():
             binary, is_code = mapping.binary, mapping.record.prot & PROT_EXEC
-            if not (binary and is_code and mapping.name in hit) or is_unfiled_code(mapping):
+            if not (binary and is_code and mapping.name in hit) or is_anonymous_code(mapping):
                 continue
             if binary.elf.damage if binary.elf else not binary.mapped:
                 self._count_unnamed(binary, 1)
@@ -134,3 +134,6 @@ class Gaps:
                 why = f"its perf map {jit.refusal}" if jit.refusal else how
                 found[remedy] = f"{what} of process {jit.pid} has no names: {why}"
         return found
+
+
+Gaps = MissingSymbols  # OBSOLETE

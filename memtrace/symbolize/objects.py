@@ -12,10 +12,10 @@ import numpy as np
 
 from memtrace.model.perf.records import PROT_WRITE, Mmap
 from memtrace.model.samples import NA, Column, Index
-from memtrace.model.text import AMBIGUOUS, SHARED_ANONYMOUS, label, passing_label
+from memtrace.model.text import AMBIGUOUS, SHARED_ANONYMOUS, intern_evictable, label
 from memtrace.process.image import Mapping
 from memtrace.process.timeline import NONE, SEVERAL
-from memtrace.symbolize.resolve import Addresses
+from memtrace.symbolize.resolve import AddressLookup
 
 MAX_OBJECTS = 100_000  # past this, the name of the oldest object is evicted
 _ANONYMOUS_FILES = ("/dev/zero", "/anon_hugepage")
@@ -59,7 +59,7 @@ def _base_name(path: str, inode: int) -> str:
     return path
 
 
-class Objects:
+class SharedObjectNames:
     """Gives each shared object a name that is stable and unique."""
 
     def __init__(self) -> None:
@@ -117,12 +117,12 @@ class Objects:
         if (is_segment and maps_shared) or (
             is_file and (maps_shared or not record.prot & PROT_WRITE)
         ):
-            return ObjectPlacement(passing_label(self.name(record)), start, 1)
+            return ObjectPlacement(intern_evictable(self.name(record)), start, 1)
         name = _canonical_path(record) if is_file else mapping.name
-        return ObjectPlacement(passing_label(f"{name} (pid {pid})"), start if is_file else 0, 0)
+        return ObjectPlacement(intern_evictable(f"{name} (pid {pid})"), start if is_file else 0, 0)
 
 
-def _placements_at(objects: Objects, data: Addresses, positions: Index) -> Column:
+def _placements_at(objects: SharedObjectNames, data: AddressLookup, positions: Index) -> Column:
     """A row of ObjectPlacement's members for each position in the image's view."""
     special = {
         NONE: ObjectPlacement(NA, NA, NA),
@@ -139,7 +139,7 @@ def _placements_at(objects: Objects, data: Addresses, positions: Index) -> Colum
     return table[positions]
 
 
-def placements_of(objects: Objects, data: Addresses) -> Column:
+def placements_of(objects: SharedObjectNames, data: AddressLookup) -> Column:
     """A row of ObjectPlacement's members for each address.
 
     The timeline takes any two anonymous shared segments for equivalent. So each row is also looked
@@ -152,3 +152,6 @@ def placements_of(objects: Objects, data: Addresses) -> Column:
         differs = (_placements_at(objects, data, earlier[moved]) != placements[moved]).any(axis=1)
         placements[moved[differs]] = ObjectPlacement(label(AMBIGUOUS), NA, NA)
     return placements
+
+
+Objects = SharedObjectNames  # OBSOLETE

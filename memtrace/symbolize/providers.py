@@ -11,124 +11,126 @@ import numpy as np
 
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.text import CALLS, CUT, CUT_FRAME, LABELS, UNKNOWN, label
-from memtrace.symbolize.lookup import Lookup
+from memtrace.symbolize.lookup import BatchLookup
 from memtrace.symbolize.objects import ObjectPlacement, placements_of
-from memtrace.symbolize.resolve import Addresses
+from memtrace.symbolize.resolve import AddressLookup
 
 
-def comm(lookup: Lookup) -> Column:
+def comm(lookup: BatchLookup) -> Column:
     """The name of the thread."""
     return lookup.namer.threads.column(lookup.samples["tid"], lookup.samples["time"])
 
 
-def process_comm(lookup: Lookup) -> Column:
+def process_comm(lookup: BatchLookup) -> Column:
     """The name of the process, which is that of its main thread."""
     return lookup.namer.threads.column(lookup.samples["pid"], lookup.samples["time"])
 
 
-def cgroup(lookup: Lookup) -> Column:
+def cgroup(lookup: BatchLookup) -> Column:
     """The path of the task's cgroup."""
     return map_distinct(lookup.samples["cgroup_id"], lookup.namer.cgroups.label)
 
 
-def _functions(code: Addresses) -> Column:
+def _functions(code: AddressLookup) -> Column:
     return code.functions[0]
 
 
-def sym(lookup: Lookup) -> Column:
+def sym(lookup: BatchLookup) -> Column:
     """The function that holds the instruction."""
     for _, code in lookup.by_program("ip"):
         lookup.namer.gaps.note_code(code)
     return lookup.program_column("ip", _functions)
 
 
-def sym_or_place(lookup: Lookup) -> Column:
+def sym_or_place(lookup: BatchLookup) -> Column:
     """The function or, if it has no symbol, the file and the offset of the instruction."""
     for _, code in lookup.by_program("ip"):
         lookup.namer.gaps.note_code(code)
-    return lookup.program_column("ip", Addresses.places)
+    return lookup.program_column("ip", AddressLookup.places)
 
 
-def symoff(lookup: Lookup) -> Column:
+def symoff(lookup: BatchLookup) -> Column:
     """The offset of the instruction into its function."""
     return lookup.program_column("ip", lambda code: code.functions[1])
 
 
-def dso(lookup: Lookup) -> Column:
+def dso(lookup: BatchLookup) -> Column:
     """The program or shared library that holds the instruction."""
-    return lookup.program_column("ip", Addresses.shared_objects)
+    return lookup.program_column("ip", AddressLookup.shared_objects)
 
 
-def mapping(lookup: Lookup) -> Column:
+def mapping(lookup: BatchLookup) -> Column:
     """The name of the data's mapping."""
-    return lookup.program_column(lookup.data, Addresses.mappings)
+    return lookup.program_column(lookup.data, AddressLookup.mappings)
 
 
-def in_bss(lookup: Lookup) -> Column:
+def in_bss(lookup: BatchLookup) -> Column:
     """Whether the data is in a .bss: anonymous memory that is shown under its binary's name."""
     return lookup.program_column(lookup.data, lambda data: data.in_bss.astype(np.uint64))
 
 
-def map_start(lookup: Lookup) -> Column:
+def map_start(lookup: BatchLookup) -> Column:
     """The start address of the data's mapping."""
     return lookup.program_column(lookup.data, lambda data: data.image.view.starts[data.positions])
 
 
-def map_end(lookup: Lookup) -> Column:
+def map_end(lookup: BatchLookup) -> Column:
     """The first address past the data's mapping."""
     return lookup.program_column(lookup.data, lambda data: data.image.view.ends[data.positions])
 
 
-def map_time(lookup: Lookup) -> Column:
+def map_time(lookup: BatchLookup) -> Column:
     """When the data's mapping was made, moved or last resized; 0 if that was before the run."""
     return lookup.column(lookup.data, lambda data: data.image.view.times[data.positions])
 
 
-def _placement_column(lookup: Lookup, member: str) -> Column:
+def _placement_column(lookup: BatchLookup, member: str) -> Column:
     index, objects = ObjectPlacement._fields.index(member), lookup.namer.objects
     return lookup.column(lookup.data, lambda data: placements_of(objects, data)[:, index])
 
 
-def object_name(lookup: Lookup) -> Column:
+def object_name(lookup: BatchLookup) -> Column:
     """The name of the memory object that holds the data."""
     return _placement_column(lookup, "name")
 
 
-def object_start(lookup: Lookup) -> Column:
+def object_start(lookup: BatchLookup) -> Column:
     """What to subtract from the data's address to get its offset in the memory object."""
     return _placement_column(lookup, "start")
 
 
-def object_is_shared(lookup: Lookup) -> Column:
+def object_is_shared(lookup: BatchLookup) -> Column:
     """Whether other processes can map the same pages of the memory object."""
     return _placement_column(lookup, "is_shared")
 
 
-def data_sym(lookup: Lookup) -> Column:
+def data_sym(lookup: BatchLookup) -> Column:
     """The static variable that holds the data."""
     for _, data in lookup.by_program("addr"):
         lookup.namer.gaps.note_data(data)
     return lookup.program_column("addr", lambda data: data.variables[0])
 
 
-def data_symoff(lookup: Lookup) -> Column:
+def data_symoff(lookup: BatchLookup) -> Column:
     """The offset of the data into its static variable."""
     return lookup.program_column("addr", lambda data: data.variables[1])
 
 
-def stack(lookup: Lookup) -> Column:
+def stack(lookup: BatchLookup) -> Column:
     """The call stack as function names, innermost first."""
     return lookup.program_column("frames", lambda frames: _named_stacks(lookup, frames, _functions))
 
 
-def stack_with_places(lookup: Lookup) -> Column:
+def stack_with_places(lookup: BatchLookup) -> Column:
     """Like `stack`, with the file and the offset for each frame that has no symbol."""
     return lookup.program_column(
-        "frames", lambda frames: _named_stacks(lookup, frames, Addresses.places)
+        "frames", lambda frames: _named_stacks(lookup, frames, AddressLookup.places)
     )
 
 
-def _named_stacks(lookup: Lookup, frames: Addresses, name: Callable[[Addresses], Column]) -> Column:
+def _named_stacks(
+    lookup: BatchLookup, frames: AddressLookup, name: Callable[[AddressLookup], Column]
+) -> Column:
     code, depths, stack_of_row = lookup.call_sites(frames)
     lookup.namer.gaps.note_code(code)
     labels = np.where(code.values == CUT_FRAME, np.uint64(label(CUT)), name(code))

@@ -13,8 +13,8 @@ import numpy as np
 from memtrace.model.samples import NA, Column, Index, Samples, constant
 from memtrace.process.image import Image
 from memtrace.symbolize.binaries.binary import Binary
-from memtrace.symbolize.lookup import Lookup, Resolve
-from memtrace.symbolize.resolve import Addresses
+from memtrace.symbolize.lookup import BatchLookup, Resolve
+from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.symbolizer import Namer
 
 MAX_BINARIES = 64
@@ -34,7 +34,7 @@ class _ReferenceImage(NamedTuple):
     time: int
 
 
-class Examples:
+class ReferenceImages:
     """The reference images of one run. None is kept for a binary without debug information."""
 
     def __init__(self, symbolizer: Namer, resolve: Resolve) -> None:
@@ -43,7 +43,7 @@ class Examples:
         self.lacking: set[str] = set()  # the paths of the binaries without DWARF
 
     def _reference_for(
-        self, binary: Binary, bias: int, code: Addresses, time: int
+        self, binary: Binary, bias: int, code: AddressLookup, time: int
     ) -> _ReferenceImage | None:
         if binary in self._references or _GLIBC.search(binary.path):
             return self._references.get(binary)
@@ -58,7 +58,7 @@ class Examples:
         """Compute COLUMNS for the current batch, which must have `dso` and may have `mapping`."""
         numbers, ips, statics = np.full((len(COLUMNS), len(samples)), NA, np.uint64)
         is_static = samples.get("mapping") == samples.get("dso")
-        found = Lookup(self._symbolizer, samples).by_program("ip") if "ip" in samples else []
+        found = BatchLookup(self._symbolizer, samples).by_program("ip") if "ip" in samples else []
         for rows, addresses in found:
             for code in addresses.code:
                 if not code.origin.binary or code.bias is None:

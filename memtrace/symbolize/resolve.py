@@ -14,23 +14,23 @@ import numpy as np
 from memtrace.model.groupby import groups
 from memtrace.model.perf.records import PROT_EXEC
 from memtrace.model.samples import NA, Column, Index, Mask
-from memtrace.model.text import AMBIGUOUS, ANONYMOUS, label, passing_label
-from memtrace.process.image import Image, Mapping, View
+from memtrace.model.text import AMBIGUOUS, ANONYMOUS, intern_evictable, label
+from memtrace.process.image import Image, Mapping, MappingView
 from memtrace.process.timeline import NONE, SEVERAL
 from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.binaries.remapped_text import find_original, main_program
-from memtrace.symbolize.jit.symbols import Jit, map_path
+from memtrace.symbolize.jit.symbols import JitSymbols, map_path
 from memtrace.symbolize.kernel import KernelSymbols
 
 
-def is_unfiled_code(mapping: Mapping) -> bool:
+def is_anonymous_code(mapping: Mapping) -> bool:
     """Whether a mapping holds code that is not from a file on disk, as JIT code is."""
     record = mapping.record
     on_disk = mapping.binary and not record.path.startswith("/memfd:")
     return bool(record.prot & PROT_EXEC) and not on_disk and not record.path.startswith("[v")
 
 
-class Code(NamedTuple):
+class CodeRows(NamedTuple):
     """The rows whose instruction addresses lie in one mapping."""
 
     rows: Index | slice
@@ -39,7 +39,7 @@ class Code(NamedTuple):
     bias: int | None  # the load bias (run-time less link-time address); None without ELF
 
 
-class Data(NamedTuple):
+class DataRows(NamedTuple):
     """The rows whose data addresses lie in one program or library."""
 
     rows: Index
@@ -50,17 +50,17 @@ class Data(NamedTuple):
 
 
 @dataclass
-class Addresses:
+class AddressLookup:
     """The look-up of `values`: addresses in one image, each used from time `first` to `last`."""
 
     pid: int
     image: Image
     kernel: KernelSymbols
-    kernel_view: View
+    kernel_view: MappingView
     values: Column
     first: Column
     last: Column
-    jit: Jit | None = None  # the symbols of the image's JIT code, if it may have any
+    jit: JitSymbols | None = None  # the symbols of the image's JIT code, if it may have any
     # The real times of use, where `first` and `last` are those of a fork.
     sampled: Column | None = None
 
@@ -97,11 +97,11 @@ class Addresses:
         return mapping, load[0] if load else None
 
     @cached_property
-    def code(self) -> list[Code]:
+    def code(self) -> list[CodeRows]:
         """The rows grouped by mapping, for addresses of instructions."""
         mappings = self.image.view.mappings
         return [
-            Code(rows, mappings[position], *self._origin(mappings[position]))
+            CodeRows(rows, mappings[position], *self._origin(mappings[position]))
             for position, rows in groups(self.positions)
             if position >= 0
         ]
@@ -122,7 +122,7 @@ class Addresses:
                 edge = view.find(
                     np.full(len(rows), last_from_file + bias & NA, np.uint64), times, times
                 )
-                inside &= view.names[edge] == passing_label(origin.name)
+                inside &= view.names[edge] == intern_evictable(origin.name)
                 # /proc shows a .bss in pieces if madvise() was applied to parts of it.
                 inside &= (view.starts[positions] <= start + bias & NA) | (
                     view.times[positions] == 0
@@ -136,7 +136,7 @@ class Addresses:
         return self.image.view.loaded[0].find(self.values, self.first, self.last)
 
     @cached_property
-    def data(self) -> list[Data]:
+    def data(self) -> list[DataRows]:
         """The rows grouped by program or library, for addresses of data."""
         view, found = self.image.view, []
         candidates = np.flatnonzero((self._loaded_binaries >= 0) & (self.positions >= 0))
@@ -147,7 +147,9 @@ class Addresses:
             is_file_backed = view.names[self.positions[rows]] == view.names[position]
             is_bss = ~is_file_backed & self._is_bss(rows, origin, origin.binary, bias)
             if (is_inside := is_file_backed | is_bss).any():
-                found.append(Data(rows[is_inside], is_bss[is_inside], origin, origin.binary, bias))
+                found.append(
+                    DataRows(rows[is_inside], is_bss[is_inside], origin, origin.binary, bias)
+                )
         return found
 
     def _mapped_names(self) -> Column:
@@ -169,7 +171,7 @@ class Addresses:
         """The name of each address's mapping. A .bss has the name of its program or library."""
         names = self._mapped_names()
         for data in self.data if self.in_bss.any() else ():
-            names[data.rows[self.in_bss[data.rows]]] = passing_label(data.origin.name)
+            names[data.rows[self.in_bss[data.rows]]] = intern_evictable(data.origin.name)
         return names
 
     def shared_objects(self) -> Column:
@@ -177,12 +179,12 @@ class Addresses:
         names = self._mapped_names()
         for position, rows in groups(self.positions):
             mapping = self.image.view.mappings[position] if position >= 0 else None
-            if mapping and (is_unfiled_code(mapping) or mapping.name.endswith(" (deleted)")):
+            if mapping and (is_anonymous_code(mapping) or mapping.name.endswith(" (deleted)")):
                 origin, bias = self._origin(mapping)
                 if bias is not None:
-                    names[rows] = passing_label(origin.name)
-                elif is_unfiled_code(mapping):
-                    names[rows] = passing_label(map_path(self.pid))
+                    names[rows] = intern_evictable(origin.name)
+                elif is_anonymous_code(mapping):
+                    names[rows] = intern_evictable(map_path(self.pid))
         return names
 
     def _kernel_symbols(self) -> tuple[Column, Column]:
@@ -194,7 +196,7 @@ class Addresses:
             names[rows], offsets[rows] = found
         return names, offsets
 
-    def _mask_of(self, chosen: list[Code]) -> Mask:
+    def _mask_of(self, chosen: list[CodeRows]) -> Mask:
         mask = np.zeros(len(self.values), bool)
         for code in chosen:
             mask[code.rows] = True
@@ -244,14 +246,16 @@ class Addresses:
                 continue
             rows = np.arange(len(names))[code.rows][unnamed]
             prefix, base = "", 0
-            if code.origin.binary and (code.bias is not None or not is_unfiled_code(code.mapping)):
+            if code.origin.binary and (
+                code.bias is not None or not is_anonymous_code(code.mapping)
+            ):
                 prefix = os.path.basename(code.origin.binary.path) + "+"
                 base = code.origin.record.start - code.origin.record.offset
                 if code.origin is not code.mapping and code.bias is not None:
                     base = code.bias + code.origin.binary.code_shift
             distinct, inverse = np.unique(self.values[rows], return_inverse=True)
             texts = (f"{prefix}{address - base & NA:#x}" for address in distinct.tolist())
-            names[rows] = np.array([*map(passing_label, texts)], np.uint64)[inverse]
+            names[rows] = np.array([*map(intern_evictable, texts)], np.uint64)[inverse]
         return names
 
     @cached_property
@@ -263,3 +267,6 @@ class Addresses:
             linked = self.values[data.rows] - np.uint64(data.bias)
             names[data.rows], offsets[data.rows] = data.binary.symbols.find(linked)
         return names, offsets
+
+
+Addresses = AddressLookup  # OBSOLETE

@@ -14,13 +14,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import DYNSYM, SYMTAB, Corrupt
+from memtrace.elf.headers import DYNSYM, SYMTAB, ElfError
 from memtrace.model.perf.records import PROT_EXEC
 from memtrace.model.program.software import Software
 from memtrace.model.samples import NA, Column
-from memtrace.process.image import Mapping, View
+from memtrace.process.image import Mapping, MappingView
 from memtrace.symbolize.binaries.binary import Binary
-from memtrace.symbolize.lookup import Lookup
+from memtrace.symbolize.lookup import BatchLookup
 
 _NONE = Software(0)
 _FILE_NAMES = {
@@ -57,7 +57,7 @@ class _ProcessTraits(NamedTuple):
     family: int
 
 
-_TRAITS_CACHE: WeakKeyDictionary[View, _ProcessTraits] = WeakKeyDictionary()
+_TRAITS_CACHE: WeakKeyDictionary[MappingView, _ProcessTraits] = WeakKeyDictionary()
 _BINARY_CACHE: WeakKeyDictionary[Binary, Software] = WeakKeyDictionary()
 
 
@@ -106,7 +106,7 @@ def _inspect(binary: Binary | None, inspector: Callable[[Elf], Software]) -> Sof
     if binary not in _BINARY_CACHE:
         try:
             _BINARY_CACHE[binary] = inspector(binary.elf)
-        except Corrupt:
+        except ElfError:
             _BINARY_CACHE[binary] = _NONE
     return _BINARY_CACHE[binary]
 
@@ -115,7 +115,7 @@ def _file_name(mapping: Mapping) -> str:
     return os.path.basename(mapping.record.path.removesuffix(" (deleted)"))
 
 
-def _traits(view: View) -> _ProcessTraits:
+def _traits(view: MappingView) -> _ProcessTraits:
     code = [
         each
         for each in view.mappings
@@ -140,7 +140,7 @@ def _traits(view: View) -> _ProcessTraits:
     return _ProcessTraits(found, hash(layout) & NA >> 1)
 
 
-def _column(lookup: Lookup, trait: str) -> Column:
+def _column(lookup: BatchLookup, trait: str) -> Column:
     column = np.full(len(lookup.samples), NA, np.uint64)
     for _, image, rows in lookup.namer.spaces.by_image(lookup.samples):
         if image.view not in _TRAITS_CACHE:
@@ -149,11 +149,11 @@ def _column(lookup: Lookup, trait: str) -> Column:
     return column
 
 
-def software(lookup: Lookup) -> Column:
+def software(lookup: BatchLookup) -> Column:
     """Return the `Software` flags of each sample's process."""
     return _column(lookup, "software")
 
 
-def family(lookup: Lookup) -> Column:
+def family(lookup: BatchLookup) -> Column:
     """Return a number that processes share if they were forked from one, with no exec since."""
     return _column(lookup, "family")

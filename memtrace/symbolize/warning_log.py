@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from memtrace.symbolize.missing import Gaps
+from memtrace.symbolize.missing import MissingSymbols
 
 
 class WarningSource(Protocol):
@@ -21,7 +21,7 @@ class WarningSource(Protocol):
 class WarningLog:
     """Reports each cause once, in the wording that it had when a result was first due."""
 
-    def __init__(self, symbols: Gaps) -> None:
+    def __init__(self, symbols: MissingSymbols) -> None:
         self._symbols = symbols
         self.is_result_due = False  # whether an interval, or the run, has ended
         self._sources: list[WarningSource] = []

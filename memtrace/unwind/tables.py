@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import X86_64, Corrupt, Segment
+from memtrace.elf.headers import X86_64, ElfError, Segment
 from memtrace.model.perf.records import Mmap
 from memtrace.model.structs import Struct
 from memtrace.symbolize.binaries.binary import Binary
@@ -79,7 +79,7 @@ class Tables:
         if key not in self._pages:
             try:
                 self._pages[key] = self._work_out(binary, page)
-            except Corrupt:
+            except ElfError:
                 self._pages[key] = NO_RULES
             if len(self._pages) > MAX_PAGES:
                 self._pages.popitem(last=False)

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from memtrace.kernel.bpf import bcc
-from memtrace.kernel.bpf.compiled import Compiled
+from memtrace.kernel.bpf.compiled import CompiledObject
 
 _TAG = "programs"
 _IN_GUEST = Path("/run", _TAG)
@@ -52,7 +52,7 @@ def _ask_host(text):
     _publish(source, text)
     while not (answer := source.with_suffix(".json")).exists():
         time.sleep(0.5)
-    return Compiled.from_json(json.loads(answer.read_text()))
+    return CompiledObject.from_json(json.loads(answer.read_text()))
 
 
 def leave_to_host():

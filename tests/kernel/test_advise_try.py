@@ -14,7 +14,7 @@ from memtrace.analysis.advice.huge_pages import experiment
 from memtrace.cli.main import main
 from memtrace.kernel import collapse
 from memtrace.kernel.proc import smaps, tasks
-from memtrace.kernel.proc.memory_limits import Room
+from memtrace.kernel.proc.memory_limits import Headroom
 from tests.support import on_demand
 from tests.support.advice import cpu_seconds, thp_mode, working
 from tests.support.harness import MEMTRACE, memtrace, running, sampling, workload
@@ -53,7 +53,7 @@ def test_it_says_what_it_will_do_does_it_and_measures(chain):
 
 
 def test_what_would_not_fit_is_refused_but_the_advice_is_given(chain, monkeypatch, capsys):
-    monkeypatch.setattr(experiment, "room_for", lambda _: Room(MIB, "the cgroup /small"))
+    monkeypatch.setattr(experiment, "headroom_for", lambda _: Headroom(MIB, "the cgroup /small"))
     assert main(["advise", "--try", "-p", str(chain), *map(str, BRIEFLY)]) == 1
     said = capsys.readouterr()
     assert "changed nothing" in said.err and "the cgroup /small has room for 1M" in said.err

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from memtrace.doctor import selftest
-from memtrace.doctor.check import Verdict
+from memtrace.doctor.check import CheckStatus
 from memtrace.kernel.bpf.bcc import load_bcc
 from memtrace.model.samples import Samples
 from memtrace.model.sources import SOURCES
@@ -110,7 +110,7 @@ def test_the_self_test_notices_a_wrong_column(outcomes, source, column, flip, wo
     outcome = outcomes[source]
     wrong = Samples(outcome.samples.columns | {column: outcome.samples[column] ^ np.uint64(flip)})
     checks = selftest.judge(replace(outcome, samples=wrong))
-    (failure,) = [check for check in checks if check.verdict is Verdict.FAILED]
+    (failure,) = [check for check in checks if check.verdict is CheckStatus.FAILED]
     assert words in failure.text
 
 
@@ -124,5 +124,5 @@ def test_the_self_test_fails_a_source_that_loses_its_samples(outcomes):
     counts = replace(outcomes["timer"].accounting, lost={"ring_full": 1050})
     counts.seen += 1050
     checks = selftest.judge(replace(outcomes["timer"], accounting=counts))
-    (failure,) = [check for check in checks if check.verdict is Verdict.FAILED]
+    (failure,) = [check for check in checks if check.verdict is CheckStatus.FAILED]
     assert failure.text.endswith("1050 as lost")

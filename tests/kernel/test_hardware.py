@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from memtrace.capture import planning
-from memtrace.doctor.check import Verdict
+from memtrace.doctor.check import CheckStatus
 from memtrace.doctor.selftest import self_test
 from memtrace.kernel.perf import perf_event
 from memtrace.model.query import Query, Target
@@ -18,7 +18,7 @@ from memtrace.model.stream import Accounting
 from memtrace.render.heading import accounting_line, loss_warnings
 from memtrace.run import Run
 from memtrace.sources.choose import make_plan
-from memtrace.sources.plan import Sampling, Unavailable
+from memtrace.sources.plan import Sampling, SourceUnavailable
 from tests.support import sysfs
 from tests.support.harness import memtrace, memtrace_json, samples_by, workload
 
@@ -36,10 +36,10 @@ for cpu, seconds in ((0, 0.1), (1, 0.3)):
 def test_a_real_pmu_gives_true_addresses_pages_and_latencies():
     try:
         make_plan(Sampling("hardware"), frozenset())
-    except Unavailable as reason:
+    except SourceUnavailable as reason:
         pytest.skip(f"no PMU that samples memory: {reason}")
     checks = self_test(SOURCES["hardware"])
-    assert {check.verdict for check in checks} == {Verdict.OK}, checks
+    assert {check.verdict for check in checks} == {CheckStatus.OK}, checks
 
 
 @pytest.fixture

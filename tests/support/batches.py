@@ -11,7 +11,7 @@ from memtrace.model.samples import Samples
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Accounting, Batch, Event, Info
 from memtrace.model.text import FRAMES, label
-from memtrace.perfdata.writer import Writer
+from memtrace.perfdata.writer import PerfDataWriter
 
 TOPOLOGY = Topology({0: 0, 1: 1}, ((0, 1 << 30, 0), (1 << 32, 1 << 33, 1)))
 RECORDS = [
@@ -35,7 +35,7 @@ def batch_of(records=(), time=0, accounting=None, **columns):
 
 
 def write(path, info, batches, build_ids=None, finish=True):
-    with contextlib.closing(Writer(str(path), info)) as writer:
+    with contextlib.closing(PerfDataWriter(str(path), info)) as writer:
         for batch in batches:
             writer.write(batch, build_ids or {})
         if finish:

@@ -8,7 +8,7 @@ import zstandard
 from memtrace.model.perf.attr import Sample as S
 from memtrace.model.samples import NA, Samples
 from memtrace.model.stream import Accounting
-from memtrace.perfdata.reader import Reader
+from memtrace.perfdata.reader import PerfDataReader
 
 USUAL = S.IP | S.TID | S.TIME | S.ADDR | S.CPU | S.PERIOD
 SAMPLE_ID_ALL = 1 << 18
@@ -187,7 +187,7 @@ class Contents:
 
 
 def read_all(path, records=True, ordered=False):
-    reader = Reader(str(path))
+    reader = PerfDataReader(str(path))
     try:
         batches = list(reader.batches(reader.info.fields, records, ordered))
     finally:

@@ -20,7 +20,7 @@ from memtrace.model.stream import Event, Info
 from memtrace.model.text import label
 from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.symbolize.buildid import debuginfod
-from memtrace.symbolize.buildid.archiver import Keeper
+from memtrace.symbolize.buildid.archiver import BuildIdArchiver
 from memtrace.symbolize.buildid.cache import caches
 from tests.support.batches import batch_of, write
 
@@ -170,7 +170,7 @@ def test_recording_replaces_a_damaged_copy_of_the_same_size(build, tmp_path):
     (library := tmp_path / "library.so").write_bytes(build["whole"])
     path = cache("elf", DAMAGE["zeroed tail"](build["whole"]))
     record = Mmap(0, 0, 0, 0, 4096, 0, str(library), inode=library.stat().st_ino)
-    archiver = Keeper()
+    archiver = BuildIdArchiver()
     archiver.caches = caches()
     archiver._archive_binary(record, LiveBinaries(True).of(record))
     assert open_regular(path).read(0, 1 << 20) == build["whole"]

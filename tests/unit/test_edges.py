@@ -59,7 +59,10 @@ def test_memory_that_two_nodes_claim_is_neithers():
     claims = ((0, 2 * GIGA, 0), (GIGA, 3 * GIGA, 1), (3 * GIGA, 4 * GIGA, 1))
     sole = ((0, GIGA, 0), (2 * GIGA, 4 * GIGA, 1))
     assert disjoint(list(claims)) == sole
-    assert features.memory_ranges(features.Cursor(features.pack_memory_ranges(claims), "=")) == sole
+    assert (
+        features.memory_ranges(features.SectionCursor(features.pack_memory_ranges(claims), "="))
+        == sole
+    )
 
 
 def test_remote_ram_that_also_claims_l3_is_ram():

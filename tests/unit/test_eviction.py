@@ -6,7 +6,7 @@ import pytest
 from memtrace.kernel.proc import cgroups
 from memtrace.model.perf.records import KERNEL_PID, Cgroup, Comm, Exit, Fork, Mmap
 from memtrace.model.samples import NA
-from memtrace.model.text import LABELS, forget_names
+from memtrace.model.text import LABELS, evict_names
 from memtrace.process import cgroups as cgroup_paths
 from memtrace.process import sweep
 from memtrace.process.threads import ThreadNames
@@ -33,7 +33,7 @@ def test_removed_cgroups_are_evicted_and_idle_ones_are_not(monkeypatch, clock):
         symbolizer.forget_before(clock[0] - 50 * STEP)
         if (pending := number - 50) in ROUNDS:  # Its samples are read half a second late.
             assert LABELS[symbolizer.cgroups.label(pending)] == f"/container-{pending}"
-        forget_names(NA)
+        evict_names(NA)
     assert sum(number in symbolizer.cgroups for number in ROUNDS) < 1000
     assert len(LABELS) - labels_before < 5000
     assert LABELS[symbolizer.cgroups.label(1)] == "/idle"

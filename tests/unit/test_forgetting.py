@@ -10,8 +10,8 @@ from memtrace.model.machine.topology import Topology
 from memtrace.model.perf.records import Mmap
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Batch
-from memtrace.model.text import LABELS, Interner, forget_names, passing_label
-from memtrace.process.image import Mapping, View
+from memtrace.model.text import LABELS, Interner, evict_names, intern_evictable
+from memtrace.process.image import Mapping, MappingView
 from memtrace.symbolize.binaries.symbol_table import SymbolTable
 
 
@@ -37,11 +37,11 @@ def test_only_unused_passing_values_go():
 def test_tables_that_outlive_their_names_ask_again():
     one = np.ones(1, np.uint64)
     table = SymbolTable(one, one + one, lambda _: "a passing function")
-    view = View([Mapping(Mmap(0, 1, 1, 0, 1, 0, "[a passing mapping]"), None)])
+    view = MappingView([Mapping(Mmap(0, 1, 1, 0, 1, 0, "[a passing mapping]"), None)])
     for _ in range(2):
         assert LABELS[int(table.find(one)[0][0])] == "a passing function"
         assert LABELS[int(view.names[0])] == "[a passing mapping]"
-        forget_names(kernel_time())
+        evict_names(kernel_time())
 
 
 def test_memtop_keeps_the_names_of_a_paused_frame_and_no_others():
@@ -51,7 +51,7 @@ def test_memtop_keeps_the_names_of_a_paused_frame_and_no_others():
                 name: np.zeros(1, np.uint64) for name in (*intervals.FIELDS, "event", "time")
             }
             for name in ("process_comm", "sym", "mapping"):
-                columns[name] = np.array([passing_label(f"{name} {number}")], np.uint64)
+                columns[name] = np.array([intern_evictable(f"{name} {number}")], np.uint64)
             yield Batch(Samples.single(columns, 1), ends_interval=True, time=kernel_time())
 
     stream = intervals.intervals(batches(), Topology())

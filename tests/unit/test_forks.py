@@ -11,7 +11,7 @@ from memtrace.model.samples import NA, Samples
 from memtrace.model.text import AMBIGUOUS, LABELS
 from memtrace.process import image
 from memtrace.symbolize import providers
-from memtrace.symbolize.lookup import Lookup
+from memtrace.symbolize.lookup import BatchLookup
 from memtrace.symbolize.symbolizer import Namer
 
 PAGE = 4096
@@ -24,7 +24,7 @@ def mapped(time, pid, page, pages, path, prot=PROT_READ):
 def lookup_of(namer, rows):
     columns = np.array(rows, np.uint64).T
     named = dict(zip(("pid", "addr", "time", "last_time"), columns, strict=True))
-    return Lookup(namer, Samples.single(named, len(rows)))
+    return BatchLookup(namer, Samples.single(named, len(rows)))
 
 
 def names(lookup):
@@ -91,9 +91,9 @@ def forking_parent(size, places, own_prot):
     ("places", "own_prot"), [(1, PROT_READ), (1 << 19, PROT_READ), (3, PROT_EXEC)]
 )
 def test_work_and_memory_grow_with_the_records(places, own_prot, monkeypatch):
-    viewed, make_view = [], image.View.__init__
+    viewed, make_view = [], image.MappingView.__init__
     monkeypatch.setattr(
-        image.View, "__init__", lambda view, m: viewed.append(len(m)) or make_view(view, m)
+        image.MappingView, "__init__", lambda view, m: viewed.append(len(m)) or make_view(view, m)
     )
     costs = []
     for size in (1000, 4000):

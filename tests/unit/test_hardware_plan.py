@@ -10,7 +10,7 @@ from memtrace.model.errors import MemtraceError, UsageError
 from memtrace.model.perf.attr import Flag, Sample
 from memtrace.model.sources import SOURCES
 from memtrace.sources import hardware
-from memtrace.sources.plan import Sampling, Unavailable
+from memtrace.sources.plan import Sampling, SourceUnavailable
 from tests.support import sysfs
 
 LOADS, STORES = frozenset({"load"}), frozenset({"store"})
@@ -114,7 +114,7 @@ def test_the_ldlat_term_of_ibs_comes_with_a_warning(plan):
 
 def test_ibs_without_addresses_is_unavailable(plan, monkeypatch):
     monkeypatch.setattr(features, "flags_sample_fields", lambda: False)
-    with pytest.raises(Unavailable, match=r"Linux 6\.1"):
+    with pytest.raises(SourceUnavailable, match=r"Linux 6\.1"):
         plan("zen3")
 
 
@@ -183,7 +183,7 @@ def test_a_split_bit_field(roots, monkeypatch):
     ],
 )
 def test_what_a_machine_lacks(plan, machine, event, options, words):
-    with pytest.raises(Unavailable, match=words):
+    with pytest.raises(SourceUnavailable, match=words):
         plan(machine, event, **options)
 
 

@@ -15,24 +15,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import Corrupt
+from memtrace.elf.headers import ElfError
 from memtrace.files.untrusted import File, open_regular
 from memtrace.model.perf.records import PROT_EXEC, PROT_READ, Mmap
 from memtrace.model.samples import NA
 from memtrace.model.text import AMBIGUOUS, LABELS
-from memtrace.process.image import History, Image, Mapping
+from memtrace.process.image import Image, Mapping, MappingHistory
 from memtrace.render.grid import TextColumn, lay_out
 from memtrace.render.shorten import shortened
 from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.binaries.elf_symbols import symbol_table
 from memtrace.symbolize.binaries.pclntab import go_functions
 from memtrace.symbolize.buildid import cache
-from memtrace.symbolize.buildid.cache import Cache
+from memtrace.symbolize.buildid.cache import BuildIdCache
 from memtrace.symbolize.jit import code_index
 from memtrace.symbolize.jit.jitdump import JitDump
 from memtrace.symbolize.jit.perf_map import PerfMap
-from memtrace.symbolize.missing import Gaps
-from memtrace.symbolize.resolve import Addresses
+from memtrace.symbolize.missing import MissingSymbols
+from memtrace.symbolize.resolve import AddressLookup
 from tests.support.harness import memtrace_json, samples_by, workload
 from tests.support.perf_files import Builder
 
@@ -176,9 +176,9 @@ def test_a_bss_lies_by_the_pages_of_the_machine_that_was_sampled(tmp_path, page_
         end = add(load.address, load.address + load.file_size, load.offset, "/program", prot)
     end = add(end, load.address + load.size, 0, "//anon", PROT_READ)
     add(end, end + page_size, 0, "[heap]", PROT_READ)
-    image, times = Image(0, History(mappings)), np.full(2, 2, np.uint64)
+    image, times = Image(0, MappingHistory(mappings)), np.full(2, 2, np.uint64)
     values = np.array([end - 1, end], np.uint64)
-    names = Addresses(1, image, None, image.view, values, times, times).mappings()
+    names = AddressLookup(1, image, None, image.view, values, times, times).mappings()
     assert [LABELS[name] for name in names.tolist()] == ["/program", "[heap]"]
 
 
@@ -196,10 +196,13 @@ def test_each_runtime_is_told_how_to_name_its_code(file, cure):
     runtime = Mmap(1, 7, 7, 4096, 4096, 0, f"/opt/{file}", PROT_EXEC, 0)
     code = Mmap(1, 7, 7, 8192, 4096, 0, "//anon", PROT_EXEC, 0)
     (binary := Binary(runtime)).elf = None
-    image, gaps = Image(0, History([Mapping(runtime, binary), Mapping(code, None)])), Gaps()
+    image, gaps = (
+        Image(0, MappingHistory([Mapping(runtime, binary), Mapping(code, None)])),
+        MissingSymbols(),
+    )
     values = np.array([8192], np.uint64)
     for _ in range(2):
-        gaps.note_code(Addresses(7, image, None, image.view, values, values, values))
+        gaps.note_code(AddressLookup(7, image, None, image.view, values, values, values))
     (note,) = gaps.warnings.values()
     assert cure in note
 
@@ -229,7 +232,7 @@ def test_tables_of_old_go_whole_or_damaged(go_program, changes):
     data = bytearray(go_program[0])
     for at, value in changes:
         data[go_program[1] + at] = value
-    with contextlib.suppress(Corrupt) if changes else contextlib.nullcontext():
+    with contextlib.suppress(ElfError) if changes else contextlib.nullcontext():
         found = go_functions(Elf.in_memory(bytes(data)))
         names = [found[2](n) for n in range(len(found[0]))] if found else None
         assert changes or (names, found[1].tolist()) == (["main.one", "main.two"], [0x20, 0x30])
@@ -273,7 +276,7 @@ def test_only_a_terminal_shortens_names():
 
 
 def add_to(folder, path="/bin/x", data=b"text"):
-    own = Cache(str(folder), os.geteuid(), os.getegid())
+    own = BuildIdCache(str(folder), os.geteuid(), os.getegid())
     own.add(path, b"\xab" * 20, "elf", len(data), lambda: [data])
     return own.find(b"\xab" * 20, "elf").read(0, 99)
 

@@ -10,7 +10,7 @@ from memtrace.model.perf.records import Mmap
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import AMBIGUOUS, LABELS
 from memtrace.symbolize import objects, providers
-from memtrace.symbolize.lookup import Lookup
+from memtrace.symbolize.lookup import BatchLookup
 from memtrace.symbolize.symbolizer import Namer
 
 FILE = Mmap(0, 5, 5, 0x10000, 0x8000, 0, "/no/such/file", 3, mmap.MAP_SHARED, (8, 1), 99, 7)
@@ -33,7 +33,7 @@ SEGMENT = replace(FILE, path="/dev/zero (deleted)", device=(0, 1))
     ],
 )
 def test_what_is_one_object(first, change, is_same):
-    known = objects.Objects()
+    known = objects.SharedObjectNames()
     name = known.name(first)
     assert (known.name(replace(first, **change)) == name) is is_same
     assert known.name(first) == name
@@ -41,7 +41,7 @@ def test_what_is_one_object(first, change, is_same):
 
 def test_only_so_many_names_are_remembered(monkeypatch):
     monkeypatch.setattr(objects, "MAX_OBJECTS", 10)
-    known = objects.Objects()
+    known = objects.SharedObjectNames()
     assert len({known.name(replace(SEGMENT, inode=inode)) for inode in range(1, 100)}) == 99
     assert len(known._known) == 20 and len(known._taken) == 10
 
@@ -56,7 +56,12 @@ def test_a_row_that_spans_two_segments_at_one_address_is_ambiguous():
         "last_time": [9, 11, 12, 2],
     }
     samples = Samples.single({name: np.array(it, np.uint64) for name, it in columns.items()}, 4)
-    *names, unmapped = providers.object_name(Lookup(namer, samples)).tolist()
+    *names, unmapped = providers.object_name(BatchLookup(namer, samples)).tolist()
     assert [LABELS[name] for name in names] == ["shared_anon#99", AMBIGUOUS, "shared_anon#100"]
     assert unmapped == NA
-    assert providers.object_start(Lookup(namer, samples)).tolist() == [0x10000, NA, 0x10000, NA]
+    assert providers.object_start(BatchLookup(namer, samples)).tolist() == [
+        0x10000,
+        NA,
+        0x10000,
+        NA,
+    ]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import Corrupt
+from memtrace.elf.headers import ElfError
 from memtrace.kernel.proc.smaps import parse_smaps
 from memtrace.kernel.thp import huge_page_settings
 from memtrace.model.errors import UsageError
@@ -229,7 +229,7 @@ def test_a_damaged_elf_is_called_corrupt_or_is_read(changes):
     data = bytearray(workload("named").read_bytes())
     for at, value in changes:
         data[at] = value
-    with contextlib.suppress(*[Corrupt] * bool(changes)):
+    with contextlib.suppress(*[ElfError] * bool(changes)):
         table = symbol_table(Elf(lambda offset, size: bytes(data[offset : offset + size])), None)
         names, _ = table.find(np.arange(0, 0x2000, 16, dtype=np.uint64))
         assert changes or len({*names.tolist()}) > 8

@@ -19,8 +19,8 @@ from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
 from memtrace.model.text import FRAMES, label
 from memtrace.perfdata import extras
-from memtrace.perfdata.format import User
-from memtrace.perfdata.writer import Writer
+from memtrace.perfdata.format import UserRecordType
+from memtrace.perfdata.writer import PerfDataWriter
 from tests.support.batches import RECORDS, TOPOLOGY, batch_of, example, write, write_example
 from tests.support.perf import perf
 from tests.support.perf_files import read_all, read_bytes
@@ -116,7 +116,7 @@ def test_no_record_of_ours_is_too_short_for_perf(tmp_path):
         data, at, sizes = path.read_bytes(), 16, []
         while at < len(data):
             kind, _, length = struct.unpack_from("=IHH", data, at)
-            if kind == User.EVENT_TYPE:
+            if kind == UserRecordType.EVENT_TYPE:
                 sizes.append(length)
             at += length
         assert min(sizes) >= 80
@@ -174,9 +174,9 @@ def test_link_is_not_followed(tmp_path):
 def test_places_that_cannot_take_a_recording(tmp_path):
     for path, message in ((tmp_path, "is a directory"), (tmp_path / "no" / "a", "No such file")):
         with pytest.raises(MemtraceError, match=message):
-            Writer(str(path), example()[0])
+            PerfDataWriter(str(path), example()[0])
     controller, terminal = os.openpty()
     with pytest.raises(MemtraceError, match="binary"):
-        Writer(os.ttyname(terminal), example()[0])
+        PerfDataWriter(os.ttyname(terminal), example()[0])
     os.close(controller)
     os.close(terminal)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from memtrace.analysis.advice.huge_pages.trial import Trial, TrialPhase
-from memtrace.kernel.proc.memory_limits import room_for
+from memtrace.kernel.proc.memory_limits import headroom_for
 from memtrace.timer.progress import speedup
 
 MIB = 1 << 20
@@ -28,7 +28,7 @@ def test_the_room_is_that_of_the_tightest_limit(version, available, room, where,
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    found = room_for(5, tmp_path)
+    found = headroom_for(5, tmp_path)
     assert found.size == room * MIB and found.where.endswith(where)
 
 

@@ -13,7 +13,7 @@ import threading
 from memtrace.kernel.perf.ring import Rings
 from memtrace.model.perf import records
 from memtrace.model.perf.attr import SW_DUMMY, TYPE_SOFTWARE, Attr, Flag
-from memtrace.symbolize.binaries.exec_snapshot import LatestRemains
+from memtrace.symbolize.binaries.exec_snapshot import RecentExecSnapshots
 
 _IDLE_MS = 1000
 
@@ -21,7 +21,7 @@ _IDLE_MS = 1000
 class ExecWatcher:
     """Watches one command and its descendants or, without a `command`, every CPU."""
 
-    def __init__(self, cpus: list[int], command: int | None, remains: LatestRemains) -> None:
+    def __init__(self, cpus: list[int], command: int | None, remains: RecentExecSnapshots) -> None:
         flags = Flag.COMM | Flag.COMM_EXEC
         if command:
             flags |= Flag.DISABLED | Flag.INHERIT | Flag.ENABLE_ON_EXEC
@@ -40,7 +40,7 @@ class ExecWatcher:
             for kind, misc, body in self._rings.records():
                 if kind == records.COMM and misc & records.MISC_COMM_EXEC:
                     self._remains.hold(int.from_bytes(body[:4], sys.byteorder))
-            self._remains.let_go()
+            self._remains.expire()
             for fd, happened in ready.items():
                 if happened & (select.POLLHUP | select.POLLERR):
                     poller.unregister(fd)  # Otherwise poll() would never block again.
@@ -51,4 +51,4 @@ class ExecWatcher:
         self._thread.join()
         os.close(self._stop)
         self._rings.close()
-        self._remains.let_go(0)
+        self._remains.expire(0)

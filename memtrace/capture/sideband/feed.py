@@ -11,7 +11,7 @@ from memtrace.capture.sideband import mremap
 from memtrace.capture.sideband.execs import ExecWatcher
 from memtrace.capture.sideband.missing_records import MissingRecords
 from memtrace.capture.sideband.reader import Sideband
-from memtrace.capture.target.excluded import Bystanders
+from memtrace.capture.target.excluded import ExcludedProcesses
 from memtrace.kernel.bpf import features
 from memtrace.kernel.bpf.bcc import Module
 from memtrace.kernel.proc import tasks
@@ -50,7 +50,7 @@ class RecordFeed:
             raise MemtraceError(f"{target.command[0]} was killed before it could run") from None
         stack.callback(self.sideband.rings.close)
         if target.comms or target.cgroup:
-            self.sideband.bystanders = Bystanders(target)
+            self.sideband.bystanders = ExcludedProcesses(target)
         if mappings and features.has_maple_tree():
             self.sideband.mremaps = mremap.MremapTracer(module, stack)
         names_cgroups = "cgroup_id" in sampled_inputs(query.fields)

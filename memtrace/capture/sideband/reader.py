@@ -14,7 +14,7 @@ from itertools import pairwise
 import numpy as np
 
 from memtrace.capture.sideband.mremap import MremapTracer
-from memtrace.capture.target.excluded import Bystanders
+from memtrace.capture.target.excluded import ExcludedProcesses
 from memtrace.clock import kernel_time
 from memtrace.kernel.bpf.features import counts_lost_records
 from memtrace.kernel.perf import perf_event
@@ -67,7 +67,7 @@ class Sideband:
         )
         self.rings = Rings(self.attr, cpus, size, command or -1)
         self.notes: list[str] = []
-        self.bystanders: Bystanders | None = None
+        self.bystanders: ExcludedProcesses | None = None
         self.mremaps: MremapTracer | None = None
         self.listener: Callable[[list[Record]], None] | None = None
         self._read_ahead: list[Record] = []

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from memtrace.capture.target.fatal_signals import STOP_SIGNALS, describe_death
-from memtrace.kernel.caller import Caller, caller
+from memtrace.kernel.caller import InheritedState, caller
 from memtrace.kernel.privilege import sudo_user
 from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Target
@@ -45,7 +45,7 @@ def _c_strings(words: Sequence[str | bytes]) -> "ctypes.Array[ctypes.c_char_p]":
 
 
 def _run_child(
-    program: str, target: Target, state: Caller, release_fd: int, errno_fd: int
+    program: str, target: Target, state: InheritedState, release_fd: int, errno_fd: int
 ) -> NoReturn:
     """The child's side of the fork. Signals stay blocked while it waits for its release."""
     try:

@@ -22,7 +22,7 @@ _MANY_MAPPINGS = 100  # in one read of the rings
 _RECHECK_SECONDS = 0.5
 
 
-class Bystanders:
+class ExcludedProcesses:
     """Maintains `pids`, the processes whose mmap records are ignored."""
 
     def __init__(self, target: Target) -> None:

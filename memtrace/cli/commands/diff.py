@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from memtrace.analysis.diff import ResultDiff
 from memtrace.analysis.result import Result
 from memtrace.analysis.tally import Tally
 from memtrace.cli import grouped, options, values
@@ -11,7 +12,7 @@ from memtrace.cli.status import warn
 from memtrace.model.errors import MemtraceError, UsageError
 from memtrace.model.fields import parse_keys
 from memtrace.model.query import Query, Target
-from memtrace.render.diff import Difference
+from memtrace.render.diff import diff_as_csv, diff_as_json, diff_as_text
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 
@@ -61,13 +62,13 @@ def run(args: Namespace) -> int:
     if args.before == args.after == "-":
         raise UsageError("only one recording can come from standard input")
     with open_output(args.output, args.before, args.after) as output:
-        difference = Difference(
+        difference = ResultDiff(
             *(_read_recording(args, p, keys) for p in (args.before, args.after))
         )
         for name in difference.unpaired:
             warn(f"event {name} is in only one of the recordings, and is left out")
         if args.json or args.csv:
-            output.write(difference.as_json() if args.json else difference.as_csv())
+            output.write(diff_as_json(difference) if args.json else diff_as_csv(difference))
         else:
-            output.write_lines(difference.as_text(args.top, output.width))
+            output.write_lines(diff_as_text(difference, args.top, output.width))
     return 0

@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Iterable
 
 from memtrace.doctor import machine
-from memtrace.doctor.check import Check, Verdict
+from memtrace.doctor.check import Check, CheckStatus
 from memtrace.doctor.selftest import self_test
-from memtrace.doctor.sources import KEY_GROUPS, Examined, examine, gaps
+from memtrace.doctor.sources import KEY_GROUPS, SourceStatus, examine, gaps
 from memtrace.kernel import privilege
 from memtrace.model.errors import MemtraceError
 from memtrace.model.sources import SOURCES
@@ -45,7 +45,7 @@ def _print_checks(checks: Iterable[Check]) -> None:
         print(prefix + f"\n{' ' * len(prefix)}".join(lines), flush=True)
 
 
-def _print_key_table(sources: dict[str, Examined]) -> None:
+def _print_key_table(sources: dict[str, SourceStatus]) -> None:
     available = {name: source for name, source in sources.items() if source.info}
     print(f"\n{'Keys':<40}" + "  ".join(available))
     for field, keys in KEY_GROUPS.items():
@@ -63,7 +63,7 @@ def _self_test(working: list[str]) -> None:
     failed = []
     for source in working:
         _print_checks(checks := self_test(SOURCES[source]))
-        if any(check.verdict is Verdict.FAILED for check in checks):
+        if any(check.verdict is CheckStatus.FAILED for check in checks):
             failed.append(source)
     if failed:
         raise MemtraceError(
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     print("Machine")
     _print_checks(requirements := machine.requirements())
     _print_checks(machine.circumstances())
-    obstacles = [check.subject for check in requirements if check.verdict is Verdict.NO]
+    obstacles = [check.subject for check in requirements if check.verdict is CheckStatus.NO]
 
     print("\nSources")
     sources = {}
@@ -90,6 +90,6 @@ def run(args: argparse.Namespace) -> int:
         print(f"  Without -e, memtrace {'would use' if obstacles else 'uses'} {default}.")
         _print_key_table(sources)
     if args.self_test:
-        working = (name for name in sources if sources[name].check.verdict is Verdict.OK)
+        working = (name for name in sources if sources[name].check.verdict is CheckStatus.OK)
         _self_test([name for name in working if SOURCES[name].self_test])
     return 0

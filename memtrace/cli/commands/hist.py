@@ -10,7 +10,7 @@ from memtrace.cli.session import session
 from memtrace.model.fields import parse_keys
 from memtrace.model.query import Query
 from memtrace.model.stream import Accounting
-from memtrace.model.text import forget_names
+from memtrace.model.text import evict_names
 from memtrace.render.table import Style
 
 _EXAMPLES = """examples:
@@ -69,7 +69,7 @@ def run(args: Namespace) -> int:
                 show()
                 interval += batch.skipped_intervals
                 tally, counts = Tally(fields, args.max_rows), Accounting()
-                forget_names(batch.time)
+                evict_names(batch.time)
         if output.replaces and current.run.is_cut_short:
             raise refuse_partial(args.output)
         if not args.interval:

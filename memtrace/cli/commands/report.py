@@ -6,6 +6,7 @@ In a terminal, the default report opens with an overview (see first_screen.py).
 import importlib
 from argparse import ArgumentParser, Namespace
 
+from memtrace.analysis.summary import TopLists
 from memtrace.analysis.tally import Tally
 from memtrace.cli import grouped, options, values
 from memtrace.cli.output import Output, open_output, refuse_partial
@@ -15,7 +16,7 @@ from memtrace.model.fields import parse_keys, sampled_inputs
 from memtrace.model.filter_parser import parse_filter
 from memtrace.model.query import Query
 from memtrace.model.sources import Source
-from memtrace.render.summary import Summary
+from memtrace.render.summary import summary_lines
 from memtrace.render.table import Style
 
 # perf mem's default sort keys, plus the address that its Data Symbol column implies.
@@ -104,7 +105,7 @@ def run(args: Namespace) -> int:
         if has_overview:
             fields += ("page_size",) if args.data else ()
         elif is_table:
-            summary = Summary(source, args.data, args.phys_data, args.max_rows)
+            summary = TopLists(source, args.data, args.phys_data, args.max_rows)
             fields += summary.fields
         weight = args.weight or "local_weight" in keys
         places = grouped.shows_places(args)
@@ -129,7 +130,7 @@ def run(args: Namespace) -> int:
             fits_screen = isinstance(args.top, _DefaultTop) and "stack" not in keys
             screen.show(result, output, style, fits_screen)
         else:
-            summaries = summary.lines(info, output.width) if summary else {}
+            summaries = summary_lines(summary, info, output.width) if summary else {}
             grouped.show(args, result, output, style, summaries)
         output.publish()  # Do it now, because a launched command may be slow to exit.
     return current.run.exit_status

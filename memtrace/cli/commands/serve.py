@@ -11,7 +11,7 @@ from memtrace.cli.status import say
 from memtrace.live.metrics import OWNERS, Metrics
 from memtrace.model.errors import MemtraceError, unknown_name
 from memtrace.model.query import Query
-from memtrace.model.text import forget_names
+from memtrace.model.text import evict_names
 
 _LOOPBACK = "127.0.0.1"
 _EXAMPLES = """examples:
@@ -72,5 +72,5 @@ def run(args: Namespace) -> int:
         say(f"serving http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics")
         for batch in current:
             metrics.add(batch)
-            forget_names(batch.time)
+            evict_names(batch.time)
     return current.run.exit_status

@@ -15,7 +15,7 @@ from memtrace.cli.session import session
 from memtrace.live import intervals
 from memtrace.live.keys import MAX_DELAY, MIN_DELAY, Controls
 from memtrace.live.processes import Processes
-from memtrace.live.screen import VIEWS, Screen
+from memtrace.live.screen import VIEWS, MemtopScreen
 from memtrace.live.terminal import Terminal
 from memtrace.live.watch import watch
 from memtrace.model.errors import UsageError
@@ -84,7 +84,7 @@ def run(args: Namespace) -> int:
         contextlib.closing(Processes()) as processes,
     ):
         info = current.start(query)
-        screen = Screen(info, target.describe(), args.view, lambda: processes.obstacles)
+        screen = MemtopScreen(info, target.describe(), args.view, lambda: processes.obstacles)
         screen.warnings = lambda: current.run.notes
         screen.estimate = current.run.waiting
         batches = intervals.with_lines(current, current.run.resolve, lambda: screen.shows_lines)

@@ -27,7 +27,7 @@ import numpy as np
 
 from memtrace.kernel import disk_cache
 from memtrace.kernel.bpf import syscall as bpf
-from memtrace.kernel.bpf.compiled import Compiled, with_maps
+from memtrace.kernel.bpf.compiled import CompiledObject, with_maps
 from memtrace.kernel.bpf.loops import with_loops_closed_by_jumps
 from memtrace.kernel.perf.ring import BPF_OUTPUT, Rings
 from memtrace.model.errors import MemtraceError
@@ -90,7 +90,7 @@ def _stub_kernel_headers() -> Iterator[None]:
             os.unsetenv(_HEADERS_VARIABLE)
 
 
-def _compile(text: str) -> Compiled:
+def _compile(text: str) -> CompiledObject:
     """Run bcc, and copy its map definitions and its bytecode into plain data."""
     bcc = load_bcc()
     try:
@@ -118,7 +118,7 @@ def _compile(text: str) -> Compiled:
             functions[name.decode()] = with_maps(
                 with_loops_closed_by_jumps(built.dump_func(name)), positions
             )
-        return Compiled(maps, functions, lib.bpf_module_license(module).decode())
+        return CompiledObject(maps, functions, lib.bpf_module_license(module).decode())
     finally:
         built.cleanup()
 
@@ -152,13 +152,13 @@ def _compiler_libraries() -> dict[str, object]:
     return {path: disk_cache.identity(path) for path in paths}
 
 
-def compiled(text: str) -> Compiled:
+def compiled(text: str) -> CompiledObject:
     """Compile `text`, or return the cached result of an earlier run."""
     key = _cache_key(text)
     if cached := disk_cache.fetch(key):
         libraries, program = cached
         if all(saved and disk_cache.identity(path) == saved for path, saved in libraries.items()):
-            return Compiled.from_json(program)
+            return CompiledObject.from_json(program)
     fresh = _compile(text)
     disk_cache.keep(key, [_compiler_libraries(), fresh.as_json()])
     return fresh

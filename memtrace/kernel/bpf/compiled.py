@@ -37,7 +37,7 @@ def with_maps(code: bytes, numbers: Mapping[int, int]) -> bytes:
     return bytes(patched)
 
 
-class Compiled(NamedTuple):
+class CompiledObject(NamedTuple):
     """Map definitions and bytecode. The bytecode refers to a map by its index in `maps`."""
 
     maps: dict[str, MapShape]
@@ -53,7 +53,7 @@ class Compiled(NamedTuple):
         ]
 
     @classmethod
-    def from_json(cls, stored: Any) -> "Compiled":
+    def from_json(cls, stored: Any) -> "CompiledObject":
         """The inverse of as_json."""
         maps, functions, license_ = stored
         return cls(

@@ -18,7 +18,7 @@ _CGROUP_FILES = {
 }
 
 
-class Room(NamedTuple):
+class Headroom(NamedTuple):
     """The bytes left under a limit, and a description of that limit for the user."""
 
     size: int
@@ -46,20 +46,20 @@ def _memory_cgroups(pid: int, proc: Path) -> Iterator[tuple[str, Path]]:
             yield from ((kind, mount_point / each) for each in (relative, *relative.parents))
 
 
-def _headrooms(pid: int, proc: Path) -> Iterator[Room]:
+def _headrooms(pid: int, proc: Path) -> Iterator[Headroom]:
     meminfo = (proc / "meminfo").read_text()
     available, total = (_field(meminfo, name) << 10 for name in ("MemAvailable", "MemTotal"))
-    yield Room(available - int(_RESERVE * total), "the machine")
+    yield Headroom(available - int(_RESERVE * total), "the machine")
     for kind, folder in _memory_cgroups(pid, proc):
         limits, usage, cache = _CGROUP_FILES[kind]
         for file in (folder / name for name in limits if (folder / name).exists()):
             if (limit := file.read_text().strip()) != "max":
                 used = int((folder / usage).read_text())
                 used -= _field((folder / "memory.stat").read_text(), cache)
-                yield Room(int((1 - _RESERVE) * int(limit)) - used, f"the cgroup {folder}")
+                yield Headroom(int((1 - _RESERVE) * int(limit)) - used, f"the cgroup {folder}")
 
 
-def room_for(pid: int, proc: Path = Path("/proc")) -> Room:
+def headroom_for(pid: int, proc: Path = Path("/proc")) -> Headroom:
     """The headroom under the tightest limit that applies to the process."""
     size, where = min(_headrooms(pid, proc))
-    return Room(max(size, 0), where)
+    return Headroom(max(size, 0), where)

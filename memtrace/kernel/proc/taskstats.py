@@ -12,7 +12,7 @@ from memtrace.kernel import privilege
 _DELAYACCT_SYSCTL = Path("/proc/sys/kernel/task_delayacct")
 
 
-class Accounts:
+class TaskstatsSocket:
     """A taskstats netlink socket. If it fails, queries return None and `obstacle` says why."""
 
     def __init__(self) -> None:

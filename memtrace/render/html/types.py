@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from memtrace.analysis.types import Profile
+from memtrace.analysis.types import TypeProfile
 from memtrace.model.stream import Info
 from memtrace.model.text import printable
 from memtrace.render.types import text
@@ -30,7 +30,7 @@ def _marked(line: text.Line, whole: float) -> str:
     return f'<span class="{heat}">{escape(line.text)}</span>'
 
 
-def section(info: Info, profile: Profile) -> Iterator[str]:
+def section(info: Info, profile: TypeProfile) -> Iterator[str]:
     """One event's types."""
     yield '<section class="types"><h3>Types</h3>'
     if not profile.types:

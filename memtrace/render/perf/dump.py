@@ -6,7 +6,7 @@ from memtrace.model.perf.attr import Attr, Sample
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import FRAMES
 from memtrace.render.perf import values
-from memtrace.render.perf.lines import Part, Spelling, known, number, only, render
+from memtrace.render.perf.lines import Part, ValueFormatter, known, number, only, render
 
 COLUMNS = ("event", "cpu", "time", "cpumode", "pid", "tid", "ip", "period", "comm", "dso")
 MEMORY = (
@@ -28,7 +28,10 @@ class Dump:
         self._events = values.EventAttrs(attrs)
         self._id, self._comm = values.ids(), values.ThreadName()
         self._object = values.objects("<not found>")
-        self._page_size, self._call_chain = Spelling(values.page_size), Spelling(_call_chain)
+        self._page_size, self._call_chain = (
+            ValueFormatter(values.page_size),
+            ValueFormatter(_call_chain),
+        )
 
     def text(self, samples: Samples) -> Iterator[bytes]:
         """Yield the text for `samples`, in chunks."""

@@ -83,7 +83,7 @@ def lookup(texts: Sequence[bytes], indices: NDArray[np.intp]) -> Part:
     return np.array(texts, "S").take(indices).view(np.uint8).reshape(len(indices), -1)
 
 
-class Spelling:
+class ValueFormatter:
     """Formats a column with one cached call per distinct value. The text must be printable."""
 
     def __init__(self, format_value: Callable[[int], str]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from memtrace.model.perf.attr import Attr
 from memtrace.model.samples import NA, Samples
 from memtrace.render.perf import values
-from memtrace.render.perf.lines import Part, Spelling, known, number, render
+from memtrace.render.perf.lines import Part, ValueFormatter, known, number, render
 
 COLUMNS = ("event", "pid", "tid", "ip", "addr", "local_weight", "data_src", "dso", "sym")
 OPTIONAL = {"phys_addr": "PHYS ADDR", "page_size": "DATA PAGE SIZE"}
@@ -24,7 +24,7 @@ class RawDump:
         self._events = values.EventAttrs(attrs)
         self._optional, self._hide_unresolved = optional, hide_unresolved
         self._separator = (separator or " ").encode(errors="replace")
-        self._id, self._page_size = values.ids(), Spelling(values.page_size)
+        self._id, self._page_size = values.ids(), ValueFormatter(values.page_size)
         self._object, self._symbol = values.objects("???"), values.names("???", ":{}\n")
         middle = "".join(f"{title}, " for name, title in OPTIONAL.items() if name in optional)
         self.heading = f"# PID, TID, IP, ADDR, {middle}LOCAL WEIGHT, DSRC, SYMBOL\n"

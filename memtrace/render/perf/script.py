@@ -12,7 +12,16 @@ from memtrace.model.perf.attr import Attr
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import CUT, CUT_FRAME, FRAMES, UNKNOWN, label
 from memtrace.render.perf import values
-from memtrace.render.perf.lines import Part, Spelling, known, lookup, number, only, render, spaces
+from memtrace.render.perf.lines import (
+    Part,
+    ValueFormatter,
+    known,
+    lookup,
+    number,
+    only,
+    render,
+    spaces,
+)
 
 _COLUMN_NAMES = {"weight": "local_weight", "data_page_size": "page_size"}
 _ORDER = (
@@ -128,10 +137,10 @@ class Script:
         }
         self._symbol = values.names(UNKNOWN, " {}")
         self._object = values.objects(UNKNOWN, " ({})")
-        self._page_size = Spelling(lambda size: " " + values.page_size(size))
+        self._page_size = ValueFormatter(lambda size: " " + values.page_size(size))
         self._allocation_site = values.names(UNKNOWN, " {}")
-        self._block_size = Spelling(lambda size: " N/A" if size == NA else f" {size}")
-        self._data_source = Spelling(values.data_source)
+        self._block_size = ValueFormatter(lambda size: " N/A" if size == NA else f" {size}")
+        self._data_source = ValueFormatter(values.data_source)
         self._data_src_width = 0
 
     def text(self, samples: Samples) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from memtrace.model.perf import datasrc
 from memtrace.model.perf.attr import Attr, Sample
 from memtrace.model.samples import NA, Column, Mask, Samples
 from memtrace.model.text import ANONYMOUS, LABELS, label, printable
-from memtrace.render.perf.lines import Part, Spelling, known, only
+from memtrace.render.perf.lines import Part, ValueFormatter, known, only
 
 
 class EventAttrs:
@@ -34,26 +34,26 @@ class EventAttrs:
         return np.where(self.having(samples, Sample.DATA_SRC), stored, np.uint64(0))
 
 
-def names(unknown: str, template: str = "{}") -> Spelling:
+def names(unknown: str, template: str = "{}") -> ValueFormatter:
     """A formatter for a column of interned names."""
-    return Spelling(
+    return ValueFormatter(
         lambda code: template.format(unknown if code == NA else printable(LABELS[code]))
     )
 
 
-def objects(unknown: str, template: str = "{}") -> Spelling:
+def objects(unknown: str, template: str = "{}") -> ValueFormatter:
     """A formatter for a column of files and mappings."""
 
     def format_name(code: int) -> str:
         name = unknown if code == NA else printable(LABELS[code])
         return template.format("//anon" if name == ANONYMOUS else name)
 
-    return Spelling(format_name)
+    return ValueFormatter(format_name)
 
 
-def ids(template: str = "{}") -> Spelling:
+def ids(template: str = "{}") -> ValueFormatter:
     """A formatter for pids, tids and CPUs, which perf prints as -1 if they are unknown."""
-    return Spelling(lambda number: template.format(-1 if number == NA else number))
+    return ValueFormatter(lambda number: template.format(-1 if number == NA else number))
 
 
 def page_size(size: int) -> str:
@@ -83,7 +83,7 @@ class ThreadName:
 
     def __init__(self, width: int = 0) -> None:
         self._names = names("", f"{{:>{width}}}")
-        self._tids = Spelling(lambda tid: f":{-1 if tid == NA else tid}".rjust(width))
+        self._tids = ValueFormatter(lambda tid: f":{-1 if tid == NA else tid}".rjust(width))
 
     def __call__(self, samples: Samples) -> Iterator[Part]:
         named = samples["comm"] != NA

@@ -9,7 +9,7 @@ import contextlib
 import mmap
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import Corrupt
+from memtrace.elf.headers import ElfError
 from memtrace.files.untrusted import File
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 
@@ -24,7 +24,7 @@ def _has_code_at(elf: Elf, offset: int, length: int) -> bool:
 def elf_behind(file: File, record: Mmap) -> Elf | None:
     """Return the ELF file that has code at the mapped offset, or else `file` if that is ELF."""
     outer = None
-    with contextlib.suppress(Corrupt):
+    with contextlib.suppress(ElfError):
         outer = Elf.of(file)
         if _has_code_at(outer, record.offset, record.length):
             return outer
@@ -33,7 +33,7 @@ def elf_behind(file: File, record: Mmap) -> Elf | None:
     if record.prot & PROT_EXEC and record.offset < file.size and not is_shared_memory:
         first = record.offset & -_SMALLEST_PAGE
         for base in range(first, max(first - MAX_DISTANCE, 0), -_SMALLEST_PAGE):
-            with contextlib.suppress(Corrupt, OSError):
+            with contextlib.suppress(ElfError, OSError):
                 if file.read(base, 4) == b"\x7fELF":
                     member = Elf.of(file, base)
                     if _has_code_at(member, record.offset, record.length):

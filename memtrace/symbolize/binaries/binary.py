@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Protocol
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import MAX_SECTION, Corrupt
+from memtrace.elf.headers import MAX_SECTION, ElfError
 from memtrace.files.untrusted import File
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.model.samples import NA
@@ -73,7 +73,7 @@ class Binary:
         """The contents, or None if the very file that was mapped is unavailable or is not ELF."""
         try:
             return self._open()
-        except Corrupt:
+        except ElfError:
             return None
 
     @cached_property
@@ -84,7 +84,7 @@ class Binary:
             return elf.file
         try:
             return File.in_memory([elf.bytes_at(0, min(elf.size, MAX_SECTION))]) if elf else None
-        except Corrupt:
+        except ElfError:
             return None
 
     @property
@@ -141,7 +141,7 @@ class Binary:
     @cached_property
     def symbols(self) -> SymbolTable:
         """The functions and variables, by link-time address."""
-        with contextlib.suppress(Corrupt):
+        with contextlib.suppress(ElfError):
             if self.elf:
                 return symbol_table(self.elf, self.symbol_file)
         return NO_SYMBOLS

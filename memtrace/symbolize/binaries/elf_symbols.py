@@ -22,7 +22,7 @@ from memtrace.elf.headers import (
     SHF_ALLOC,
     SHF_EXECINSTR,
     SYMTAB,
-    Corrupt,
+    ElfError,
     Section,
     string_at,
 )
@@ -119,11 +119,11 @@ def _mini_debug_info(elf: Elf) -> Elf | None:
 def _read_tables(elf: Elf, symtab_file: Elf | None) -> list[_SectionSymbols]:
     """Read .symtab and then .dynsym. If one of them is damaged, the other is still used."""
     tables = []
-    with contextlib.suppress(Corrupt):
+    with contextlib.suppress(ElfError):
         source = symtab_file or _mini_debug_info(elf)
         if source and (section := source.first(SYMTAB)):
             tables.append(_SectionSymbols(elf, source, section))
-    with contextlib.suppress(Corrupt):
+    with contextlib.suppress(ElfError):
         if section := elf.first(DYNSYM):
             tables.append(_SectionSymbols(elf, elf, section))
     return tables
@@ -133,7 +133,7 @@ def _plt_symbols(elf: Elf, tables: list[_SectionSymbols]) -> _SyntheticSymbols:
     """Name each stub NAME@plt. A stub for a local indirect function is named by its resolver."""
     ifuncs = {address: name for table in tables for address, name in table.ifunc_names().items()}
     ranges, names = [], []
-    with contextlib.suppress(Corrupt):
+    with contextlib.suppress(ElfError):
         for stub in elf.plt_stubs.values():
             relocation = elf.relocation(stub.slot)
             if relocation and (name := relocation.name or ifuncs.get(relocation.value or 0)):
@@ -148,7 +148,7 @@ def symbol_table(elf: Elf, debug_file: Elf | None) -> SymbolTable:
     symtab_file = debug_file or (elf if elf.has_symtab else None)
     tables = _read_tables(elf, symtab_file)
     parts: list[_SectionSymbols | _SyntheticSymbols] = [*tables]
-    with contextlib.suppress(Corrupt):
+    with contextlib.suppress(ElfError):
         if not symtab_file and (functions := go_functions(elf)):
             parts.append(_SyntheticSymbols(*functions))
     parts.append(_plt_symbols(elf, tables))

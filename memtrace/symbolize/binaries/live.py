@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from memtrace.elf.file import Elf
-from memtrace.files.untrusted import File, Folder, open_regular
+from memtrace.files.untrusted import File, OpenDirectory, open_regular
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.process import procfs
 from memtrace.symbolize.binaries.archive import elf_behind
 from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.buildid.debug_files import DebugFiles
-from memtrace.symbolize.jit.clocks import Clock
+from memtrace.symbolize.jit.clocks import SampleClock
 
 if TYPE_CHECKING:
-    from memtrace.symbolize.binaries.exec_snapshot import LatestRemains
+    from memtrace.symbolize.binaries.exec_snapshot import RecentExecSnapshots
 
 VDSO = "[vdso]"
 _ANONYMOUS_PATHS = ("//anon", "/anon_hugepage", "/dev/zero", "/SYSV")
@@ -50,7 +50,7 @@ def is_same_file(file: File, record: Mmap) -> bool:
 
 
 def _has_changed_since(file: File, time: int) -> bool:
-    offset = Clock().wall_offset(time)
+    offset = SampleClock().wall_offset(time)
     return bool(time) and offset is not None and file.status.st_ctime_ns + offset > time
 
 
@@ -75,7 +75,9 @@ def open_mapped(record: Mmap, may_grow: bool = False) -> File | None:
     return None
 
 
-def open_remaining(record: Mmap, snapshots: "LatestRemains", may_grow: bool = False) -> File | None:
+def open_from_snapshot(
+    record: Mmap, snapshots: "RecentExecSnapshots", may_grow: bool = False
+) -> File | None:
     """Open the file behind a mapping of an exited process, through the snapshot of any exec."""
     for snapshot in snapshots.all():
         is_own = snapshot.pid == record.pid
@@ -102,12 +104,12 @@ class _LiveBinary(Binary):
     def _roots(self) -> list[str]:
         return ["/", f"{procfs.folder(self.record.pid)}/root"]
 
-    def attach(self, file: File, record: Mmap, container_root: Folder | None = None) -> None:
+    def attach(self, file: File, record: Mmap, container_root: OpenDirectory | None = None) -> None:
         """Take the mapped file, and open its debug files before the mount namespace can end."""
         self.mapped, self.record = file, record
         roots = [*self._roots, container_root.path] if container_root else self._roots
         for root in roots:
-            file.note_keepers(self.path, root)
+            file.check_privacy(self.path, root)
         if self.elf and self.elf.is_stripped:
             self.debug_files = DebugFiles(self.elf, self.path, roots, ())
         if container_root:
@@ -139,7 +141,7 @@ class _LiveBinary(Binary):
 class LiveBinaries:
     """The binaries of running processes. Each stays open for as long as a mapping refers to it."""
 
-    def __init__(self, hold: bool, snapshots: "LatestRemains | None" = None) -> None:
+    def __init__(self, hold: bool, snapshots: "RecentExecSnapshots | None" = None) -> None:
         """Unless `hold` is set, files are not opened in advance, and symbols may be missing."""
         self._opens_eagerly, self._snapshots = hold, snapshots
         self._binaries: WeakValueDictionary[object, _LiveBinary] = WeakValueDictionary()
@@ -158,7 +160,7 @@ class LiveBinaries:
         if not binary.mapped:
             file, container = open_mapped(record), None
             if self._snapshots:
-                file = file or open_remaining(record, self._snapshots)
+                file = file or open_from_snapshot(record, self._snapshots)
                 container = self._snapshots.container_of(record.pid)
             if file:
                 if binary.missed_at and _has_changed_since(file, binary.missed_at):

@@ -13,7 +13,7 @@ from itertools import islice
 import numpy as np
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import Corrupt, Section, string_at
+from memtrace.elf.headers import ElfError, Section, string_at
 from memtrace.model.samples import Column
 
 _GO_1_2, _GO_1_16, _GO_1_18, _GO_1_20 = 0xFFFFFFFB, 0xFFFFFFFA, 0xFFFFFFF0, 0xFFFFFFF1
@@ -50,7 +50,7 @@ def _text_start(elf: Elf, table_address: int, text_size: int) -> int:
             minpc, maxpc, text = words[start + _MINPC_WORD :][:3].tolist()
             if maxpc - minpc == text_size:
                 return int(text)
-    raise Corrupt
+    raise ElfError
 
 
 def _parse_table(elf: Elf, data: bytes, start: int, address: int) -> GoFunctions:
@@ -65,11 +65,11 @@ def _parse_table(elf: Elf, data: bytes, start: int, address: int) -> GoFunctions
         names_at, records_at, pairs_at = start + offsets[2], start + offsets[6], start + offsets[6]
         size = 4
     if not 0 < count < len(data) or pairs_at > len(data):
-        raise Corrupt
+        raise ElfError
     pairs = np.frombuffer(data, f"{elf.order}u{size}", 2 * count + 1, pairs_at).astype(np.uint64)
     bounds, records = pairs[::2], pairs[1::2]
     if (bounds[1:] < bounds[:-1]).any() or int(records.max()) + records_at + size + 4 > len(data):
-        raise Corrupt
+        raise ElfError
     if magic in (_GO_1_18, _GO_1_20):
         bounds = bounds + np.uint64(_text_start(elf, address, int(bounds[-1] - bounds[0])))
 

@@ -18,7 +18,7 @@ from functools import cached_property
 from weakref import WeakValueDictionary
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import Corrupt, same_build
+from memtrace.elf.headers import ElfError, same_build
 from memtrace.files.untrusted import File, birth_time, open_regular
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.model.samples import NA
@@ -27,10 +27,10 @@ from memtrace.symbolize.binaries.archive import elf_behind
 from memtrace.symbolize.binaries.binary import PAGE_SIZES, Binary, page_end
 from memtrace.symbolize.binaries.live import VDSO, has_binary, is_same_file, path_of
 from memtrace.symbolize.buildid import debuginfod
-from memtrace.symbolize.buildid.cache import BY_CONTENTS, MAX_FILE, UNKNOWN_BUILD, Cache
+from memtrace.symbolize.buildid.cache import BY_CONTENTS, MAX_FILE, UNKNOWN_BUILD, BuildIdCache
 from memtrace.symbolize.buildid.debug_files import DebugFiles
 from memtrace.symbolize.buildid.verify import elf_with_build_id, find_defect
-from memtrace.symbolize.jit.clocks import Clock
+from memtrace.symbolize.jit.clocks import SampleClock
 
 # `perf inject --jit` writes a file for each function, later than the mapping that it makes up.
 _INJECTED_JIT_FILE = re.compile(r"/jitted-\d+-\d+\.so$")
@@ -140,7 +140,7 @@ class _RecordedBinary(Binary):
 
     def _open(self) -> Elf | None:
         if self.path == VDSO:
-            with contextlib.suppress(Corrupt):
+            with contextlib.suppress(ElfError):
                 vdso = Elf.in_memory(procfs.own_vdso())
                 if same_build(vdso.build_id, self._recorded_id):
                     return vdso
@@ -163,8 +163,8 @@ class RecordedBinaries:
 
     build_ids: dict[str, bytes]  # By path, from the recording's header.
     symfs: str | None
-    clock: Clock
-    caches: list[Cache] = field(default_factory=list)
+    clock: SampleClock
+    caches: list[BuildIdCache] = field(default_factory=list)
     all_mappings: Callable[[], Iterable[Mmap]] = tuple  # Scans the whole file, unless it is a pipe.
 
     def __post_init__(self) -> None:

@@ -13,13 +13,13 @@ import numpy as np
 from memtrace.elf.file import Elf
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.model.samples import NA
-from memtrace.process.image import Mapping, View
+from memtrace.process.image import Mapping, MappingView
 
 _HUGE_PAGE = 2 << 20
 _MAX_PROGRAM_SPAN = 1 << 32  # from a program's first mapping to the end of its code
 
 
-def main_program(view: View) -> Mapping | None:
+def main_program(view: MappingView) -> Mapping | None:
     """The first mapping of the main program, which the kernel maps before any other file."""
     return next((mapping for mapping in view.mappings if mapping.binary), None)
 
@@ -48,7 +48,7 @@ def _is_in_code_segment(elf: Elf, start: int, end: int) -> bool:
     return False
 
 
-def _is_still_loaded(view: View, original: Mapping, elf: Elf, bias: int, time: int) -> bool:
+def _is_still_loaded(view: MappingView, original: Mapping, elf: Elf, bias: int, time: int) -> bool:
     """Whether both ends of each segment still map the file, or other code for a code segment."""
     for load in (load for load in elf.loads if load.file_size):
         ends = [load.address + bias & NA, load.address + load.file_size - 1 + bias & NA]
@@ -62,7 +62,7 @@ def _is_still_loaded(view: View, original: Mapping, elf: Elf, bias: int, time: i
     return True
 
 
-def find_original(view: View, copy: Mapping) -> tuple[Mapping, int] | None:
+def find_original(view: MappingView, copy: Mapping) -> tuple[Mapping, int] | None:
     """A mapping of the file that `copy` holds the code of, and its load bias; or None."""
     start, end, program = copy.record.start, copy.end, main_program(view)
     is_aligned = start % _HUGE_PAGE == 0

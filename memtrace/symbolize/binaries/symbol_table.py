@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from memtrace.model.samples import NA, Column, distinct_values
-from memtrace.model.text import LABELS, passing_label
+from memtrace.model.text import LABELS, intern_evictable
 from memtrace.symbolize.demangle import demangle
 
 _UNRESOLVED = NA - 1  # The label of a symbol whose name has not been read yet.
@@ -46,7 +46,7 @@ class SymbolTable:
             new = distinct_values(unresolved).tolist()
             aliases = (self._order[self._bounds[each] : self._bounds[each + 1]] for each in new)
             names = demangle([self._choose(positions.tolist()) for positions in aliases])
-            self._labels[new] = [passing_label(name) for name in names]
+            self._labels[new] = [intern_evictable(name) for name in names]
         labels[inside], offsets[inside] = self._labels[at], addresses[inside] - self._starts[at]
         return labels, offsets
 

@@ -15,14 +15,14 @@ from memtrace.model.perf.records import PROT_EXEC, Mmap, Record
 from memtrace.model.text import KERNEL
 from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.binaries.live import VDSO
-from memtrace.symbolize.buildid.cache import BY_CONTENTS, MAX_FILE, UNKNOWN_BUILD, Cache
+from memtrace.symbolize.buildid.cache import BY_CONTENTS, MAX_FILE, UNKNOWN_BUILD, BuildIdCache
 from memtrace.symbolize.buildid.verify import find_defect
 from memtrace.symbolize.jit.jitdump import JitDump
 from memtrace.symbolize.jit.perf_map import PerfMap
-from memtrace.symbolize.jit.registry import kept_as
-from memtrace.symbolize.jit.symbols import Jit
+from memtrace.symbolize.jit.registry import archived_names
+from memtrace.symbolize.jit.symbols import JitSymbols
 from memtrace.symbolize.kallsyms import kernel_build_id
-from memtrace.symbolize.resolve import Addresses
+from memtrace.symbolize.resolve import AddressLookup
 
 # JIT files keep growing, so they are archived at the end. Beyond this many processes, the least
 # recently sampled one's are archived early.
@@ -65,7 +65,7 @@ def _is_up_to_date(cached: File | None, build_id: bytes, size: int) -> bool:
     return not find_defect(cached, build_id) or cached.digest == build_id
 
 
-class Keeper:
+class BuildIdArchiver:
     """Collects the build ids of a recording, and fills the caches.
 
     The header has room for one build id under each path, and the first file gets it. A later file
@@ -73,7 +73,7 @@ class Keeper:
     """
 
     def __init__(self) -> None:
-        self.caches: list[Cache] = []
+        self.caches: list[BuildIdCache] = []
         self.build_ids: dict[str, bytes] = {}
         self.notes: list[str] = []
         if kernel := kernel_build_id():
@@ -81,7 +81,7 @@ class Keeper:
         self._first_files: dict[str, _FirstFile] = {}
         self._with_build_id: dict[Mmap, Mmap] = {}
         self._archived: WeakSet[Binary] = WeakSet()
-        self._pending_jits: dict[Jit, None] = {}
+        self._pending_jits: dict[JitSymbols, None] = {}
         self._jit_inodes: dict[str, tuple[int, int]] = {}
 
     def _is_first(self, record: Mmap, binary: Binary) -> bool:
@@ -145,7 +145,7 @@ class Keeper:
                 for debug in binary.debug_files.local[:1]:
                     self._copy_file(_CacheEntry(binary.path, build_id, "debug"), debug.file)
 
-    def keep_code(self, lookup: Addresses) -> None:
+    def archive_code(self, lookup: AddressLookup) -> None:
         """Archive the files that name these instructions."""
         for code in lookup.code:
             if code.origin.binary and code.bias is not None:
@@ -159,7 +159,7 @@ class Keeper:
                 self._archive_jits([oldest := next(iter(self._pending_jits))])
                 del self._pending_jits[oldest]
 
-    def keep_data(self, lookup: Addresses) -> None:
+    def archive_data(self, lookup: AddressLookup) -> None:
         """Archive the files that name these variables."""
         for data in lookup.data:
             self._archive_binary(data.origin.record, data.binary)
@@ -173,7 +173,7 @@ class Keeper:
         self.build_ids[path] = digest = digest_of(read())
         self._copy(_CacheEntry(path, digest, "jit"), size, file.keepers, read)
 
-    def _archive_jit_files(self, jit: Jit, map_path: str, dump_path: str) -> None:
+    def _archive_jit_files(self, jit: JitSymbols, map_path: str, dump_path: str) -> None:
         for listing in jit.listings(0):
             if isinstance(listing, JitDump):
                 read = partial(listing.file.pieces, 0, listing.size)
@@ -181,21 +181,24 @@ class Keeper:
             elif isinstance(listing, PerfMap) and jit.map_file and jit.map_file.file:
                 self._archive_jit_file(map_path, jit.map_file.file, listing.size, listing.copy)
 
-    def _archive_jits(self, jits: Iterable[Jit]) -> None:
+    def _archive_jits(self, jits: Iterable[JitSymbols]) -> None:
         """Archive the JIT files of some processes, and of the ancestors whose code they run."""
-        recorded: dict[Jit, None] = {}
+        recorded: dict[JitSymbols, None] = {}
         for jit in jits if self.caches else ():
             recorded[jit] = None
             while jit.parent and jit.is_parent_followed:
                 recorded[jit := jit.parent] = None
         for jit in recorded:
-            self._archive_jit_files(jit, *kept_as(jit.pid, is_inherited=False))
+            self._archive_jit_files(jit, *archived_names(jit.pid, is_inherited=False))
             # An ancestor from before the recording has no records, so its files go by this pid.
             ancestors = () if jit.is_parent_followed else jit.lineage()[1:]
             if parent := next((each for each in ancestors if each.listings(0)), None):
-                self._archive_jit_files(parent, *kept_as(jit.pid, is_inherited=True))
+                self._archive_jit_files(parent, *archived_names(jit.pid, is_inherited=True))
 
     def finish(self) -> None:
         """Archive the perf maps and jitdump files, now that the recording has ended."""
         self._archive_jits(self._pending_jits)
         self._pending_jits.clear()
+
+
+Keeper = BuildIdArchiver  # OBSOLETE

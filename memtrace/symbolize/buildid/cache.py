@@ -56,7 +56,7 @@ def _cache_directory(home: str) -> str:
     return os.path.join(home, (perfconfig and _configured_directory(perfconfig)) or ".debug")
 
 
-class Cache:
+class BuildIdCache:
     """One user's build-id cache."""
 
     def __init__(self, directory: str, uid: int, gid: int) -> None:
@@ -133,10 +133,10 @@ class Cache:
         self._budget -= size
 
 
-def caches() -> list[Cache]:
+def caches() -> list[BuildIdCache]:
     """Return our own cache and, under sudo, the caller's, who may read the recording later."""
     if chosen := os.environ.get("PERF_BUILDID_DIR"):  # perf sets this for its own scripts.
-        return [Cache(chosen, os.geteuid(), os.getegid())]
+        return [BuildIdCache(chosen, os.geteuid(), os.getegid())]
     users = {os.geteuid(): os.getegid()}
     caller = os.environ.get("SUDO_UID", ""), os.environ.get("SUDO_GID", "")
     if os.geteuid() == 0 and all(number.isdecimal() for number in caller):
@@ -144,5 +144,5 @@ def caches() -> list[Cache]:
     found = []
     for uid, gid in users.items():
         if (home := _home_directory(uid)) and (directory := _cache_directory(home)) != os.devnull:
-            found.append(Cache(directory, uid, gid))
+            found.append(BuildIdCache(directory, uid, gid))
     return found

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import Corrupt, string_at
+from memtrace.elf.headers import ElfError, string_at
 from memtrace.files.untrusted import File, open_regular
 from memtrace.symbolize.buildid import debuginfod
 from memtrace.symbolize.buildid.verify import elf_with_build_id, find_defect
@@ -30,14 +30,14 @@ def _open_all(paths: Iterable[str], roots: Sequence[str]) -> Iterator[File]:
     for path in paths:
         for root in roots:
             if file := open_regular(path, root):
-                file.note_keepers(path, root)
+                file.check_privacy(path, root)
                 yield file
 
 
 def _read_debuglink(elf: Elf) -> tuple[str, int] | None:
     """Return the file name and the CRC in .gnu_debuglink."""
     section = elf.named.get(b".gnu_debuglink")
-    with contextlib.suppress(Corrupt):
+    with contextlib.suppress(ElfError):
         if section and 8 <= section.size <= 4096:
             data = elf.contents(section)
             return os.fsdecode(string_at(data, 0)), struct.unpack(elf.order + "I", data[-4:])[0]
@@ -97,7 +97,7 @@ class DebugFiles:
         """The sound debug files on this machine."""
         found = []
         while self._candidates:
-            with contextlib.suppress(Corrupt, OSError):
+            with contextlib.suppress(ElfError, OSError):
                 elf = self._verify(self._candidates.pop(0))
                 if elf and (elf.has_symtab or elf.has_dwarf or elf.has_debug_section(b"frame")):
                     found.append(elf)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from memtrace.elf.headers import Corrupt, ElfHeaders
+from memtrace.elf.headers import ElfError, ElfHeaders
 from memtrace.files.untrusted import File, open_regular
 from memtrace.symbolize.buildid.verify import find_defect
 
@@ -77,7 +77,7 @@ class _DownloadWatchdog:
             return False
         try:
             return self.partial.size > min(2 * ElfHeaders(self.partial.read).size, MAX_SIZE)
-        except Corrupt:
+        except ElfError:
             return True
 
     def should_abort(self, _client: int, received: int, total: int) -> bool:

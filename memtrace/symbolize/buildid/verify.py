@@ -7,13 +7,13 @@ and if none is sound, the user must be told what is wrong with which file.
 import contextlib
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import Corrupt, same_build
+from memtrace.elf.headers import ElfError, same_build
 from memtrace.files.untrusted import File
 
 
 def elf_with_build_id(file: File | None, build_id: bytes) -> Elf | None:
     """Open a file as ELF if it has this build id, whether or not the rest of it is sound."""
-    with contextlib.suppress(Corrupt):
+    with contextlib.suppress(ElfError):
         if file and same_build((elf := Elf.of(file)).build_id, build_id[:20]):
             return elf
     return None
@@ -23,7 +23,7 @@ def find_defect(file: File, build_id: bytes) -> str:
     """Return "" if the file is a sound copy of a build, or else a phrase such as "is damaged"."""
     try:
         elf = Elf.of(file)
-    except Corrupt:
+    except ElfError:
         return "is damaged (it has no valid ELF header)"
     if elf.damage:
         return f"is damaged ({elf.damage})"

@@ -28,7 +28,7 @@ def _no_lead() -> None:
 
 
 @dataclass
-class Clock:
+class SampleClock:
     """The clock that a run's samples were timed with. The default is that of a live run.
 
     A recording's times can be converted only if it was made during this boot. That is assumed if,
@@ -43,7 +43,7 @@ class Clock:
     lead: Lead = _no_lead
 
     @classmethod
-    def of_recording(cls, path: str, attr: Attr, perf_lead: Lead) -> "Clock":
+    def of_recording(cls, path: str, attr: Attr, perf_lead: Lead) -> "SampleClock":
         """The clock of a file or pipe whose events were opened with `attr`."""
         began, ended = time.time_ns() - _PIPE_DELAY_NS, NA
         if file := open_regular("/proc/self/fd/0" if path == "-" else path):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memtrace.model.samples import NA, Column, Index, Mask, distinct_values
-from memtrace.model.text import AMBIGUOUS, LABELS, label, passing_label
+from memtrace.model.text import AMBIGUOUS, LABELS, intern_evictable, label
 from memtrace.symbolize.demangle import demangle
 
 MAX_ENTRIES = 1 << 22
@@ -141,7 +141,7 @@ class JitCodeIndex:
             self._labels, self._sweeps = {}, LABELS.sweeps
         distinct, inverse = np.unique(numbers, return_inverse=True)
         if new := [number for number in distinct.tolist() if number not in self._labels]:
-            labels = map(passing_label, demangle(self._names(new)))
+            labels = map(intern_evictable, demangle(self._names(new)))
             self._labels.update(zip(new, labels, strict=True))
         return np.array([self._labels[number] for number in distinct.tolist()], np.uint64)[inverse]
 

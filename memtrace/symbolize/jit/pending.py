@@ -14,9 +14,9 @@ import numpy as np
 from memtrace.model.fields import named_inputs
 from memtrace.model.samples import NA, Mask, Samples
 from memtrace.model.stream import Batch
-from memtrace.process.image import Image, View
-from memtrace.symbolize.lookup import Lookup, Resolve
-from memtrace.symbolize.resolve import Addresses
+from memtrace.process.image import Image, MappingView
+from memtrace.symbolize.lookup import BatchLookup, Resolve
+from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.symbolizer import Namer
 
 MAX_ROWS = 500_000
@@ -32,7 +32,7 @@ class _PendingRows(NamedTuple):
     cost: int  # the memory that it takes, counted in rows
 
 
-def _may_get_name(code: Addresses) -> Mask:
+def _may_get_name(code: AddressLookup) -> Mask:
     """The rows in JIT code whose name may still appear or change."""
     if not (code.jit and code.is_jitted.any()):
         return np.zeros(len(code.values), bool)
@@ -53,9 +53,9 @@ class DeferredJitRows:
         ]
         self._pending: deque[_PendingRows] = deque()
         self._cost = 0
-        self._frozen: dict[int, tuple[View, Image]] = {}
+        self._frozen: dict[int, tuple[MappingView, Image]] = {}
 
-    def _rows_to_defer(self, lookup: Lookup) -> Mask:
+    def _rows_to_defer(self, lookup: BatchLookup) -> Mask:
         is_deferred = np.zeros(len(lookup.samples), bool)
         if self._jit_fields - _STACK_FIELDS and "ip" in lookup.samples:
             for rows, code in lookup.by_image("ip"):
@@ -78,7 +78,7 @@ class DeferredJitRows:
         return frozen, len(image.view.mappings) // 4
 
     def _defer(self, batch: Batch) -> None:
-        is_deferred = self._rows_to_defer(Lookup(self._symbolizer, batch.samples))
+        is_deferred = self._rows_to_defer(BatchLookup(self._symbolizer, batch.samples))
         if not is_deferred.any():
             return
         deferred, batch.samples = batch.samples.take(is_deferred), batch.samples.take(~is_deferred)

@@ -20,20 +20,20 @@ from memtrace.process import procfs
 from memtrace.process.image import Image, ImageKey
 from memtrace.process.spaces import AddressSpaces
 from memtrace.symbolize.binaries.binary import Binary
-from memtrace.symbolize.binaries.live import is_same_file, open_mapped, open_remaining, path_of
+from memtrace.symbolize.binaries.live import is_same_file, open_from_snapshot, open_mapped, path_of
 from memtrace.symbolize.binaries.recorded import RecordedBinaries
-from memtrace.symbolize.jit.clocks import Clock
-from memtrace.symbolize.jit.symbols import MAX_ANCESTORS, Jit, PerfMapFile, map_path
+from memtrace.symbolize.jit.clocks import SampleClock
+from memtrace.symbolize.jit.symbols import MAX_ANCESTORS, JitSymbols, PerfMapFile, map_path
 
 if TYPE_CHECKING:
-    from memtrace.symbolize.binaries.exec_snapshot import LatestRemains
+    from memtrace.symbolize.binaries.exec_snapshot import RecentExecSnapshots
     from memtrace.symbolize.jit.perf_map import PerfMap
 
 _DUMP = re.compile(r"/jit-\d+\.dump$")
 _MAX_FINGERPRINT = 8  # how many of an image's first mappings are kept to recognise its process
 
 
-def kept_as(pid: int, is_inherited: bool) -> tuple[str, str]:
+def archived_names(pid: int, is_inherited: bool) -> tuple[str, str]:
     """The names under which a recording lists a process's perf map and jitdump file.
 
     With `is_inherited`, the files are those of the parent that forked it before the recording
@@ -48,11 +48,15 @@ def _is_dump(record: Mmap) -> bool:
     return bool(_DUMP.search(path_of(record)))
 
 
-class _LiveJit(Jit):
+class _LiveJit(JitSymbols):
     """The JIT files of a running process, which are opened as early as possible."""
 
     def __init__(
-        self, pid: int, process: procfs.Process | None, born: int, snapshots: LatestRemains | None
+        self,
+        pid: int,
+        process: procfs.Process | None,
+        born: int,
+        snapshots: RecentExecSnapshots | None,
     ) -> None:
         super().__init__(pid)
         self._snapshots = snapshots
@@ -63,34 +67,34 @@ class _LiveJit(Jit):
             self.map_file = PerfMapFile.of_running(process, container.root if container else None)
         else:
             self.map_file = PerfMapFile([(map_path(pid), "/")], None, born)
-        self.map_file.reopen(Clock().wall_offset(kernel_time()))
+        self.map_file.reopen(SampleClock().wall_offset(kernel_time()))
 
     def add_mapping(self, record: Mmap) -> None:
         if self.dump or not _is_dump(record):
             return
         file = open_mapped(record, may_grow=True)
         if not file and self._snapshots:
-            file = open_remaining(record, self._snapshots, may_grow=True)
+            file = open_from_snapshot(record, self._snapshots, may_grow=True)
         if file:
             from memtrace.symbolize.jit.jitdump import JitDump
 
-            file.note_keepers(path_of(record), f"{procfs.folder(record.pid)}/root")
+            file.check_privacy(path_of(record), f"{procfs.folder(record.pid)}/root")
             self.dump = JitDump(file, -namespace_offset(record.pid))
 
     def perf_map(self, sampled: int) -> PerfMap | None:
         assert self.map_file
         now = kernel_time()
-        return self.map_file.read(Clock().wall_offset(now), now)
+        return self.map_file.read(SampleClock().wall_offset(now), now)
 
 
-class _RecordedJit(Jit):
+class _RecordedJit(JitSymbols):
     """The JIT files of a recorded process, which are opened only when a sample needs them."""
 
     def __init__(self, pid: int, born: int, binaries: RecordedBinaries) -> None:
         super().__init__(pid)
         self.fingerprint: list[Mmap] = []
         self._born, self._binaries = born, binaries
-        self._archive_names = kept_as(pid, is_inherited=False)
+        self._archive_names = archived_names(pid, is_inherited=False)
         self._dump_record: Mmap | None = None
         self._is_read = False
         self._map: PerfMap | None = None
@@ -132,9 +136,9 @@ class _RecordedJit(Jit):
             return file
         return open_mapped(record, may_grow=True) if self._running else None
 
-    def _find_parent(self) -> Jit | None:
+    def _find_parent(self) -> JitSymbols | None:
         """Find the parent of a process that was forked before the recording began."""
-        inherited = kept_as(self.pid, is_inherited=True)
+        inherited = archived_names(self.pid, is_inherited=True)
         if any(path in self._binaries.build_ids for path in inherited):
             parent = _RecordedJit(self.pid, 0, self._binaries)
             parent._archive_names = inherited
@@ -177,18 +181,20 @@ class JitRegistry:
     `recorded` is None in a live run.
     """
 
-    def __init__(self, recorded: RecordedBinaries | None, snapshots: LatestRemains | None) -> None:
+    def __init__(
+        self, recorded: RecordedBinaries | None, snapshots: RecentExecSnapshots | None
+    ) -> None:
         self.has_any = False
-        self._by_image: WeakKeyDictionary[ImageKey, Jit] = WeakKeyDictionary()
+        self._by_image: WeakKeyDictionary[ImageKey, JitSymbols] = WeakKeyDictionary()
         self._recorded, self._snapshots = recorded, snapshots
         self._fork_times: dict[int, int] = {}  # by pid, for the forks that had a record
-        self._running: WeakValueDictionary[tuple[int, int], Jit] = WeakValueDictionary()
+        self._running: WeakValueDictionary[tuple[int, int], JitSymbols] = WeakValueDictionary()
 
-    def of(self, image: Image) -> Jit | None:
+    def of(self, image: Image) -> JitSymbols | None:
         """The JIT symbols of an image, or None if it has no JIT code."""
         return self._by_image.get(image.key)
 
-    def _create_live(self, pid: int, process: procfs.Process | None, ancestors: int) -> Jit:
+    def _create_live(self, pid: int, process: procfs.Process | None, ancestors: int) -> JitSymbols:
         jit = _LiveJit(pid, process, self._fork_times.get(pid, 0), self._snapshots)
         if process:
             self._running[pid, process.stack] = jit
@@ -198,7 +204,7 @@ class JitRegistry:
                 jit.forked = process.born
         return jit
 
-    def _create(self, pid: int, may_look_for_parent: bool) -> Jit:
+    def _create(self, pid: int, may_look_for_parent: bool) -> JitSymbols:
         self.has_any = True
         if self._recorded:
             return _RecordedJit(pid, self._fork_times.get(pid, 0), self._recorded)

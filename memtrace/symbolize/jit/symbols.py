@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from memtrace.files.untrusted import File, Folder, open_regular
+from memtrace.files.untrusted import File, OpenDirectory, open_regular
 from memtrace.model.perf.records import Mmap
 from memtrace.model.samples import NA, Column, Mask
 from memtrace.process import procfs
@@ -45,10 +45,12 @@ class PerfMapFile:
         self.file: File | None = None
         self.refusal = ""
         self._candidates, self._owner, self._born = candidates, owner, born
-        self._folder: Folder | None = None
+        self._folder: OpenDirectory | None = None
 
     @classmethod
-    def of_running(cls, process: procfs.Process, held_root: Folder | None = None) -> PerfMapFile:
+    def of_running(
+        cls, process: procfs.Process, held_root: OpenDirectory | None = None
+    ) -> PerfMapFile:
         """The perf map of a running process.
 
         Its /tmp is kept open, because the map may be written just before its container goes away.
@@ -58,7 +60,7 @@ class PerfMapFile:
         found = cls([(path, root), (map_path(process.pid), "/")], process.uid, process.born)
         for each in (root, held_root.path) if held_root else (root,):
             with contextlib.suppress(OSError):
-                found._folder = Folder("/tmp", each)
+                found._folder = OpenDirectory("/tmp", each)
                 found._candidates.insert(1, (os.path.basename(path), found._folder.path))
                 break
         return found
@@ -86,7 +88,7 @@ class PerfMapFile:
             elif wall_offset and file.status.st_mtime_ns + wall_offset < self._born - _STALE_NS:
                 self.refusal = "is older than the process"
             else:
-                file.note_keepers(path, root)
+                file.check_privacy(path, root)
                 self.file, self.refusal = file, ""
                 return
 
@@ -103,12 +105,12 @@ class PerfMapFile:
         return self._map
 
 
-class Jit:
+class JitSymbols:
     """The symbols of one process image's JIT code. Subclasses find the files."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.parent: Jit | None = None
+        self.parent: JitSymbols | None = None
         self.forked = 0  # the time of the fork, as of which the parent's entries apply
         self.is_parent_followed = False  # whether the fork had a record, or was inferred from /proc
         self.map_file: PerfMapFile | None = None
@@ -122,7 +124,7 @@ class Jit:
         """The process's own perf map, up to date. `sampled` is the time of any of its samples."""
         raise NotImplementedError
 
-    def lineage(self) -> list[Jit]:
+    def lineage(self) -> list[JitSymbols]:
         """This process, followed by the ancestors that it inherited JIT code from."""
         found = [self]
         while found[-1].parent and len(found) <= MAX_ANCESTORS:
@@ -146,7 +148,7 @@ class Jit:
         """
         labels, offsets = np.full((2, len(addresses)), NA, np.uint64)
         sampled, is_eligible = int(last.max()), np.ones(len(addresses), bool)
-        jit: Jit | None = self
+        jit: JitSymbols | None = self
         for _ in range(MAX_ANCESTORS + 1):
             if not jit:
                 break

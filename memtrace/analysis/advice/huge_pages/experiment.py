@@ -19,7 +19,7 @@ from memtrace.analysis.advice.spaces import is_shared_object, with_original_addr
 from memtrace.kernel import collapse, privilege
 from memtrace.kernel.collapse import CollapsePlan
 from memtrace.kernel.proc import smaps, tasks
-from memtrace.kernel.proc.memory_limits import room_for
+from memtrace.kernel.proc.memory_limits import headroom_for
 from memtrace.kernel.thp import huge_page_settings
 from memtrace.model.errors import MemtraceError
 from memtrace.model.groupby import groups
@@ -102,7 +102,7 @@ class CollapseExperiment:
         combine = max if is_shared_object(finding.rows) else sum  # Shared pages exist only once.
         size = combine([len(plan.starts) for plan in plans]) * self._huge_page_size
         added = combine([plan.added for plan in plans])
-        room = min(map(room_for, pids))
+        room = min(map(headroom_for, pids))
         # The kernel fills a huge page before it frees the base pages that it replaces.
         if added + self._huge_page_size > room.size:
             raise _CannotTry(
