@@ -114,6 +114,8 @@ class Replay:
         """Check that the file can answer `query`, and return the description of its events."""
         target, sampling, info = self._target, self._sampling, self.reader.info
         events = _chosen_events(info, sampling.event)
+        if info.fields.issuperset(PROBE_FIELDS):
+            info.fields |= {"pattern_code"}  # It is not stored, but derived from the probes.
         self.filter = query.filter & ops_filter(sampling.ops)
         if len(events) < len(info.events):
             self.filter &= Filter.any_of(Comparison("event", "==", label(e.name)) for e in events)

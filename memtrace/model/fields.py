@@ -17,6 +17,7 @@ from memtrace.model.samples import NA
 from memtrace.model.text import CALLS, LABELS
 
 ATTRIBUTIONS = {"exact": 1, "inferred": 2, "unknown": 3}
+PATTERNS = {"dependent": 1, "independent": 2, "strided": 3, "stream": 4, "contended": 5}
 COMM_LENGTH = 15  # the kernel truncates a thread's name to this many bytes
 _SYMBOLS = "symbolize.providers."
 _DWARF = "typeinfer.providers."
@@ -191,6 +192,10 @@ _TABLE = (
           label_of({code: word for word, code in ATTRIBUTIONS.items()}.get, "attribution_code"),
           "Attribution", Kind.TEXT, "how the timer found the address",
           filtered_as="attribution_code"),
+    Field("pattern_code", Sampled(option=None), words=PATTERNS),
+    Field("pattern", label_of({code: word for word, code in PATTERNS.items()}.get, "pattern_code"),
+          "Pattern", Kind.TEXT, "how the instruction walks memory: " + ", ".join(PATTERNS),
+          filtered_as="pattern_code"),
     # The timer's latency probes (see Query.probe). docs/recordings.md gives their bit layouts.
     Field("probe", Sampled(option=None)),
     Field("probe_addr", Sampled(option=None)),
@@ -198,6 +203,8 @@ _TABLE = (
     Field("code_place", Sampled(option=None)),  # the key by which loop_shape is looked up
     Field("loop_shape", Sampled(option=None)),
     Field("footprint", Sampled(option=None)),
+    Field("address_origin", Sampled(option=None)),
+    Field("slowdowns", Sampled(option=None)),
     Field("calibration_low", Sampled(option=None)),
     Field("calibration_high", Sampled(option=None)),
     # The parts of data_src, as perf's filters name them.

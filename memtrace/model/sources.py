@@ -86,7 +86,7 @@ _TABLE = (
             *("addr", "data_src", "local_weight", "attribution_code"),
             *("probe", "probe_addr", "thread_samples", "code_place", "loop_shape"),
             *("calibration_low", "calibration_high"),
-            "footprint",
+            *("footprint", "address_origin", "slowdowns", "pattern_code"),
         ),
         planner="timer.plan.plan",
         is_automatic=True,

@@ -16,12 +16,20 @@ PROBE_FIELDS = (
     *("probe", "probe_addr", "thread_samples", "loop_shape"),
     *("calibration_low", "calibration_high"),
 )
+# Those that improve the estimate. Recordings of release 0.2.0 do not have them.
+OPTIONAL_PROBE_FIELDS = ("address_origin", "slowdowns")
 # All the fields that the estimate reads.
-PROBE_INPUTS = (*PROBE_FIELDS, "pid", "tid", "time", "ip", "addr", "page_size", "data_src")
-# The fields whose values change once the probes have been classified.
-PROBED_PARTS = ("data_src", "mem_lvl", "mem_dtlb", "mem_snoop", "mem_remote")
-# The fields that the timer can provide only with probes.
-PROBED_KEYS = frozenset({"mem", "tlb", "snoop", "mem_lvl", "mem_dtlb", "mem_snoop"})
+PROBE_INPUTS = (
+    *PROBE_FIELDS,
+    *OPTIONAL_PROBE_FIELDS,
+    *("pid", "tid", "time", "ip", "addr", "page_size", "data_src"),
+)
+# The fields whose values change when the probes have been judged.
+PROBED_PARTS = ("data_src", "mem_lvl", "mem_dtlb", "mem_snoop", "mem_remote", "pattern_code")
+# Those that the timer gives only with probes.
+PROBED_KEYS = frozenset(
+    {"mem", "tlb", "snoop", "mem_lvl", "mem_dtlb", "mem_snoop", "pattern", "pattern_code"}
+)
 
 MIN_SAMPLES = 200
 _MAX_ERROR = 0.3  # An estimate with a larger error is reported as unknown.

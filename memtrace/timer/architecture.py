@@ -19,9 +19,11 @@ class Architecture:
     instruction_pointer: int  # its index in that array
     general_registers: int  # So many registers at the start of the array can point at data.
     decoder: str  # makes the recipes for a window of code
-    shape_finder: str  # describes the loop around an access
+    loop_analysis: str  # describes the loop around an access
+    origin_analysis: str  # finds where the address of an access comes from
     footprint_finder: str  # finds the nearby bytes that the code around an access uses
     calibrator: str  # measures the latencies of this machine
+    microbenchmark: str  # times a model of a loop at each cache level
 
 
 _ARCHITECTURES = {
@@ -30,9 +32,11 @@ _ARCHITECTURES = {
         PtRegsSlot.RIP,
         PtRegsSlot.FS,
         "timer.x86.attribution.recipes_in",
-        "timer.x86.loops.shape_at",
+        "timer.x86.loops.describe_loop",
+        "timer.x86.slices.address_origin",
         "timer.x86.footprints.footprint_at",
-        "timer.x86.calibrate.calibrate",
+        "timer.x86.microbenchmarks.calibrate",
+        "timer.x86.microbenchmarks.measure_slowdowns",
     ),
 }
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from memtrace.kernel.bpf.bcc import Module
 from memtrace.kernel.perf.ring import Rings
-from memtrace.model.groupby import GroupBy
+from memtrace.model.groupby import GroupBy, groups
 from memtrace.model.samples import NA, Column, Samples
 from memtrace.model.structs import SAMPLE, Struct, Structs
 from memtrace.timer import recipe
 from memtrace.timer.architecture import Architecture
 from memtrace.timer.table import RecipeTable
+from memtrace.timer.waiting.code import MAX_SNAPSHOTS, PLACE_BITS
 from memtrace.timer.waiting.context import ProbeContext
 
 PAGE = Struct("page_at_register", phys_addr="u64", size="u64", folio_size="u64")
@@ -69,12 +70,21 @@ class DeferredSamples:
             packed = self._table.find(key, flag_state)
             if packed is None:
                 window = example["code"].tobytes()
-                self._context.learn(key, window)
                 is_eager = time.thread_time() < eager_until
                 packed = self._table.decode(key, flag_state, window, is_eager)
             recipes.append(packed)
         snapshots["recipe"] = np.frombuffer(b"".join(recipes), recipe.RECIPE.dtype)[lookups.ids]
         self._pending.append(snapshots)
+        self._keep_code(snapshots)
+
+    def _keep_code(self, snapshots: Structs) -> None:
+        """Give the estimate of waiting each window of code, with a few samples' registers."""
+        for _, rows in groups(snapshots["key"] >> PLACE_BITS):
+            for snapshot in snapshots[rows][:MAX_SNAPSHOTS]:
+                registers, pid = snapshot["regs"].tolist(), int(snapshot["sample"]["pid"])
+                ip = registers[self._architecture.instruction_pointer]
+                code = snapshot["code"].tobytes()
+                self._context.learn(int(snapshot["key"]), code, pid, ip, registers)
 
     def take(self) -> tuple[Structs, int]:
         """Return the samples since the last call that had an access, and a count of the rest."""

@@ -10,7 +10,7 @@ from memtrace.model.stream import Event
 from memtrace.sources.plan import Plan, Sampling, Trigger
 from memtrace.timer import deferred, recipe
 from memtrace.timer.architecture import this_architecture
-from memtrace.timer.waiting.context import PLACE_BITS
+from memtrace.timer.waiting.code import PLACE_BITS
 
 _SHORTEST_NS = 10_000  # The kernel rounds a shorter period up to this, but reports the original.
 # The kernel does not throttle these interrupts by the time that they take. One costs about 8 µs in

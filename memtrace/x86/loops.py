@@ -5,12 +5,13 @@ instead the range of addresses from the target of a backward jump to that jump, 
 compilers lay out nearly all hot loops.
 """
 
-from iced_x86 import Instruction
+from iced_x86 import Instruction, Mnemonic, OpKind
 
 from memtrace.x86.branches import is_direct_jump, is_sequential
 from memtrace.x86.cfg import ControlFlowGraph
+from memtrace.x86.effects import GPR
 
-_INNER_ITERATIONS = 8  # a guess for a nested loop; the estimates depend little on it
+_USUAL_TRIP_COUNT = 8  # a guess for a nested loop whose count is not a constant
 _MAX_INSTRUCTIONS = 1000
 
 
@@ -23,6 +24,20 @@ def innermost_loop(graph: ControlFlowGraph, address: int) -> list[Instruction]:
     ]
     span = min((loop for loop in loops if address in loop), key=len, default=range(0))
     return [each for each in graph.instructions.values() if each.ip in span]
+
+
+def _trip_count(outer: list[Instruction], inner: list[Instruction]) -> int:
+    """How often a nested loop repeats, if it counts a register down from a constant."""
+    counter = next((each for each in reversed(inner) if each.rflags_modified), inner[0])
+    register = GPR.get(counter.op0_register)
+    for setup in reversed([each for each in outer if each.ip < inner[0].ip]):
+        if register is not None and GPR.get(setup.op0_register) == register:
+            is_constant = setup.mnemonic == Mnemonic.MOV and setup.op1_kind == OpKind.IMMEDIATE32
+            if is_constant and counter.mnemonic in (Mnemonic.DEC, Mnemonic.SUB):
+                step = counter.immediate8 if counter.mnemonic == Mnemonic.SUB else 1
+                return max(min(setup.immediate32 // max(step, 1), _MAX_INSTRUCTIONS), 1)
+            break
+    return _USUAL_TRIP_COUNT
 
 
 def loop_iteration(graph: ControlFlowGraph, address: int) -> list[Instruction]:
@@ -39,5 +54,5 @@ def loop_iteration(graph: ControlFlowGraph, address: int) -> list[Instruction]:
         unrolled.append(each)
         if each is not body[-1] and is_direct_jump(each) and each.near_branch_target >= body[0].ip:
             inner = [other for other in body if each.near_branch_target <= other.ip <= each.ip]
-            unrolled += inner * (_INNER_ITERATIONS - 1)
+            unrolled += inner * (_trip_count(body, inner) - 1) if inner else []
     return unrolled if len(unrolled) <= _MAX_INSTRUCTIONS else []

@@ -44,10 +44,10 @@ def _build_folder():
 
 @functools.cache
 def workload(name, *flags, compiler="gcc"):
-    """Build tests/workloads/NAME.c, once, and return the program's path."""
+    """Build tests/workloads/NAME.c, or NAME.cc with g++, once, and return the program's path."""
     program = Path(tempfile.mkdtemp(dir=_build_folder())) / name
     program.parent.chmod(0o755)
-    source = ROOT / "tests" / "workloads" / f"{name}.c"
+    source = ROOT / "tests" / "workloads" / f"{name}.{'cc' if '++' in compiler else 'c'}"
     common = ["-O2", "-g", "-Wall", "-D_GNU_SOURCE", "-pthread"]
     subprocess.run([compiler, *common, source, "-o", program, *flags], check=True)
     return program

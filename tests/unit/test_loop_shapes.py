@@ -8,11 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memtrace.timer.waiting.shape import IRREGULAR, SOME_STRIDE, Pattern, Shape, unpack_shapes
-from memtrace.timer.x86.calibrate import INSTRUCTIONS
-from memtrace.timer.x86.loops import shape_at
+from memtrace.timer.waiting.code import CodeRegion
+from memtrace.timer.waiting.words import IRREGULAR, UNKNOWN_STRIDE, LoopKind, LoopShape, LoopShapes
+from memtrace.timer.x86.codegen import INSTRUCTIONS, encode
+from memtrace.timer.x86.loops import describe_loop
 
 RANDOM = "imul rbx, rsi; mov rcx, rbx; shr rcx, 40"
+
+
+def shape_at(code, at):
+    return describe_loop(CodeRegion(code, at))[0]
 
 
 @pytest.fixture
@@ -31,25 +36,25 @@ def shape(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("body", "pattern", "stride"),
+    ("body", "kind", "stride"),
     [
-        ("at: mov rax, [rax]", Pattern.CHAIN, IRREGULAR),
-        ("at: mov eax, [rdi + rax*4]", Pattern.CHAIN, IRREGULAR),
-        ("at: add rax, [rdi]; add rdi, 8", Pattern.INDEPENDENT, 8),
-        ("at: add rax, [rdi]; sub rdi, 320", Pattern.INDEPENDENT, 320),
-        ("at: add rax, [rdi + rcx*8]; add rcx, 4; and rcx, r8", Pattern.INDEPENDENT, 32),
-        ("at: add rax, [rdi]; add rdi, rsi", Pattern.INDEPENDENT, SOME_STRIDE),
-        (f"{RANDOM}; at: add rax, [rdi + rcx*8]", Pattern.INDEPENDENT, IRREGULAR),
-        (f"{RANDOM}; at: test byte ptr [rdi + rcx], 1; je 2f; inc rax; 2:", Pattern.BRANCHING, 0),
+        ("at: mov rax, [rax]", LoopKind.CHAIN, IRREGULAR),
+        ("at: mov eax, [rdi + rax*4]", LoopKind.CHAIN, IRREGULAR),
+        ("at: add rax, [rdi]; add rdi, 8", LoopKind.INDEPENDENT, 8),
+        ("at: add rax, [rdi]; sub rdi, 320", LoopKind.INDEPENDENT, 320),
+        ("at: add rax, [rdi + rcx*8]; add rcx, 4; and rcx, r8", LoopKind.INDEPENDENT, 32),
+        ("at: add rax, [rdi]; add rdi, rsi", LoopKind.INDEPENDENT, UNKNOWN_STRIDE),
+        (f"{RANDOM}; at: add rax, [rdi + rcx*8]", LoopKind.INDEPENDENT, IRREGULAR),
+        (f"{RANDOM}; at: test byte ptr [rdi + rcx], 1; je 2f; inc rax; 2:", LoopKind.BRANCHING, 0),
     ],
 )
-def test_a_counted_loop(shape, body, pattern, stride):
+def test_a_counted_loop(shape, body, kind, stride):
     found = shape(f"1: {body}; dec rdx; jne 1b")
-    assert (found.pattern, found.stride) == (pattern, stride)
+    assert (found.kind, found.stride) == (kind, stride)
 
 
 def test_a_list_that_ends_is_a_search(shape):
-    assert shape("1: at: mov rax, [rax]; test rax, rax; jne 1b").pattern == Pattern.SEARCH
+    assert shape("1: at: mov rax, [rax]; test rax, rax; jne 1b").kind == LoopKind.SEARCH
 
 
 def test_work_that_the_load_feeds_is_told_from_work_beside_it(shape):
@@ -60,7 +65,7 @@ def test_work_that_the_load_feeds_is_told_from_work_beside_it(shape):
 
 
 def test_code_outside_a_loop_says_nothing(shape):
-    assert shape("at: mov rax, [rdi]") == Shape()
+    assert shape("at: mov rax, [rdi]") == LoopShape()
 
 
 @given(st.binary(min_size=64, max_size=200), st.integers(0, 63))
@@ -68,13 +73,13 @@ def test_any_bytes_have_a_shape_that_fits_a_word(code, at):
     assert 0 <= shape_at(code, at).pack() < 1 << 63
 
 
-@given(st.tuples(*(st.integers(0, most) for most in (3, 1, 4095, 2047, 2047, 31, SOME_STRIDE))))
+@given(st.tuples(*(st.integers(0, most) for most in (3, 1, 4095, 2047, 2047, 31, UNKNOWN_STRIDE))))
 def test_a_shape_comes_back_from_its_word(values):
-    columns = unpack_shapes(np.array([Shape(*values).pack()], np.uint64))
-    assert tuple(int(column[0]) for column in columns) == values
+    columns = LoopShapes(np.array([LoopShape(*values).pack()], np.uint64))
+    assert tuple(int(column[0]) for column in vars(columns).values()) == values
 
 
 @pytest.mark.parametrize("text", INSTRUCTIONS)
-def test_the_calibration_runs_the_instructions_that_it_names(text):
-    (instruction,) = iced_x86.Decoder(64, bytes.fromhex(INSTRUCTIONS[text]))
-    assert format(instruction, "i") == text
+def test_the_microbenchmarks_run_the_instructions_that_they_name(text):
+    (instruction,) = iced_x86.Decoder(64, encode(text, 1000))
+    assert format(instruction, "i") == text.replace("N", "3E8h")

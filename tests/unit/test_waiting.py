@@ -8,18 +8,15 @@ from hypothesis import strategies as st
 from memtrace.model.perf import datasrc
 from memtrace.model.samples import NA, Samples, constant
 from memtrace.model.stream import Accounting
-from memtrace.model.waiting import ProbeFlag, Waiting, waiting_of
+from memtrace.model.waiting import PROBE_INPUTS, ProbeFlag, Waiting, waiting_of
 from memtrace.render.waiting import as_json, headline
-from memtrace.timer.waiting.calibration import Calibration
-from memtrace.timer.waiting.contention import contention
-from memtrace.timer.waiting.groups import Groups
+from memtrace.timer.waiting.evidence import Evidence
 from memtrace.timer.waiting.motion import pile_up
-from memtrace.timer.waiting.overlap import Overlap
-from memtrace.timer.waiting.readings import Readings
-from memtrace.timer.waiting.reuse import Popularity
-from memtrace.timer.waiting.shape import Pattern, Shape, unpack_shapes
+from memtrace.timer.waiting.peers import Peers
+from memtrace.timer.waiting.popularity import Popularity
+from memtrace.timer.waiting.words import Calibration
 
-MACHINE = Calibration(0.3, 1.3, 4, 100, 4, 256, 12, 1, 512, 8192, 12, 3, 1)
+MACHINE = Calibration(0.3, 1.3, 4, 100, 4, 512, 8192)
 COUNT = 4000
 EVERY = np.ones(COUNT, bool)
 
@@ -29,12 +26,12 @@ def column(values):
 
 
 def one_group():
-    return Groups(constant(1, COUNT))
+    return Peers(constant(1, COUNT))
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.none() | st.integers(0, 99)), min_size=1))
 def test_groups_agree_with_plain_python(rows):
-    groups = Groups(column([key for key, _ in rows]))
+    groups = Peers(column([key for key, _ in rows]))
     values = np.array([value for _, value in rows], float)
     with np.errstate(invalid="ignore"):
         means, medians = groups.mean(values), groups.quantile(values, 0.5)
@@ -50,14 +47,15 @@ def test_groups_agree_with_plain_python(rows):
 @pytest.mark.parametrize(("lines", "kept"), [(200, 1), (4096, 1 / 8), (10**6, 0)])
 def test_a_cache_keeps_its_share_of_equally_popular_lines(lines, kept):
     items = column(np.random.default_rng(1).integers(lines, size=COUNT))
-    assert Popularity(items, one_group(), EVERY).kept(512).mean() == pytest.approx(kept, abs=0.06)
+    hits = Popularity(items, one_group(), EVERY).hit_probability(512)
+    assert hits.mean() == pytest.approx(kept, abs=0.06)
 
 
 def test_a_cache_keeps_the_hot_lines_among_cold_ones():
     random = np.random.default_rng(2)
     is_hot = random.random(COUNT) < 0.5
     items = np.where(is_hot, random.integers(64, size=COUNT), random.integers(10**6, size=COUNT))
-    kept = Popularity(column(items), one_group(), EVERY).kept(512)
+    kept = Popularity(column(items), one_group(), EVERY).hit_probability(512)
     assert kept[is_hot].mean() > 0.95 and kept[~is_hot].mean() < 0.05
 
 
@@ -84,7 +82,13 @@ def near_probes(own_ns, again_ns, neighbour_ns=0):
     columns["time"] = column(np.arange(COUNT))
     columns["probe"] = first | second << np.uint64(16) | third << np.uint64(32)
     columns["probe_addr"] = column(4096 + own_last * ProbeFlag.NEIGHBOUR_FIRST.value)
-    return Samples.single(columns, COUNT)
+    columns["data_src"] = constant(datasrc.STORE, COUNT)
+    return Samples.single(dict.fromkeys(PROBE_INPUTS, constant(NA, COUNT)) | columns, COUNT)
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def transfer_ns(samples):
+    return Evidence(samples, MACHINE).transfer_ns
 
 
 @pytest.mark.parametrize(
@@ -93,20 +97,20 @@ def near_probes(own_ns, again_ns, neighbour_ns=0):
 )
 def test_a_line_is_contended_even_if_it_is_taken_again_at_once(own_ns, again_ns, latency):
     samples = near_probes(own_ns, again_ns)
-    found = contention(samples, EVERY, Readings(samples, MACHINE), MACHINE)
+    found = transfer_ns(samples)
     assert found[0] == pytest.approx(latency, abs=2)
 
 
 def test_a_line_is_not_contended_if_it_is_pushed_out_with_its_neighbour():
     samples = near_probes(35, 0, neighbour_ns=100)
-    assert not contention(samples, EVERY, Readings(samples, MACHINE), MACHINE).any()
+    assert not transfer_ns(samples).any()
 
 
 @pytest.mark.parametrize(("one_in", "latency"), [(10, MACHINE.l2_ns), (500, 0)])
 def test_a_line_that_often_changes_is_contended_however_fast_it_reads(one_in, latency):
     samples = near_probes(0, 0)
     samples["probe_addr"][::one_in] |= np.uint64(ProbeFlag.CHANGED)
-    assert contention(samples, EVERY, Readings(samples, MACHINE), MACHINE)[0] == latency
+    assert transfer_ns(samples)[0] == latency
 
 
 def test_a_calibration_comes_back_from_its_words():
@@ -116,37 +120,12 @@ def test_a_calibration_comes_back_from_its_words():
 
 
 def test_the_words_have_room_for_a_large_core():
-    large = Calibration(0.4, 2, 6, 170, 6, 512, 33, 15, 768, 32768, 54, 6.2, 2.5)
+    large = Calibration(0.4, 2, 6, 170, 15, 768, 32768)
     assert Calibration.unpack(*large.pack()) == pytest.approx(large, rel=0.011)
 
 
 def test_a_calibration_that_is_off_the_scale_is_not_taken_for_none():
     assert max(Calibration(*[1e9] * len(MACHINE)).pack()) < NA
-
-
-def time_of_a_round(machine, operation, latency, walk=0.0):
-    """By the model, in a loop of four instructions with one independent access."""
-    columns = {name: constant(1, COUNT) for name in ("pid", "ip")}
-    samples = Samples.single(columns | {"data_src": constant(operation, COUNT)}, COUNT)
-    shape = Shape(Pattern.INDEPENDENT, instructions=4, free_cycles=1, lines=1)
-    overlap = Overlap(samples, unpack_shapes(constant(shape.pack(), COUNT)), one_group(), machine)
-    return (overlap.round_ns / (1 - overlap.waiting(np.full(COUNT, latency), walk)))[0]
-
-
-def test_stores_overlap_as_far_as_stores_were_seen_to():
-    machine = MACHINE._replace(parallel_stores=4)
-    assert time_of_a_round(machine, datasrc.STORE, 120) == pytest.approx(120 / 4, abs=1)
-    assert time_of_a_round(machine, datasrc.LOAD, 120) == pytest.approx(120 / 12, abs=1)
-
-
-@pytest.mark.parametrize(
-    ("huge_walk_ns", "parallel_walks", "nanoseconds"), [(10, 2, 50), (10, 3.5, 20), (1, 2, 20)]
-)
-def test_misses_queue_for_walks_where_few_were_seen_to_overlap(
-    huge_walk_ns, parallel_walks, nanoseconds
-):
-    machine = MACHINE._replace(huge_walk_ns=huge_walk_ns, parallel_walks=parallel_walks)
-    assert time_of_a_round(machine, datasrc.LOAD, 240, 100) == pytest.approx(nanoseconds, abs=1)
 
 
 def estimate(samples, others, wait, error):

@@ -44,7 +44,7 @@ static inline u64 random_below(u64 limit)
 /* The numbers below `count`, in random order. The caller frees them. */
 static inline u32 *shuffled(u64 count)
 {
-	u32 *order = calloc(count, sizeof(*order));
+	u32 *order = (u32 *)calloc(count, sizeof(*order));
 
 	for (u64 i = 0; i < count; i++) {
 		u64 other = random_below(i + 1);

@@ -16,7 +16,7 @@ from memtrace.model.perf.attr import Flag
 from memtrace.model.query import Query
 from memtrace.model.stream import Batch, Event
 from memtrace.model.units import format_size
-from memtrace.model.waiting import PROBE_FIELDS
+from memtrace.model.waiting import OPTIONAL_PROBE_FIELDS, PROBE_FIELDS
 from memtrace.perfdata.writer import Writer
 from memtrace.render.heading import allocation_lines
 from memtrace.symbolize.buildid.cache import caches
@@ -81,7 +81,8 @@ def run(args: Namespace) -> int:
     with session(args, target) as current:
         if args.probe and args.data and args.weight and current.run.source.has_probes:
             # A file's probes have been evaluated already, so their fields are only copied.
-            fields = (*query.fields, *PROBE_FIELDS, "footprint", "page_size", "rss_bound")
+            optional = (*OPTIONAL_PROBE_FIELDS, "footprint", "page_size", "rss_bound")
+            fields = (*query.fields, *PROBE_FIELDS, *optional)
             query = replace(query, fields=fields, probe=not target.file)
         if not (target.file or current.run.source.uses_pmu):  # PMU counts are costly to read.
             query = replace(query, interval=_ACCOUNTING_SECONDS)

@@ -1,82 +1,139 @@
-"""What live samples need beside their probes: the shape of their code, and the calibration."""
+"""Adding to live samples what BPF cannot: the analyses of their code, and the microbenchmarks.
+
+The results go into the samples' own columns, in the formats of `words`, so a recording keeps them.
+All of this work is spent only on code that has enough samples, and is bounded.
+"""
 
 import contextlib
-from collections import Counter
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from memtrace.model.groupby import groups
 from memtrace.model.resolver import function_at
 from memtrace.model.samples import NA, Column, Samples, constant
 from memtrace.timer.architecture import Architecture
-from memtrace.timer.recipe import BLOCK, WINDOW
-from memtrace.timer.waiting.calibration import Calibration
+from memtrace.timer.waiting.code import LINE, CodeCache, LoopModel
+from memtrace.timer.waiting.words import Calibration, Slowdowns
 
-PLACE_BITS = 16  # of a `code_place`: the access's offset in its window. The rest is the key's.
-MAX_WINDOWS = 1 << 15  # of code that is kept; when there are more, all are forgotten
-_OVERLAP = WINDOW - BLOCK
-_MORE_BLOCKS = 4  # on each side of a window, for loops that do not fit it
-# A place is looked at when it has so many samples. Each time, more of the code round it is known.
-_LOOKS = (16, 256)
-# The machine is timed after so many samples: not at once, which would hold up a short command, and
+# An access is analysed when it has so many samples. Each time, more of the code around it is known.
+_SAMPLES_TO_ANALYZE = (16, 256)
+# Measurements are made after so many samples: not at once, which would hold up a short command, and
 # several times, since a busy neighbour can spoil one of them.
 _SAMPLES_TO_CALIBRATE = (50, 400, 1000, 2000, 4000)
+_SAMPLES_TO_BENCHMARK = (200, 600, 1500)
+MAX_BENCHMARKS, BENCHMARK_INTERVAL = 12, 60  # After the first few, one runs in so many seconds.
+_KEPT_ADDRESSES = 64
+
+
+def _reaches(before: int, after: int, thresholds: Sequence[int]) -> bool:
+    return any(before < threshold <= after for threshold in thresholds)
+
+
+@dataclass
+class _LoopBenchmark:
+    """The measurements of one model, which all accesses with that model share."""
+
+    samples: int = 0
+    runs: list[Slowdowns] = field(default_factory=list)
+    word: int = NA
+
+
+@dataclass
+class _AccessSite:
+    """What is known of one instruction that accesses memory."""
+
+    samples: int = 0
+    addresses: list[int] = field(default_factory=list)  # a few of those that it was sampled at
+    words: tuple[int, int, int] = (NA, NA, NA)  # its loop shape, footprint and address origin
+    model: LoopModel | None = None
+
+
+def _with_columns(model: LoopModel, addresses: list[int]) -> LoopModel:
+    """Complete the model of a loop that walks down the columns of a matrix.
+
+    A loop over an array of structs stays at one offset within its stride. A walk down columns is
+    seen at many, and the greatest common divisor of those is the size of an element.
+    """
+    stride, known = model.shape.stride, np.array(addresses, np.int64)
+    if stride <= 2 * LINE or len(set(known % stride)) < len(known) / 8 or not len(known):
+        return model._replace(trip_count=None)
+    rows = min(int(np.ptp(known)) // stride + 1, model.trip_count or 1 << 30)
+    step = int(np.gcd.reduce(known - known[0], initial=LINE))
+    return model._replace(trip_count=1 << round(np.log2(rows)), column_step=step)
 
 
 class ProbeContext:
-    """Adds `loop_shape`, `footprint` and the calibration, which a recording then keeps."""
+    """Fills in `loop_shape`, `footprint`, `address_origin`, `slowdowns` and the calibration."""
 
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
-        self._windows: dict[int, bytes] = {}
-        self._before: dict[bytes, bytes] = {}  # the block before the start of a window
-        self._after: dict[bytes, bytes] = {}
-        self._counts: Counter[int] = Counter()
-        self._shapes: dict[int, tuple[int, int]] = {}  # with the footprints
+        self._code = CodeCache()
+        self._sites: dict[int, _AccessSite] = {}
+        self._benchmarks: dict[LoopModel, _LoopBenchmark] = {}
+        self._benchmark_credit, self._credited_at = float(MAX_BENCHMARKS), time.monotonic()
         self._samples = 0
         self._calibrations: list[Calibration] = []
         self._calibration = (NA, NA)
 
-    def learn(self, key: int, window: bytes) -> None:
-        """Keep a window of code that a sample brought."""
-        if len(self._windows) >= MAX_WINDOWS:
-            for table in (self._windows, self._before, self._after, self._counts, self._shapes):
-                table.clear()
-        self._windows[key >> PLACE_BITS] = window
-        self._before[window[BLOCK:]] = window[:BLOCK]
-        self._after[window[:_OVERLAP]] = window[_OVERLAP:]
+    def learn(self, key: int, code: bytes, pid: int, ip: int, registers: Sequence[int]) -> None:
+        """Keep the code and the registers that a deferred sample brought."""
+        if self._code.is_full:
+            self._code, self._sites, self._benchmarks = CodeCache(), {}, {}
+        self._code.add(key, code, pid, ip, registers)
 
-    def _shape_at(self, place: int) -> tuple[int, int]:
-        code, at = self._windows[place >> PLACE_BITS], place % (1 << PLACE_BITS)
-        for _ in range(_MORE_BLOCKS):  # Neighbouring windows overlap, so they can be joined.
-            before = self._before.get(code[:_OVERLAP], b"")
-            code, at = before + code + self._after.get(code[-_OVERLAP:], b""), at + len(before)
-        shape = function_at(self._architecture.shape_finder)(code, at)
-        footprint = function_at(self._architecture.footprint_finder)(code, at)
-        return shape.pack(), footprint.pack() if footprint else NA
+    def _analyze(self, place: int, site: _AccessSite) -> None:
+        architecture, region = self._architecture, self._code.region(place)
+        shape, model = function_at(architecture.loop_analysis)(region)
+        footprint = function_at(architecture.footprint_finder)(region.code, region.anchor)
+        origin = function_at(architecture.origin_analysis)(region, self._code.callers)
+        site.words = shape.pack(), footprint.pack() if footprint else NA, origin.pack()
+        site.model = model and _with_columns(model, site.addresses)
 
-    def _shapes_at(self, places: Column) -> Column:
-        distinct, inverse, counts = np.unique(places, return_inverse=True, return_counts=True)
-        for place, count in zip(distinct.tolist(), counts.tolist(), strict=True):
-            if place >> PLACE_BITS in self._windows:
-                before = self._counts[place]
-                self._counts[place] += count
-                if any(before < look <= before + count for look in _LOOKS):
-                    self._shapes[place] = self._shape_at(place)
-        shapes = [self._shapes.get(place, (NA, NA)) for place in distinct.tolist()]
-        return np.array(shapes, np.uint64).reshape(-1, 2)[inverse].T
+    def _may_benchmark(self) -> bool:
+        """A token bucket, which bounds the time that microbenchmarks take in a long run."""
+        now = time.monotonic()
+        earned = (now - self._credited_at) / BENCHMARK_INTERVAL
+        credit = min(self._benchmark_credit + earned, MAX_BENCHMARKS)
+        self._benchmark_credit, self._credited_at = credit - (credit >= 1), now
+        return credit >= 1
+
+    def _slowdowns(self, model: LoopModel, new_samples: int) -> int:
+        benchmark = self._benchmarks.setdefault(model, _LoopBenchmark())
+        benchmark.samples += new_samples
+        runs_due = sum(benchmark.samples >= each for each in _SAMPLES_TO_BENCHMARK)
+        if len(benchmark.runs) < runs_due and self._calibrations and self._may_benchmark():
+            benchmark.runs.append(function_at(self._architecture.microbenchmark)(model))
+            benchmark.word = Slowdowns(*np.median(benchmark.runs, axis=0)).pack()
+        return benchmark.word
+
+    def _words_at(self, place: int, addresses: Column) -> tuple[int, ...]:
+        site = self._sites.setdefault(place, _AccessSite())
+        before, site.samples = site.samples, site.samples + len(addresses)
+        if len(site.addresses) < _KEPT_ADDRESSES:
+            site.addresses += addresses[addresses != NA][:_KEPT_ADDRESSES].tolist()
+        if _reaches(before, site.samples, _SAMPLES_TO_ANALYZE):
+            self._analyze(place, site)
+        return *site.words, self._slowdowns(site.model, len(addresses)) if site.model else NA
 
     def _calibrate(self) -> None:
         self._calibrations.append(function_at(self._architecture.calibrator)())
         self._calibration = Calibration(*np.median(self._calibrations, axis=0)).pack()
 
     def complete(self, samples: Samples) -> None:
-        """Fill in the columns."""
+        """Fill in the columns of a batch."""
         before, self._samples = self._samples, self._samples + len(samples)
-        for due in _SAMPLES_TO_CALIBRATE:
-            if before < due <= self._samples:
-                with contextlib.suppress(PermissionError):  # as under SELinux; waiting is then N/A
-                    self._calibrate()
-        samples["loop_shape"], samples["footprint"] = self._shapes_at(samples["code_place"])
+        if _reaches(before, self._samples, _SAMPLES_TO_CALIBRATE):
+            with contextlib.suppress(PermissionError):  # as under SELinux; waiting is then N/A
+                self._calibrate()
+        words = np.full((len(samples), 4), NA, np.uint64)
+        for place, rows in groups(samples["code_place"]):
+            if place in self._code:
+                words[rows] = np.array(self._words_at(place, samples["addr"][rows]), np.uint64)
+        names = ("loop_shape", "footprint", "address_origin", "slowdowns")
+        samples.columns |= dict(zip(names, words.T, strict=True))
         samples["calibration_low"], samples["calibration_high"] = (
             constant(word, len(samples)) for word in self._calibration
         )

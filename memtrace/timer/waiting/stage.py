@@ -44,7 +44,8 @@ class _Judge:
             own = judged.take(slice(start, start + len(samples)))
             start += len(samples)
             kept = {name: column for name, column in samples.columns.items() if name not in _STALE}
-            samples.columns = kept | own.select(["data_src"]).columns
+            judged_columns = own.select(["data_src"]).columns
+            samples.columns = kept | judged_columns | {"pattern_code": own.get("pattern_code")}
 
 
 def with_waiting(batches: Iterator[Batch], query: Query) -> Iterator[Batch]:

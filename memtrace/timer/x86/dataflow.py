@@ -1,4 +1,8 @@
-"""Which instructions of a loop wait for which, and how long that takes if no load misses."""
+"""Dependency analysis of a loop: which instructions wait for which loads, and its critical path.
+
+A few iterations are simulated on an ideal CPU that has unlimited execution units and whose loads
+all hit the L1 cache. The cycles that the last iteration adds are the loop-carried critical path.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -11,64 +15,64 @@ from memtrace.x86 import effects
 from memtrace.x86.effects import DWARF_NUMBER, MemoryAccess
 from memtrace.x86.registers import RSP, Register
 
-_ROUNDS = 4  # enough for a value to have come round to every instruction that it feeds
-_NAMES = {
+_ITERATIONS = 4  # enough for a value to reach every instruction that it feeds
+_MNEMONIC_NAMES = {
     number: name.lower().removeprefix("v")
     for name, number in vars(Mnemonic).items()
     if name.isupper()
 }
-# Cycles, by how a mnemonic begins. They are about the same on the cores of Intel and of AMD.
-_SLOW = {
+# Latencies in cycles, by the prefix of the mnemonic. They are about the same on Intel and AMD.
+_LATENCIES = {
     ("div", "idiv", "sqrt"): 15,
     ("cvt", "fm", "fnm", "pmul", "pmadd", "aes"): 4,
     ("mul", "imul", "popcnt", "crc32", "bsf", "bsr", "comis", "ucomis", "perm"): 3,
     ("adds", "addp", "subs", "subp", "min", "max"): 3,
 }
-_LOAD_CYCLES = 4
+LOAD_CYCLES = 4
 _LOCKED_CYCLES = 15
 
 
-class Result(NamedTuple):
-    """What is known of a value."""
+class Dependence(NamedTuple):
+    """What a value had to wait for."""
 
     ready: int = 0  # the cycle in which it can be used
     loads: frozenset[int] = frozenset()  # the addresses of the loads that it depends on
 
 
 @dataclass(frozen=True)
-class Dataflow:
-    """A loop in its steady state. Instructions are named by their addresses."""
+class LoopDataflow:
+    """A loop in its steady state. Instructions are identified by their addresses."""
 
-    addresses: dict[int, Result]  # of the accesses that do not always go to one place
-    conditions: dict[int, Result]  # of the conditional branches
-    free_cycles: int  # as in Shape
+    addresses: dict[int, Dependence]  # for the accesses whose address changes in the loop
+    conditions: dict[int, Dependence]  # for the conditional branches
+    free_cycles: int  # as in LoopShape
     fed_cycles: int
 
 
-def _cycles(instruction: Instruction) -> int:
-    name = _NAMES[instruction.mnemonic]
-    for beginnings, cycles in _SLOW.items():
-        if name.startswith(beginnings):
+def _latency(instruction: Instruction) -> int:
+    name = _MNEMONIC_NAMES[instruction.mnemonic]
+    for prefixes, cycles in _LATENCIES.items():
+        if name.startswith(prefixes):
             return cycles
     return 0 if name.startswith(("mov", "nop")) else 1
 
 
-def _after(results: Sequence[Result], cycles: int = 0) -> Result:
-    ready = max((each.ready for each in results), default=0)
-    return Result(ready + cycles, frozenset().union(*(each.loads for each in results)))
+def _after(inputs: Sequence[Dependence], cycles: int = 0) -> Dependence:
+    ready = max((each.ready for each in inputs), default=0)
+    return Dependence(ready + cycles, frozenset().union(*(each.loads for each in inputs)))
 
 
-class _Step:
-    """One instruction. A place is a register, the flags, or a variable in memory."""
+class _DataflowNode:
+    """One instruction. It reads and writes registers, the flags, and fixed memory locations."""
 
     def __init__(self, instruction: Instruction, changing: set[int]) -> None:
         self.instruction = instruction
         read, written = effects.registers_used(instruction)
         self.reads: set[Hashable] = set(read)
         self.writes: set[Hashable] = set(written)
-        self.cycles = _cycles(instruction)
-        self.moving: list[MemoryAccess] = []
-        self.pointers: set[int] = set()
+        self.cycles = _latency(instruction)
+        self.moving: list[MemoryAccess] = []  # its accesses whose address changes in the loop
+        self.pointers: set[int] = set()  # the registers in their addresses
         if instruction.rflags_read:
             self.reads.add(Register.FLAGS)
         if instruction.rflags_modified:
@@ -86,30 +90,33 @@ class _Step:
                 self.reads.add(operand)
             if access.kind & STORE:
                 self.writes.add(operand)
-                self.cycles += _LOAD_CYCLES  # until a load can have it back
+                self.cycles += LOAD_CYCLES  # for store-to-load forwarding
 
 
-def _latest(places: dict[Hashable, Result], fed: bool) -> int:
-    return max((each.ready for each in places.values() if bool(each.loads) == fed), default=0)
+def _latest(values: dict[Hashable, Dependence], is_fed: bool) -> int:
+    return max((each.ready for each in values.values() if bool(each.loads) == is_fed), default=0)
 
 
-def dataflow_of(body: Sequence[Instruction]) -> Dataflow:
-    """Run a loop's instructions in order, on a core that is never short of units."""
+def analyze_dataflow(body: Sequence[Instruction]) -> LoopDataflow:
+    """Simulate the straight-line code of one iteration, several times over."""
     changing = set().union(*(effects.registers_used(each)[1] for each in body))
-    steps = [_Step(instruction, changing) for instruction in body]
-    places: dict[Hashable, Result] = {}
+    nodes = [_DataflowNode(instruction, changing) for instruction in body]
+    values: dict[Hashable, Dependence] = {}
     addresses, conditions, free, fed = {}, {}, [], []
-    for _ in range(_ROUNDS):
-        for step in steps:
-            at = step.instruction.ip
-            inputs = [places.get(place, Result()) for place in step.reads]
-            if step.moving:
-                addresses[at] = _after([places.get(each, Result()) for each in step.pointers])
-                if any(access.kind & LOAD for access in step.moving):
-                    inputs.append(_after([addresses[at], Result(0, frozenset([at]))], _LOAD_CYCLES))
-            if step.instruction.is_jcc_short_or_near:
+    for _ in range(_ITERATIONS):
+        for node in nodes:
+            at = node.instruction.ip
+            inputs = [values.get(location, Dependence()) for location in node.reads]
+            if node.moving:
+                addresses[at] = _after([values.get(each, Dependence()) for each in node.pointers])
+                if any(access.kind & LOAD for access in node.moving):
+                    loaded = Dependence(0, frozenset([at]))
+                    inputs.append(_after([addresses[at], loaded], LOAD_CYCLES))
+            if node.instruction.is_jcc_short_or_near:
                 conditions[at] = _after(inputs)
-            places |= dict.fromkeys(step.writes, _after(inputs, step.cycles))
-        free.append(_latest(places, fed=False))
-        fed.append(_latest(places, fed=True))
-    return Dataflow(addresses, conditions, max(free[-1] - free[-2], 0), max(fed[-1] - fed[-2], 0))
+            values |= dict.fromkeys(node.writes, _after(inputs, node.cycles))
+        free.append(_latest(values, is_fed=False))
+        fed.append(_latest(values, is_fed=True))
+    return LoopDataflow(
+        addresses, conditions, max(free[-1] - free[-2], 0), max(fed[-1] - fed[-2], 0)
+    )

@@ -8,8 +8,8 @@ from iced_x86 import Instruction, MemorySizeExt
 
 from memtrace.model.perf.datasrc import PREFETCH
 from memtrace.model.program.footprint import IRREGULAR, LINE, REACH, RUNS, SOME_STRIDE, Footprint
-from memtrace.timer.waiting import shape
-from memtrace.timer.x86.strides import streams_in
+from memtrace.timer.waiting import words
+from memtrace.timer.x86.strides import InductionVariables
 from memtrace.timer.x86.symbolic import SymbolicExecutor
 from memtrace.x86.branches import falls_through, is_direct_jump, is_sequential
 from memtrace.x86.cfg import ControlFlowGraph
@@ -86,10 +86,10 @@ def footprint_at(code: bytes, at: int) -> Footprint | None:
         return None
     body = loop_iteration(graph, at)
     offsets = _offsets_used(body or _straight_line_code(graph, access), at)
-    stride = streams_in(body)[at].stride if body else shape.IRREGULAR
-    if stride == shape.SOME_STRIDE:
+    stride = InductionVariables(body).streams[at].stride if body else words.IRREGULAR
+    if stride == words.UNKNOWN_STRIDE:
         stride = SOME_STRIDE
-    elif stride != shape.IRREGULAR:
+    elif stride != words.IRREGULAR:
         offsets, stride = _undo_unrolling(offsets, stride)
         stride = stride if stride < SOME_STRIDE else IRREGULAR
     offsets = {offset for offset in offsets if -REACH <= offset < REACH}

@@ -1,22 +1,30 @@
-"""How far the addresses of a loop's accesses move each time round."""
+"""Induction-variable analysis: how far each address moves per iteration, and for how long.
 
-from collections.abc import Sequence
+One iteration is executed symbolically. A register that ends up as its initial value plus something
+loop-invariant is an induction variable, and an address that is linear in such variables has a
+constant stride. Where the stride or the loop's bound is in a register, as for the columns of a
+matrix, the registers of samples that fell in the loop give its value.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from iced_x86 import Instruction
+from iced_x86 import Instruction, Mnemonic, OpKind
 
 from memtrace.timer.recipe import Operation
-from memtrace.timer.waiting.shape import IRREGULAR, SOME_STRIDE
+from memtrace.timer.waiting.words import IRREGULAR, UNKNOWN_STRIDE
 from memtrace.timer.x86.symbolic import SymbolicExecutor
 from memtrace.timer.x86.values import Atom, SymbolicValue, number
 from memtrace.x86 import effects
+from memtrace.x86.decode import signed
 from memtrace.x86.registers import Register
 
+RegisterValues = Mapping[Register, int]
 _EXTENSIONS = (Operation.ZERO_EXTEND, Operation.SIGN_EXTEND)
 
 
-class Stream(NamedTuple):
-    """Accesses at fixed distances from each other have the same Stream."""
+class AccessStream(NamedTuple):
+    """Accesses that are at constant distances from each other belong to the same stream."""
 
     terms: frozenset[tuple[Atom, int]]
     stride: int
@@ -36,35 +44,95 @@ def _without_wrapping(value: SymbolicValue, changing: set[Register]) -> Symbolic
     return result
 
 
-def streams_in(body: Sequence[Instruction]) -> dict[int, Stream]:
-    """The Stream of each access, by its instruction's address."""
-    executor = SymbolicExecutor(0)
-    at_start = dict(executor.registers)
-    addresses = {}
-    for instruction in body:
-        for access in effects.memory_accesses(instruction):
-            addresses[instruction.ip] = executor.address(access.operand)
-        executor.execute(instruction)
-    changing = {name for name, value in at_start.items() if executor.registers[name] != value}
+class InductionVariables:
+    """The analysis of one loop. Instructions are identified by their addresses."""
 
-    steps: dict[Atom, SymbolicValue] = {}  # what is added to each register that counts
-    for name in changing:
-        step = _without_wrapping(executor.registers[name], changing).plus(at_start[name], -1)
-        if changing.isdisjoint(step.origins):
-            steps[next(iter(at_start[name].terms))] = step
+    def __init__(
+        self, body: Sequence[Instruction], snapshots: Sequence[RegisterValues] = ()
+    ) -> None:
+        """`snapshots` has the registers of any samples that interrupted this loop."""
+        executor = SymbolicExecutor(0)
+        initial = dict(executor.registers)
+        self._snapshots = snapshots
+        self._registers = {next(iter(value.terms)): name for name, value in initial.items()}
+        self._tested: SymbolicValue | None = None  # The loop ends when this reaches zero.
+        addresses = {}
+        for instruction in body:
+            for access in effects.memory_accesses(instruction):
+                addresses[instruction.ip] = executor.address(access.operand)
+            executor.execute(instruction)
+            if instruction.rflags_modified:
+                self._tested = _compared_with_zero(executor, instruction)
+        changing = {name for name, value in initial.items() if executor.registers[name] != value}
+        self._changing = changing
 
-    def stride_of(address: SymbolicValue) -> int:
-        moved = number(0)
-        for atom, factor in address.terms.items():
-            if atom in steps:
-                moved = moved.plus(steps[atom], factor)
-            elif not changing.isdisjoint(atom.origins):
-                return IRREGULAR
-        if moved.terms:
-            return SOME_STRIDE
-        return abs(moved.constant) if abs(moved.constant) < SOME_STRIDE else IRREGULAR
+        self._steps: dict[Atom, SymbolicValue] = {}  # what is added to each induction variable
+        for name in changing:
+            step = _without_wrapping(executor.registers[name], changing).plus(initial[name], -1)
+            if changing.isdisjoint(step.origins):
+                self._steps[next(iter(initial[name].terms))] = step
 
-    plain = {at: _without_wrapping(address, changing) for at, address in addresses.items()}
-    return {
-        at: Stream(frozenset(each.terms.items()), stride_of(each)) for at, each in plain.items()
-    }
+        plain = {at: _without_wrapping(address, changing) for at, address in addresses.items()}
+        self.streams = {
+            at: AccessStream(frozenset(address.terms.items()), self._stride(address))
+            for at, address in plain.items()
+        }
+        self.offsets = {at: address.constant for at, address in plain.items()}  # within a stream
+
+    def _step_of(self, value: SymbolicValue) -> SymbolicValue | None:
+        """What one iteration adds to a value, or None if that is not always the same."""
+        step = number(0)
+        for atom, factor in value.terms.items():
+            if atom in self._steps:
+                step = step.plus(self._steps[atom], factor)
+            elif not self._changing.isdisjoint(atom.origins):
+                return None
+        return step
+
+    def _values_of(self, value: SymbolicValue) -> list[int]:
+        """A value in each snapshot. The list is empty unless it is a sum of registers."""
+        if not all(atom in self._registers for atom in value.terms):
+            return []
+        terms = [(self._registers[atom], factor) for atom, factor in value.terms.items()]
+        return [
+            signed(value.constant + sum(snapshot[name] * factor for name, factor in terms))
+            for snapshot in self._snapshots
+        ]
+
+    def _stride(self, address: SymbolicValue) -> int:
+        if (step := self._step_of(address)) is None:
+            return IRREGULAR
+        if not step.terms:
+            return abs(step.constant) if abs(step.constant) < UNKNOWN_STRIDE else IRREGULAR
+        strides = {abs(each) for each in self._values_of(step)}
+        return (
+            min(strides.pop() or UNKNOWN_STRIDE, UNKNOWN_STRIDE)
+            if len(strides) == 1
+            else UNKNOWN_STRIDE
+        )
+
+    def trip_count(self) -> int | None:
+        """An estimate of how many times the loop repeats, from how many each snapshot had left."""
+        if self._tested is None:
+            return None
+        tested = _without_wrapping(self._tested, self._changing)
+        if (step := self._step_of(tested)) is None:
+            return None
+        pairs = zip(self._values_of(tested), self._values_of(step), strict=False)
+        left = [
+            abs(distance // per_iteration) for distance, per_iteration in pairs if per_iteration
+        ]
+        # The largest of n uniform values falls short of their limit by a factor of n / (n + 1).
+        return (max(left) + 1) * (len(left) + 1) // len(left) if left else None
+
+
+def _compared_with_zero(executor: SymbolicExecutor, last: Instruction) -> SymbolicValue | None:
+    """The value that an instruction, which has just run, has set the zero flag from."""
+    if last.op0_register not in effects.GPR or effects.has_memory_operand(last):
+        return None
+    first = executor.registers[effects.GPR[last.op0_register]]
+    if last.mnemonic != Mnemonic.CMP:
+        return first
+    if last.op1_kind == OpKind.REGISTER:
+        return first.plus(executor.registers[effects.GPR[last.op1_register]], -1)
+    return first.plus(number(last.immediate(1)), -1)
