@@ -25,8 +25,8 @@ from memtrace.model.text import (
     intern_evictable,
     label,
 )
+from memtrace.process.binary import PAGE_SIZES, Binary, page_end
 from memtrace.process.timeline import Timeline
-from memtrace.symbolize.binaries.binary import PAGE_SIZES, Binary, page_end
 
 # A child with more mappings of its own is no longer treated as a copy of its siblings.
 MAX_OWN_FOR_SHARING = 64

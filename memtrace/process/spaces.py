@@ -16,10 +16,10 @@ from memtrace.model.groupby import groups, within
 from memtrace.model.perf.records import KERNEL_PID, Comm, Exit, Fork, Mmap, Remap
 from memtrace.model.samples import NA, Column, Index, Mask, Samples
 from memtrace.model.text import KERNEL
+from memtrace.process.binary import Binary
 from memtrace.process.image import Image, Mapping, MappingHistory
 from memtrace.process.sweep import StaleKeySweep
 from memtrace.process.timeline import NONE
-from memtrace.symbolize.binaries.binary import Binary
 
 EXIT_GRACE_NS = 1_000_000_000  # a task runs on in the kernel for a while after its exit record
 

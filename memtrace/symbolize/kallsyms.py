@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from memtrace.elf.headers import build_id_in
+from memtrace.elf.symbol_table import SymbolTable, preferred
 from memtrace.model.perf.records import KERNEL_PID, Mmap
 from memtrace.model.text import KERNEL
-from memtrace.symbolize.binaries.symbol_table import SymbolTable, preferred
 
 _KALLSYMS, _NOTES = Path("/proc/kallsyms"), Path("/sys/kernel/notes")
 # Kallsyms has no sizes, and a wide gap follows the last symbol of a module.

@@ -14,9 +14,9 @@ from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Column, Index, Samples
 from memtrace.model.stream import Info
 from memtrace.model.text import CUT_FRAME, FRAMES
-from memtrace.process.fork_groups import ForkGroup, ImageRows, find_fork_groups
 from memtrace.process.image import Image
 from memtrace.process.spaces import time_ranges
+from memtrace.symbolize.fork_groups import ForkGroup, ImageRows, find_fork_groups
 from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.symbolizer import Namer
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from memtrace.model.perf.records import PROT_EXEC
 from memtrace.model.samples import NA
+from memtrace.process.binary import Binary
 from memtrace.process.image import Image
-from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.buildid import debuginfod
 from memtrace.symbolize.jit.symbols import map_path
 from memtrace.symbolize.resolve import AddressLookup, is_anonymous_code

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from memtrace.model.samples import NA, Column, Index, Samples, constant
+from memtrace.process.binary import Binary
 from memtrace.process.image import Image
-from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.lookup import BatchLookup, Resolve
 from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.symbolizer import Namer

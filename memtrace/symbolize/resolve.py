@@ -15,9 +15,9 @@ from memtrace.model.groupby import groups
 from memtrace.model.perf.records import PROT_EXEC
 from memtrace.model.samples import NA, Column, Index, Mask
 from memtrace.model.text import AMBIGUOUS, ANONYMOUS, intern_evictable, label
+from memtrace.process.binary import Binary
 from memtrace.process.image import Image, Mapping, MappingView
 from memtrace.process.timeline import NONE, SEVERAL
-from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.binaries.remapped_text import find_original, main_program
 from memtrace.symbolize.jit.symbols import JitSymbols, map_path
 from memtrace.symbolize.kernel import KernelSymbols

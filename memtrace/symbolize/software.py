@@ -18,8 +18,8 @@ from memtrace.elf.headers import DYNSYM, SYMTAB, ElfError
 from memtrace.model.perf.records import PROT_EXEC
 from memtrace.model.program.software import Software
 from memtrace.model.samples import NA, Column
+from memtrace.process.binary import Binary
 from memtrace.process.image import Mapping, MappingView
-from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.lookup import BatchLookup
 
 _NONE = Software(0)

@@ -11,7 +11,7 @@ import numpy as np
 from memtrace.elf.file import Elf
 from memtrace.model.samples import NA, Column, Mask, map_distinct
 from memtrace.model.text import LABELS
-from memtrace.symbolize.binaries.binary import Binary
+from memtrace.process.binary import Binary
 from memtrace.unwind.rules import AT_ENTRY, BY_FRAME_POINTER, IN_GO, NO_RULE, WITHOUT_FRAME, Rule
 
 # push rbp, and mov rbp, rsp. A compiler may put other instructions between the two.

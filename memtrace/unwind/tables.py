@@ -11,7 +11,7 @@ from memtrace.elf.file import Elf
 from memtrace.elf.headers import X86_64, ElfError, Segment
 from memtrace.model.perf.records import Mmap
 from memtrace.model.structs import Struct
-from memtrace.symbolize.binaries.binary import Binary
+from memtrace.process.binary import Binary
 from memtrace.unwind.gaps import rules_in_gap
 from memtrace.unwind.reader import RuleReader
 from memtrace.unwind.rules import BY_FRAME_POINTER, NO_RULE, PAGE, Rule

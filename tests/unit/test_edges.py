@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from memtrace.analysis.advice.huge_pages.causes import _reading_of
+from memtrace.elf.symbol_table import SymbolTable
 from memtrace.kernel.proc.smaps import parse_smaps
 from memtrace.kernel.topology import disjoint
 from memtrace.live.views import _percent
@@ -22,7 +23,6 @@ from memtrace.model.text import LABELS
 from memtrace.perfdata import features
 from memtrace.sources import watchpoint
 from memtrace.sources.plan import Sampling
-from memtrace.symbolize.binaries.symbol_table import SymbolTable
 from memtrace.timer import deferred
 from tests.support.batches import TOPOLOGY
 

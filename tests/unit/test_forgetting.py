@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from memtrace.clock import kernel_time
+from memtrace.elf.symbol_table import SymbolTable
 from memtrace.live import intervals
 from memtrace.model import text
 from memtrace.model.machine.topology import Topology
@@ -12,7 +13,6 @@ from memtrace.model.samples import Samples
 from memtrace.model.stream import Batch
 from memtrace.model.text import LABELS, Interner, evict_names, intern_evictable
 from memtrace.process.image import Mapping, MappingView
-from memtrace.symbolize.binaries.symbol_table import SymbolTable
 
 
 @pytest.fixture(autouse=True)

@@ -16,16 +16,16 @@ from hypothesis import strategies as st
 
 from memtrace.elf.file import Elf
 from memtrace.elf.headers import ElfError
+from memtrace.elf.pclntab import go_functions
+from memtrace.elf.symbols import symbol_table
 from memtrace.files.untrusted import File, open_regular
 from memtrace.model.perf.records import PROT_EXEC, PROT_READ, Mmap
 from memtrace.model.samples import NA
 from memtrace.model.text import AMBIGUOUS, LABELS
+from memtrace.process.binary import Binary
 from memtrace.process.image import Image, Mapping, MappingHistory
 from memtrace.render.grid import TextColumn, lay_out
 from memtrace.render.shorten import shortened
-from memtrace.symbolize.binaries.binary import Binary
-from memtrace.symbolize.binaries.elf_symbols import symbol_table
-from memtrace.symbolize.binaries.pclntab import go_functions
 from memtrace.symbolize.buildid import cache
 from memtrace.symbolize.buildid.cache import BuildIdCache
 from memtrace.symbolize.jit import code_index

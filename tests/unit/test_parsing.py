@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from memtrace.elf.file import Elf
 from memtrace.elf.headers import ElfError
+from memtrace.elf.symbols import symbol_table
 from memtrace.kernel.proc.smaps import parse_smaps
 from memtrace.kernel.thp import huge_page_settings
 from memtrace.model.errors import UsageError
@@ -19,7 +20,6 @@ from memtrace.model.program.residence import Area, HugePageSettings
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import CALLS, label, printable
 from memtrace.model.units import format_count, format_duration, format_size, parse_cpus, parse_size
-from memtrace.symbolize.binaries.elf_symbols import symbol_table
 from tests.support.harness import workload
 
 SIGNS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, ">=": operator.ge}

@@ -1,1 +1,1 @@
-"""Finding the binary behind a mapping, and building its symbol table."""
+"""Finding the file behind a mapping, for a running process or for a recording."""

@@ -15,8 +15,8 @@ from memtrace.elf.file import Elf
 from memtrace.files.untrusted import File, OpenDirectory, open_regular
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.process import procfs
+from memtrace.process.binary import Binary
 from memtrace.symbolize.binaries.archive import elf_behind
-from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.buildid.debug_files import DebugFiles
 from memtrace.symbolize.jit.clocks import SampleClock
 

@@ -23,8 +23,8 @@ from memtrace.files.untrusted import File, birth_time, open_regular
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.model.samples import NA
 from memtrace.process import procfs
+from memtrace.process.binary import PAGE_SIZES, Binary, page_end
 from memtrace.symbolize.binaries.archive import elf_behind
-from memtrace.symbolize.binaries.binary import PAGE_SIZES, Binary, page_end
 from memtrace.symbolize.binaries.live import VDSO, has_binary, is_same_file, path_of
 from memtrace.symbolize.buildid import debuginfod
 from memtrace.symbolize.buildid.cache import BY_CONTENTS, MAX_FILE, UNKNOWN_BUILD, BuildIdCache

@@ -13,7 +13,7 @@ from weakref import WeakSet, ref
 from memtrace.files.untrusted import File, digest_of
 from memtrace.model.perf.records import PROT_EXEC, Mmap, Record
 from memtrace.model.text import KERNEL
-from memtrace.symbolize.binaries.binary import Binary
+from memtrace.process.binary import Binary
 from memtrace.symbolize.binaries.live import VDSO
 from memtrace.symbolize.buildid.cache import BY_CONTENTS, MAX_FILE, UNKNOWN_BUILD, BuildIdCache
 from memtrace.symbolize.buildid.verify import find_defect

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memtrace.elf.demangle import demangle
 from memtrace.model.samples import NA, Column, Index, Mask, distinct_values
 from memtrace.model.text import AMBIGUOUS, LABELS, intern_evictable, label
-from memtrace.symbolize.demangle import demangle
 
 MAX_ENTRIES = 1 << 22
 _MAX_MATCHES = 1 << 21  # (address, entry) pairs that are examined in one run at a time

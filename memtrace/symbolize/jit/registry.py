@@ -17,9 +17,9 @@ from memtrace.files.untrusted import File, open_regular
 from memtrace.model.perf.records import PROT_EXEC, Comm, Exit, Fork, Mmap
 from memtrace.model.samples import NA
 from memtrace.process import procfs
+from memtrace.process.binary import Binary
 from memtrace.process.image import Image, ImageKey
 from memtrace.process.spaces import AddressSpaces
-from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.binaries.live import is_same_file, open_from_snapshot, open_mapped, path_of
 from memtrace.symbolize.binaries.recorded import RecordedBinaries
 from memtrace.symbolize.jit.clocks import SampleClock

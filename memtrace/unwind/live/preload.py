@@ -9,7 +9,7 @@ import numpy as np
 from memtrace.kernel import disk_cache
 from memtrace.model.perf.records import PROT_EXEC, Mmap, Record
 from memtrace.process import procfs
-from memtrace.symbolize.binaries.binary import Binary
+from memtrace.process.binary import Binary
 from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.unwind.live.rule_table import CodePages
 from memtrace.unwind.rules import PAGE, Rule, rule_from

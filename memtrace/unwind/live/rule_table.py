@@ -17,7 +17,7 @@ from memtrace.kernel.bpf import syscall as bpf
 from memtrace.kernel.bpf.bcc import Module
 from memtrace.model.samples import NA
 from memtrace.process import procfs
-from memtrace.symbolize.binaries.binary import Binary
+from memtrace.process.binary import Binary
 from memtrace.symbolize.binaries.live import VDSO
 from memtrace.unwind.live import layout
 from memtrace.unwind.rules import PAGE

@@ -14,9 +14,9 @@ from memtrace.model.perf.stackcopies import StackCopies
 from memtrace.model.samples import NA, Column, Samples
 from memtrace.model.structs import Structs
 from memtrace.process import procfs
+from memtrace.process.binary import Binary
 from memtrace.process.image import Mapping
 from memtrace.process.spaces import AddressSpaces
-from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.unwind.live.layout import STACK_COPY
 from memtrace.unwind.live.preload import preload

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from memtrace.elf.demangle import demangle
 from memtrace.model.samples import NA, Column, distinct_values
 from memtrace.model.text import LABELS, intern_evictable
-from memtrace.symbolize.demangle import demangle
 
 _UNRESOLVED = NA - 1  # The label of a symbol whose name has not been read yet.
 
