@@ -18,7 +18,7 @@ from memtrace.model.sources import Source
 from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.model.waiting import PROBE_FIELDS, Waiting, waiting_of
 from memtrace.sources.plan import Sampling
-from memtrace.symbolize.lookup import ImageOfRows, Lookup
+from memtrace.symbolize.lookup import BatchLookup, ImageOfRows
 from memtrace.symbolize.symbolizer import Namer
 
 # With Query.places, a file and offset stand in for a missing symbol.
@@ -157,7 +157,6 @@ class Run:
         info.is_filtered |= bool(query.filter.clauses) or len(self._sampling.ops) == 1
         self._is_filtered = info.is_filtered
         self._available, self._info = info.fields, info
-        self.origin.namer.info = info  # OBSOLETE
         if query.recording and not self.target.file:
             from memtrace.kernel.caches import read_caches
 
@@ -171,7 +170,7 @@ class Run:
 
         Older samples need their `image`, because their process may have been evicted.
         """
-        lookup = Lookup(self.origin.namer, samples, self._info, image)
+        lookup = BatchLookup(self.origin.namer, samples, self._info, image)
         resolve(samples, fields, self._available, self._context, lookup)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -189,7 +188,7 @@ class Run:
                 origin.namer, (*origin.selects_by, *self._query.fields), self.resolve
             )
         for batch in batches:
-            Lookup(origin.namer, batch.samples).archive_sampled_files()
+            BatchLookup(origin.namer, batch.samples).archive_sampled_files()
             if deferred:
                 deferred.exchange(batch)
             if origin.selects_by:

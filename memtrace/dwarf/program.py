@@ -1,41 +1,70 @@
-"""One binary's debug information, and what it says of code by its linked addresses."""
+"""One binary's debug information: the starting point for everything that the worker looks up.
+
+Addresses are link-time addresses, before the load bias is added.
+"""
 
 from functools import lru_cache
 
-from memtrace.dwarf.functions import Function
-from memtrace.dwarf.libdw import Dwarf
-from memtrace.dwarf.search import Search
-from memtrace.dwarf.units import Units
-from memtrace.typeinfer.image import Image, read_elf
+from memtrace.dwarf.constants import DwAt
+from memtrace.dwarf.folding import FoldedCode
+from memtrace.dwarf.functions import DwarfFunction
+from memtrace.dwarf.libdw import Die, Dwarf
+from memtrace.dwarf.lines import LineTables, call_site_line
+from memtrace.dwarf.search import GlobalIndex
+from memtrace.dwarf.units import UnitIndex
+from memtrace.elf.file import Elf
 
-KEPT_FUNCTIONS = 256
+CACHED_FUNCTIONS = 256
 
 
-class Program:
+class DebugInfo:
     """A program or library that has debug information."""
 
     def __init__(self, binary: int, debug: int, supplement: int | None = None) -> None:
-        """Each is an open file. `debug` is `binary` unless the information was split off."""
-        self.image = Image(read_elf(binary), read_elf(debug))
-        self.units = Units(Dwarf(debug, supplement))
-        self.search = Search(self.units, self.image)
-        self._function = lru_cache(KEPT_FUNCTIONS)(Function)
+        """Takes file descriptors. `debug` is the binary's unless it has a separate debug file."""
+        self.elf, dwarf = Elf.from_fds(binary, debug), Dwarf(debug, supplement)
+        self.units = UnitIndex(dwarf, self.elf)
+        self.globals = GlobalIndex(self.units, self.elf, dwarf.sections.address_size)
+        self.types = self.globals.types
+        self._lines = LineTables(dwarf, self.units, self.elf)
+        self.folded = FoldedCode(self.units, self._lines, self.elf)
+        self._read_function = lru_cache(CACHED_FUNCTIONS)(DwarfFunction)
 
-    def function_at(self, address: int) -> Function | None:
-        """The function whose code is there."""
-        die = self.units.function_at(address)
-        return self._function(die) if die else None
+    def is_split(self, address: int) -> bool:
+        """Whether the entries for some code are in a .dwo file, which is not read."""
+        unit = self.units.unit_at(address)
+        return bool(unit and (unit.has_own(DwAt.DWO_NAME) or unit.has_own(DwAt.GNU_DWO_NAME)))
+
+    def function_entry_at(self, address: int) -> Die | None:
+        """The entry of the out-of-line function at an address. Folded code has none."""
+        unit = self.units.unit_at(address)
+        functions = self.units.functions_at(unit, address) if unit else []
+        return functions[0] if functions and not self.folded.is_folded(address) else None
+
+    def function_at(self, address: int) -> DwarfFunction | None:
+        """The same function, with its scopes and variables."""
+        die = self.function_entry_at(address)
+        return self._read_function(die) if die else None
+
+    def line_at(self, address: int) -> str | None:
+        """The innermost line of an address, as "path:line"."""
+        if not (unit := self.units.unit_at(address)):
+            return None
+        if self.folded.is_folded(address):
+            return self.folded.common_line(unit, address)
+        return self._lines.line_at(unit, address)
 
     def frames_at(self, address: int) -> list[tuple[str, str | None]] | None:
-        """Each function that some code belongs to and the line in it, innermost first.
+        """The inline stack of an address: each function and the line in it, innermost first.
 
-        The last is the one that the others were inlined into. Names are those of symbols.
+        The last function is the one that the others were inlined into. Names are still mangled.
         """
-        line = self.units.line_at(address)
+        line = self.line_at(address)
         if not (function := self.function_at(address)):
-            return [("", line)] if line else None
+            is_unknown = self.folded.is_folded(address) or self.is_split(address)
+            return [("", line)] if line and not is_unknown else None
         frames = []
         for call in function.inlined_at(address):
             frames.append((call.linkage_name or call.name, line))
-            line = self.units.line_of_call(call)
+            line = call_site_line(call)
         return [*frames, (function.die.linkage_name or function.die.name, line)]

@@ -1,4 +1,8 @@
-"""The debug information of one run's binaries, and what to tell the user of those with none."""
+"""The debug information of all the binaries of one run, and the warnings about what is missing.
+
+A warning gives one cause, and names the files in which that cause affects a noticeable share of the
+samples. The symbolizer prints the warnings, but knows this package only as a source of them.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,99 +12,135 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from memtrace.dwarf.debug_info import Described
-from memtrace.dwarf.worker.client import Client
+from memtrace.dwarf.worker.client import WorkerClient
+from memtrace.dwarf.worker.protocol import DwarfQuery
+from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import Column, Index
 from memtrace.symbolize.binaries.binary import Binary
 from memtrace.symbolize.buildid import debuginfod
-from memtrace.symbolize.resolve import Addresses
+from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.symbolizer import Namer
 
-_TOLERATED = 0.01  # the share of the samples that a file may have and not be worth a warning
-_MAX_NAMED = 3  # files, for one cause
-_MAX_COUNTED = 4096  # files
+_MIN_SHARE = 0.01  # of the samples, below which a file is not worth a warning
+_MAX_NAMED = 3  # files in one warning
+_MAX_COUNTED = 4096  # pairs of a file and a cause
 
 
-class Places(NamedTuple):
-    """The rows of some addresses that lie in one binary."""
+class BinaryRows(NamedTuple):
+    """The rows of a batch whose addresses lie in one binary."""
 
-    described: Described
+    queries: Described
     rows: Index
-    linked: Column  # their distinct addresses, as the linker gave them
-    inverse: Index  # each row's place among those
+    addresses: Column  # their distinct link-time addresses, in ascending order
+    inverse: Index  # for each row, the position of its address in `addresses`
 
 
-def _places(described: Described, found: Addresses, rows: Index | slice, bias: int) -> Places:
-    linked, inverse = np.unique(found.values[rows] - np.uint64(bias), return_inverse=True)
-    return Places(described, np.arange(len(found.values))[rows], linked, inverse)
+def _rows_in(
+    queries: Described, found: AddressLookup, rows: Index | slice, bias: int
+) -> BinaryRows:
+    addresses, inverse = np.unique(found.values[rows] - np.uint64(bias), return_inverse=True)
+    return BinaryRows(queries, np.arange(len(found.values))[rows], addresses, inverse)
+
+
+def _why_no_dwarf(binary: Binary) -> str:
+    if not binary.mapped and not binary.elf:
+        return binary.why_missing
+    if binary.why_no_dwarf or not binary.elf:  # A mapped file that is not ELF holds JIT code.
+        return binary.why_no_dwarf
+    return (
+        "there is no debug information; compile with -g, install the debug package (on "
+        f"Debian, `find-dbgsym-packages FILE` names it), or {debuginfod.advice()}"
+    )
 
 
 class Describer:
-    """A worker process starts with the first question, and ends with this object."""
+    """Owns the worker process, which starts with the first query and ends with this object.
+
+    Samples are counted separately for each field, under the WHY_NO_* query that belongs to it.
+    """
 
     def __init__(self) -> None:
-        self._client = Client()
-        self._known: WeakKeyDictionary[Binary, Described | None] = WeakKeyDictionary()
-        self._samples = 0
-        self._lacking: Counter[tuple[str, str]] = Counter()  # samples, by the cure and the path
+        self._client = WorkerClient()
+        self._binaries: WeakKeyDictionary[Binary, Described | None] = WeakKeyDictionary()
+        self._samples: Counter[DwarfQuery] = Counter()
+        # Samples that lack something, by the query, what they lack, the cause and the file.
+        self._missing: Counter[tuple[DwarfQuery, str, str, str]] = Counter()
 
     @classmethod
-    def of(cls, namer: Namer) -> "Describer":
-        """That of a run."""
-        namer.describer = namer.describer or cls()
-        return namer.describer
+    def of(cls, symbolizer: Namer) -> "Describer":
+        """The registry of the run that a symbolizer serves, which is created on first use."""
+        if symbolizer not in _BY_SYMBOLIZER:
+            _BY_SYMBOLIZER[symbolizer] = registry = cls()
+            symbolizer.diagnostics.add_source(registry)
+        return _BY_SYMBOLIZER[symbolizer]
 
     def binary(self, binary: Binary) -> Described | None:
-        """None if it has no DWARF."""
-        if binary not in self._known:
+        """The queries for a binary, or None if it has no DWARF."""
+        if binary not in self._binaries:
             file, dwarf = binary.file, binary.dwarf_file
-            described = Described(self._client, binary, file, dwarf) if file and dwarf else None
-            self._known[binary] = described
-        return self._known[binary]
+            queries = Described(self._client, binary, file, dwarf) if file and dwarf else None
+            self._binaries[binary] = queries
+        return self._binaries[binary]
 
-    def code(self, found: Addresses) -> Iterator[Places]:
-        """Those of some instructions that are in binaries with DWARF."""
+    def code_rows(self, found: AddressLookup) -> Iterator[BinaryRows]:
+        """Group code addresses by binary, leaving out the binaries that have no DWARF."""
         for code in found.code:
             binary = code.origin.binary
-            if binary and code.bias is not None and (described := self.binary(binary)):
-                yield _places(described, found, code.rows, code.bias)
+            if binary and code.bias is not None and (queries := self.binary(binary)):
+                yield _rows_in(queries, found, code.rows, code.bias)
 
-    def data(self, found: Addresses) -> Iterator[Places]:
-        """The same for variables."""
+    def data_rows(self, found: AddressLookup) -> Iterator[BinaryRows]:
+        """Group data addresses in the same way."""
         for data in found.data:
-            if described := self.binary(data.binary):
-                yield _places(described, found, data.rows, data.bias)
+            if queries := self.binary(data.binary):
+                yield _rows_in(queries, found, data.rows, data.bias)
 
-    def note_gaps(self, found: Addresses, samples: Column) -> None:
-        """Count the samples of some instructions against the files that lack DWARF."""
-        self._samples += int(samples.sum())
+    def _count(self, key: tuple[DwarfQuery, str, str, str], samples: int) -> None:
+        if key in self._missing or len(self._missing) < _MAX_COUNTED:
+            self._missing[key] += samples
+
+    def count_samples(self, query: DwarfQuery, found: AddressLookup, samples: Column) -> None:
+        """Count the samples of some instructions, and those among them in files without DWARF."""
+        self._samples[query] += int(samples.sum())
         for code in found.code:
             binary = code.origin.binary
-            if not binary or not binary.path.startswith("/") or self.binary(binary):
-                continue
-            if binary.elf or not binary.mapped:
-                key = ("" if binary.elf else binary.why_missing, binary.path)
-                if key in self._lacking or len(self._lacking) < _MAX_COUNTED:
-                    self._lacking[key] += int(samples[code.rows].sum())
+            is_bare = binary and binary.path.startswith("/") and not self.binary(binary)
+            if binary and is_bare and (why := _why_no_dwarf(binary)):
+                key = (query, "lines or types", why, binary.path)
+                self._count(key, int(samples[code.rows].sum()))
+
+    def count_unanswered(
+        self, query: DwarfQuery, queries: Described, ips: Column, samples: Column
+    ) -> None:
+        """Ask why some instructions of a binary with DWARF got no answer, and count the causes."""
+        if len(ips) and queries.path not in self._client.warned_paths:
+            by_ip = GroupBy(ips)
+            causes = queries.causes(query, by_ip.keys[0].tolist())
+            for cause, count in zip(causes, by_ip.sum(samples).tolist(), strict=True):
+                if cause:
+                    self._count((query, *cause, queries.path), count)
 
     @property
     def notes(self) -> list[str]:
-        """Warnings of debug information that cannot be read."""
+        """The warnings about debug information that exists but cannot be read."""
         return self._client.notes
 
     @property
     def warnings(self) -> dict[str, str]:
-        """Those of the files that have none, by their cause."""
-        files: dict[str, list[str]] = {}
-        for (why, path), samples in self._lacking.most_common():
-            if samples and (share := samples / self._samples) >= _TOLERATED:
-                files.setdefault(why, []).append(f"{path} ({share:.0%} of the samples)")
+        """The warnings about debug information that is missing, keyed by their cause."""
+        shares: dict[tuple[str, str], dict[str, float]] = {}
+        for (query, what, why, path), samples in self._missing.items():
+            share = samples / (self._samples[query] or 1)
+            if share >= _MIN_SHARE and path not in self._client.warned_paths:
+                by_path = shares.setdefault((what, why), {})
+                by_path[path] = max(share, by_path.get(path, 0))
         found = {}
-        for why, listed in files.items():
-            more = f" and {len(listed) - _MAX_NAMED} more" if len(listed) > _MAX_NAMED else ""
-            names = ", ".join(listed[:_MAX_NAMED]) + more
-            why = why or (
-                "there is no debug information; compile with -g, install the debug package (on "
-                f"Debian, `find-dbgsym-packages FILE` names it), or {debuginfod.advice()}"
-            )
-            found[f"lines: {why}"] = f"no lines or types for {names}: {why}"
+        for (what, why), by_path in shares.items():
+            paths = sorted(by_path, key=by_path.__getitem__, reverse=True)
+            names = ", ".join(f"{p} ({by_path[p]:.0%} of the samples)" for p in paths[:_MAX_NAMED])
+            more = f" and {len(paths) - _MAX_NAMED} more" if len(paths) > _MAX_NAMED else ""
+            found[f"lines: {why}"] = f"no {what} for {names}{more}: {why}"
         return found
+
+
+_BY_SYMBOLIZER: WeakKeyDictionary[Namer, Describer] = WeakKeyDictionary()

@@ -1,7 +1,8 @@
-"""Finding what DWARF has no index for: static variables, and the definitions of declared types.
+"""An index of what DWARF has no index for: static variables, and the definitions of declared types.
 
-The unit that asks is read first. Others are read only until MAX_SEARCHED entries have been, so a
-huge binary costs no more than a large one.
+The index is filled lazily. The unit of the function that is being analyzed is read first, and other
+units only until MAX_SEARCHED entries have been read. So a huge binary costs no more than a large
+one.
 """
 
 import bisect
@@ -9,173 +10,206 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memtrace.dwarf.constants import At, Op, Tag
-from memtrace.dwarf.functions import Function
+from memtrace.dwarf.constants import DwAt, DwOp, DwTag
+from memtrace.dwarf.functions import DwarfFunction
 from memtrace.dwarf.libdw import Die
-from memtrace.dwarf.types import Type, Types
-from memtrace.dwarf.units import Units
-from memtrace.elf.file import Symbol
-from memtrace.typeinfer.image import Image
-from memtrace.typeinfer.locations import IMAGE_BASE, THREAD_BLOCK, Location, pieces
+from memtrace.dwarf.locations import IMAGE_BASE, TLS_BASE, VariableLocation, evaluate_pieces
+from memtrace.dwarf.types import DataType, TypeReader
+from memtrace.dwarf.units import UnitIndex
+from memtrace.elf.file import Elf
 
 MAX_SEARCHED = 300_000
-_MAX_SYMBOLS = 8  # of a class, whose units are tried for its definition
+_MAX_SYMBOLS = 8  # constructors or destructors whose units are searched for a class's definition
 
 
-class Static(NamedTuple):
+class StaticVariable(NamedTuple):
     """A global, static or thread-local variable, or a piece of one that the compiler split up."""
 
-    type: Type
-    start: int  # where the whole variable would start
+    type: DataType
+    start: int  # For a piece, this is where the whole variable would start.
+    end: int  # of the piece or variable
 
 
-class Search:
-    """What has been found in the units read so far."""
+class GlobalIndex:
+    """The variables and types of the units that have been read so far.
 
-    def __init__(self, units: Units, image: Image) -> None:
-        self._units, self._image = units, image
-        self.types = Types(units, self._definition)
-        self._left, self._units_read = MAX_SEARCHED, 0
-        self._read: set[int] = set()
-        self._sought: set[int] = set()
-        self._unread: Iterator[Die] | None = None
-        self._records: dict[str, list[Die]] = {}
-        self._unsorted_records: list[Die] = []
-        self._declared: dict[str, Die] = {}
-        self._starts: dict[int, list[int]] = {IMAGE_BASE: [], THREAD_BLOCK: []}
-        self._placed: dict[tuple[int, int], tuple[Die, int, int | None]] = {}
+    A static variable is located by a base, which is IMAGE_BASE or TLS_BASE, and an offset from it.
+    """
 
-    def _note_variable(self, variable: Die) -> None:
-        if variable.has(At.DECLARATION):
-            self._declared.setdefault(variable.linkage_name or variable.name, variable)
-        for extent, operations in variable.locations(At.LOCATION):
-            for location in pieces(operations) if extent is None else ():
-                self._note_static(variable, location)
+    def __init__(self, units: UnitIndex, elf: Elf, address_size: int) -> None:
+        self._units, self._elf = units, elf
+        self._dw_op_addr = struct.Struct("<BQ" if address_size == 8 else "<BI")
+        self.types = TypeReader(units, self._find_definition, address_size)
+        self._budget, self._units_scanned = MAX_SEARCHED, 0
+        self._indexed: set[int] = set()  # the positions of units and functions
+        self._searched_addresses: set[int] = set()
+        self._remaining_units: Iterator[Die] | None = None
+        self._records_by_name: dict[str, list[Die]] = {}
+        self._pending_records: list[Die] = []  # Their names are read only if a type is looked up.
+        self._declarations: dict[str, Die] = {}
+        self._starts: dict[int, list[int]] = {IMAGE_BASE: [], TLS_BASE: []}
+        self._variables: dict[tuple[int, int], tuple[Die, VariableLocation]] = {}
 
-    def _note_static(self, variable: Die, location: Location) -> None:
-        """Take in a variable that is always in one place, if that place is no frame."""
-        terms, start = location.sum
-        if location.loads != 1 or len(terms) != 1 or terms[0][0] not in self._starts:
-            return
-        if (key := (terms[0][0], start)) not in self._placed:
-            self._placed[key] = variable, location.offset, location.size
-            bisect.insort(self._starts[key[0]], start)
+    def _is_discarded(self, variable: Die, base: int, start: int) -> bool:
+        """Whether the linker removed a variable, and left a tombstone as its location."""
+        if base == IMAGE_BASE:
+            return not self._elf.in_section(start)
+        # The tombstone 0 is also the offset of the first thread-local variable.
+        names = self._elf.thread_local_names_at(0) if start == 0 else []
+        return bool(names) and not any(variable.name in name for name in names)
 
-    def read_unit(self, unit: Die) -> None:
-        """Take in what a unit declares outside its functions."""
-        if unit.place not in self._read:
-            self._read.add(unit.place)
-            for entry in self._units.outer_entries(unit):
-                self._left -= 1
-                if entry.tag == Tag.VARIABLE:
-                    self._note_variable(entry)
-                elif entry.tag in Tag.RECORDS:
-                    self._unsorted_records.append(entry)
+    def _add_variable(self, variable: Die) -> None:
+        if variable.has_own(DwAt.DECLARATION):
+            self._declarations.setdefault(variable.linkage_name or variable.name, variable)
+        for extent, operations in variable.locations(DwAt.LOCATION):
+            for location in evaluate_pieces(operations) if extent is None else ():
+                terms, start = location.sum
+                if location.derefs != 1 or len(terms) != 1 or terms[0][0] not in self._starts:
+                    continue
+                key = (terms[0][0], start)
+                if key not in self._variables and not self._is_discarded(variable, *key):
+                    self._variables[key] = variable, location
+                    bisect.insort(self._starts[key[0]], start)
 
-    def _read_function(self, die: Die) -> None:
-        if die.place not in self._read:
-            self._read.add(die.place)
-            for variable, _ in Function(die).variables:
-                self._note_variable(variable)
+    def add_unit(self, unit: Die) -> None:
+        """Index what a unit declares outside its functions."""
+        if unit.position not in self._indexed:
+            self._indexed.add(unit.position)
+            for entry in self._units.global_entries(unit):
+                self._budget -= 1
+                if entry.tag == DwTag.VARIABLE:
+                    self._add_variable(entry)
+                elif entry.tag in DwTag.RECORDS:
+                    self._pending_records.append(entry)
 
-    def read_statics_of(self, function: Function) -> None:
-        """Take in a function's static variables, with those of what was inlined into it."""
+    def _add_local_statics(self, function: DwarfFunction) -> None:
+        """Index the static variables of a function, and of the functions inlined into it."""
         scopes = [function.scope]
         for scope in scopes:
-            scopes += scope.inner
-            if scope.die.tag != Tag.BLOCK:
-                self._read_function(scope.die.refers(At.ABSTRACT_ORIGIN) or scope.die)
+            scopes += scope.children
+            origin = scope.die.reference(DwAt.ABSTRACT_ORIGIN) or scope.die
+            if scope.die.tag != DwTag.LEXICAL_BLOCK and origin.position not in self._indexed:
+                self._indexed.add(origin.position)
+                for variable, _ in DwarfFunction(origin).variables:
+                    self._add_variable(variable)
 
-    def _read_another(self) -> bool:
-        self._unread = self._unread or iter(self._units.all)
-        if self._left <= 0 or not (unit := next(self._unread, None)):
+    def _add_variables_at(self, address: int) -> None:
+        """Index the variable that starts at an address, whatever scope it is declared in.
+
+        Searching .debug_info for the bytes of its DW_OP_addr is far quicker than reading the units.
+        """
+        if address in self._searched_addresses:
+            return
+        self._searched_addresses.add(address)
+        for entries in self._units.entries_containing(self._dw_op_addr.pack(DwOp.ADDR, address)):
+            if entries[-1].tag == DwTag.VARIABLE:
+                # The variables of a Fortran COMMON block share one symbol.
+                is_common = entries[-2].tag == DwTag.COMMON_BLOCK
+                for variable in entries[-2].children() if is_common else entries[-1:]:
+                    self._add_variable(variable)
+            if (IMAGE_BASE, address) in self._variables:
+                self.add_unit(entries[0])
+                return
+
+    def _scan_next_unit(self) -> bool:
+        self._remaining_units = self._remaining_units or iter(self._units.all)
+        if self._budget <= 0 or not (unit := next(self._remaining_units, None)):
             return False
-        self.read_unit(unit)
-        self._units_read += 1
+        self.add_unit(unit)
+        self._units_scanned += 1
         return True
 
-    def _read_others(self) -> bool:
-        """As many units again as have been read, so that looking through them stays linear."""
-        return sum(self._read_another() for _ in range(self._units_read or 1)) > 0
+    def _scan_more_units(self) -> bool:
+        """Double the number of units scanned, so that a lookup after each step stays linear."""
+        return sum(self._scan_next_unit() for _ in range(self._units_scanned or 1)) > 0
 
-    def _known_static(self, base: int, address: int) -> Static | None:
-        if at := bisect.bisect(self._starts[base], address):
-            start = self._starts[base][at - 1]
-            variable, offset, size = self._placed[base, start]
-            whole = self.types.of(variable)
-            if address < start + (size or whole.size):
-                return Static(whole, start - offset)
-        if base == IMAGE_BASE and (symbol := self._image.symbol_at(address)):
-            if (placed := self._placed.get((base, symbol.start))) and not placed[2]:
-                return Static(self.types.of(placed[0]), symbol.start)  # with a flexible array
-            if declared := self.declared(symbol.name):
-                return Static(declared, symbol.start)
-        return None
+    def _variable_from(self, base: int, start: int) -> StaticVariable:
+        variable, location = self._variables[base, start]
+        whole = self.types.type_of(variable)
+        return StaticVariable(whole, start - location.offset, start + (location.size or whole.size))
 
-    def declared(self, symbol: str) -> Type | None:
-        """The type of an `extern` variable."""
-        variable = self._declared.get(symbol)
-        return self.types.of(variable) if variable else None
+    def _lookup(self, base: int, address: int) -> StaticVariable | None:
+        """The variable at an address, among those that are already indexed."""
+        at = bisect.bisect(self._starts[base], address)
+        nearest = self._variable_from(base, self._starts[base][at - 1]) if at else None
+        nearest = nearest if nearest and address < nearest.end else None
+        if not (symbol := self._elf.symbol_at(address) if base == IMAGE_BASE else None):
+            return nearest
+        # The symbol decides, because gold gives a discarded variable a plausible address.
+        end = symbol.start + symbol.size
+        if (base, symbol.start) not in self._variables:
+            declared = self.declared_type(symbol.name)
+            return StaticVariable(declared, symbol.start, end) if declared else None
+        first = self._variable_from(base, symbol.start)
+        if address < first.end:
+            return first
+        if first.type.flexible_array or not first.type.size:  # It is larger than its type.
+            return first._replace(end=end)
+        return nearest  # one of several variables in the symbol, as in a COMMON block
 
-    def static_at(self, base: int, address: int, user: Function | None) -> Static | None:
-        """The variable at an address from IMAGE_BASE or THREAD_BLOCK, which `user` accesses."""
-        if user:
-            self.read_unit(user.die.unit)
-        found, symbol = self._known_static(base, address), self._image.symbol_at(address)
+    def declared_type(self, symbol: str) -> DataType | None:
+        """The type of a variable that an indexed unit declares as `extern`."""
+        variable = self._declarations.get(symbol)
+        return self.types.type_of(variable) if variable else None
+
+    def static_at(
+        self, base: int, address: int, accessor: DwarfFunction | None
+    ) -> StaticVariable | None:
+        """The variable at an offset from a base. `accessor` is a function that uses it."""
+        if accessor:
+            self.add_unit(accessor.die.unit)
+        found, symbol = self._lookup(base, address), self._elf.symbol_at(address)
         if found or (base == IMAGE_BASE and not symbol):
             return found
-        if user:
-            self.read_statics_of(user)
+        if accessor:
+            self._add_local_statics(accessor)
         if symbol and base == IMAGE_BASE:
-            self._read_units_of(symbol)
-            if not self._image.has_address_table:
-                return self._known_static(base, address)
-        while not (found := self._known_static(base, address)) and self._read_another():
+            if not self._lookup(base, address):
+                self._add_variables_at(symbol.start)
+            if not self._elf.has_address_table:  # Otherwise the search misses DW_OP_addrx.
+                return self._lookup(base, address)
+        while not (found := self._lookup(base, address)) and self._scan_next_unit():
             pass
         return found
 
-    def _read_units_of(self, variable: Symbol) -> None:
-        """Those that spell its address out, which is far quicker to find than to read them all."""
-        if variable.start not in self._sought:
-            self._sought.add(variable.start)
-            units = self._units.units_with(struct.pack("<BQ", Op.ADDR, variable.start))
-            while not self._known_static(IMAGE_BASE, variable.start) and (
-                unit := next(units, None)
-            ):
-                self.read_unit(unit)
-
-    def _known_definition(self, name: str, scopes: tuple[str, ...]) -> Die | None:
-        for record in self._unsorted_records:
-            self._records.setdefault(record.name, []).append(record)
-        self._unsorted_records.clear()
+    def _lookup_definition(self, name: str, scopes: tuple[str, ...]) -> Die | None:
+        for record in self._pending_records:
+            self._records_by_name.setdefault(record.name, []).append(record)
+        self._pending_records.clear()
         path = (*scopes, name)
-        for depth in reversed(range(len(path))):  # the first `depth` names are of namespaces
-            records = self._records.get(path[depth], [])
+        # Only outermost records are indexed. Try taking the first `depth` names as namespaces.
+        for depth in reversed(range(len(path))):
+            records = self._records_by_name.get(path[depth], [])
             for inner in path[depth + 1 :]:
                 children = (child for each in records for child in self._units.children(each))
-                records = [c for c in children if c.tag in Tag.RECORDS and c.name == inner]
+                records = [c for c in children if c.tag in DwTag.RECORDS and c.name == inner]
             for record in records:
-                if not record.has(At.DECLARATION) and self._units.scope_names(record) == scopes:
+                is_definition = not record.has_own(DwAt.DECLARATION)
+                if is_definition and self._units.scope_names(record) == scopes:
                     return record
         return None
 
-    def _definition(self, declaration: Die) -> Die | None:
-        """Compilers describe a class only in the unit that has its virtual table or constructor."""
+    def _find_definition(self, declaration: Die) -> Die | None:
+        """The full entry of a class that a unit only declares.
+
+        Compilers define a class only in the unit that has its virtual table or its constructor.
+        So the units of its destructors and constructors, found by mangled name, are tried first.
+        """
         name, scopes = declaration.name, self._units.scope_names(declaration)
         if not name:
             return None
-        if found := self._known_definition(name, scopes):
+        if found := self._lookup_definition(name, scopes):
             return found
         stem = name.partition("<")[0]
-        for kind in "DC":  # destructors and constructors
-            for address in self._image.addresses_named(f"{len(stem)}{stem}{kind}", _MAX_SYMBOLS):
+        for kind in "DC":
+            for address in self._elf.addresses_named(f"{len(stem)}{stem}{kind}", _MAX_SYMBOLS):
                 if unit := self._units.unit_at(address):
-                    self.read_unit(unit)
-                if found := self._known_definition(name, scopes):
+                    self.add_unit(unit)
+                if found := self._lookup_definition(name, scopes):
                     return found
-        # The units that define the standard library's strings and streams are not in the binary.
-        is_elsewhere = scopes[:1] == ("std",) and ("<" not in name or name.startswith("basic_"))
-        while not is_elsewhere and self._read_others():
-            if found := self._known_definition(name, scopes):
+        # The standard library's strings and streams are defined in libstdc++, not in this binary.
+        is_external = scopes[:1] == ("std",) and ("<" not in name or name.startswith("basic_"))
+        while not is_external and self._scan_more_units():
+            if found := self._lookup_definition(name, scopes):
                 return found
         return None

@@ -1,93 +1,84 @@
-"""Whether a function is declared as an allocator is, and who it is inlined into.
+"""Evidence from DWARF that a function is a wrapper around an allocator.
 
-Inlined code has no arguments or result of its own, so this is all that tells a wrapper there.
+`--allocations` attributes a block to the first function on the stack that is not such a wrapper.
+Inlined code has no arguments or result of its own to examine, so for an inlined function the only
+evidence is how it is declared, and which functions it is inlined into.
 """
 
 from collections import defaultdict
+from functools import lru_cache
 
-from memtrace.dwarf.constants import FLOAT_ENCODINGS, At, Tag
+from memtrace.dwarf.constants import FLOAT_ENCODINGS, DwAt, DwTag
 from memtrace.dwarf.libdw import Die
 
-_DECL_FILE, _DECL_LINE = 0x3A, 0x3B  # DW_AT_*
-_MAX_CHAIN = 32  # typedefs and origins
-_HEADERS = (".h", ".hh", ".hpp", ".hxx")
+_MAX_TYPEDEFS = 32  # in one chain
+_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx")
+_CACHED_UNITS = 256
 
-_Declaration = tuple[int | None, int | None, str]
-_KEPT_UNITS = 256
-_HOSTS: dict[int, dict[_Declaration, set[_Declaration]]] = {}  # by the place of a unit
+_Declaration = tuple[int | None, int | None, str]  # a function's file, line and name
 
 
-def _bare_type(die: Die) -> Die | None:
-    """Past typedefs and qualifiers; None for void."""
-    found = die.refers(At.TYPE)
-    for _ in range(_MAX_CHAIN):
-        if not found or not (found.tag == Tag.TYPEDEF or found.tag in Tag.QUALIFIERS):
+def _underlying_type(die: Die) -> Die | None:
+    """An entry's type without typedefs and qualifiers. None stands for void."""
+    found = die.reference(DwAt.TYPE)
+    for _ in range(_MAX_TYPEDEFS):
+        if not found or not (found.tag == DwTag.TYPEDEF or found.tag in DwTag.QUALIFIERS):
             break
-        found = found.refers(At.TYPE)
+        found = found.reference(DwAt.TYPE)
     return found
 
 
-def _origin(die: Die) -> Die:
-    for _ in range(_MAX_CHAIN):
-        if not die.has(At.ABSTRACT_ORIGIN):
-            break
-        die = die.refers(At.ABSTRACT_ORIGIN) or die
-    return die
-
-
-def _is_number(parameter: Die) -> bool:
-    of = _bare_type(parameter)
-    return bool(of and of.tag == Tag.BASE and of.number(At.ENCODING) not in FLOAT_ENCODINGS)
-
-
-def _is_generic(function: Die) -> bool:
-    """Whether it takes a number, and returns a pointer to bytes or to whatever type is asked."""
-    result = _bare_type(function)
-    if not result or result.tag != Tag.POINTER:
+def _is_integer_parameter(die: Die) -> bool:
+    found = _underlying_type(die) if die.tag == DwTag.FORMAL_PARAMETER else None
+    if not found or found.tag != DwTag.BASE_TYPE:
         return False
-    target, children = _bare_type(result), _origin(function).children()
-    is_raw = not target or (target.tag == Tag.BASE and target.number(At.BYTE_SIZE) == 1)
-    takes_number = any(child.tag == Tag.PARAMETER and _is_number(child) for child in children)
-    return takes_number and (is_raw or "<" in function.name)
+    return found.constant(DwAt.ENCODING) not in FLOAT_ENCODINGS
+
+
+def _is_like_malloc(function: Die) -> bool:
+    """Whether it takes an integer, and returns a pointer to bytes or to a template's argument."""
+    result = _underlying_type(function)
+    if not result or result.tag != DwTag.POINTER_TYPE:
+        return False
+    target = _underlying_type(result)
+    is_raw = not target or (target.tag == DwTag.BASE_TYPE and target.constant(DwAt.BYTE_SIZE) == 1)
+    takes_integer = any(map(_is_integer_parameter, function.abstract_origin.children()))
+    return takes_integer and (is_raw or "<" in function.name)
 
 
 def _declaration(function: Die) -> _Declaration:
-    """The same for all instances of a template."""
+    """An identity that all instances of a template share."""
     name = function.name.partition("<")[0]
-    return function.number(_DECL_FILE), function.number(_DECL_LINE), name
+    return function.constant(DwAt.DECL_FILE), function.constant(DwAt.DECL_LINE), name
 
 
-def _hosts(unit: Die) -> dict[_Declaration, set[_Declaration]]:
-    """For each generic function of a unit, those that it is inlined into directly."""
-    hosts: dict[_Declaration, set[_Declaration]] = defaultdict(set)
-    is_generic: dict[int, bool] = {}
-    ahead = [(function, function) for function in unit.functions() if function.ranges()]
-    while ahead:
-        scope, host = ahead.pop()
+@lru_cache(_CACHED_UNITS)
+def _inlining_callers(unit: Die) -> dict[_Declaration, set[_Declaration]]:
+    """For each malloc-like function of a unit, the functions that it is directly inlined into."""
+    callers: dict[_Declaration, set[_Declaration]] = defaultdict(set)
+    is_like_malloc = lru_cache(None)(_is_like_malloc)
+    pending = [(function, function) for function in unit.functions() if function.ranges()]
+    while pending:
+        scope, caller = pending.pop()
         for child in scope.children():
-            if child.tag == Tag.BLOCK:
-                ahead.append((child, host))
-            elif child.tag == Tag.INLINED:
-                ahead.append((child, child))
-                if (origin := _origin(child)).place not in is_generic:
-                    is_generic[origin.place] = _is_generic(origin)
-                if is_generic[origin.place]:
-                    hosts[_declaration(child)].add(_declaration(host))
-    return dict(hosts)
+            if child.tag == DwTag.LEXICAL_BLOCK:
+                pending.append((child, caller))
+            elif child.tag == DwTag.INLINED_SUBROUTINE:
+                pending.append((child, child))
+                if is_like_malloc(child.abstract_origin):
+                    callers[_declaration(child)].add(_declaration(caller))
+    return dict(callers)
 
 
-def signature_of(function: Die) -> tuple[bool, bool, int]:
-    """The members of described.Signature, for a function or an inlined call."""
-    if not _is_generic(function):
+def allocator_signature(function: Die) -> tuple[bool, bool, int]:
+    """The fields of an AllocatorSignature, for a function or an inlined call."""
+    if not _is_like_malloc(function):
         return False, False, 0
-    if function.tag != Tag.INLINED:
+    if function.tag != DwTag.INLINED_SUBROUTINE:
         return True, False, 0
-    if _origin(function).unit.file_name(function.number(_DECL_FILE) or 0).endswith(_HEADERS):
+    file = function.abstract_origin.unit.file_name(function.constant(DwAt.DECL_FILE) or 0)
+    if file.endswith(_HEADER_SUFFIXES):
         return True, True, 0
-    if (unit := function.unit).place not in _HOSTS:
-        if len(_HOSTS) >= _KEPT_UNITS:
-            _HOSTS.clear()
-        _HOSTS[unit.place] = _hosts(unit)
-    everyone = _HOSTS[unit.place]
-    hosts = everyone.get(_declaration(function), set())
-    return True, len(hosts) > 1, sum(others == hosts for others in everyone.values())
+    by_function = _inlining_callers(function.unit)
+    callers = by_function.get(_declaration(function), set())
+    return True, len(callers) > 1, sum(others == callers for others in by_function.values())

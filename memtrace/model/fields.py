@@ -20,7 +20,8 @@ ATTRIBUTIONS = {"exact": 1, "inferred": 2, "unknown": 3}
 PATTERNS = {"dependent": 1, "independent": 2, "strided": 3, "stream": 4, "contended": 5}
 COMM_LENGTH = 15  # the kernel truncates a thread's name to this many bytes
 _SYMBOLS = "symbolize.providers."
-_DWARF = "typeinfer.providers."
+_DWARF = "dwarf.providers."
+_TYPES = "typeinfer.providers."
 
 
 def as_comm(name: str) -> str:
@@ -45,7 +46,7 @@ def _by_address(address: str, function: str, reads_files: bool = False) -> Named
 
 def _by_type(function: str) -> Named:
     """A provider of the type that an instruction accesses. Static variables also go by address."""
-    return Named(_DWARF + function, ("pid", "ip"), optional=("image", "addr"), reads_files=True)
+    return Named(_TYPES + function, ("pid", "ip"), optional=("image", "addr"), reads_files=True)
 
 
 def _by_allocation(function: str) -> Named:

@@ -6,7 +6,6 @@ look-ups. `lookup.BatchLookup` asks it about a whole batch of samples, and the f
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
 
 from memtrace.model.fields import named_inputs
 from memtrace.model.perf.records import KERNEL_PID, PROT_EXEC, Cgroup, Mmap, Record, Remap
@@ -15,19 +14,16 @@ from memtrace.process.cgroups import CgroupPaths
 from memtrace.process.image import Image
 from memtrace.process.spaces import AddressSpaces
 from memtrace.process.threads import ThreadNames
-from memtrace.symbolize.binaries.exec_snapshot import LatestRemains
+from memtrace.symbolize.binaries.exec_snapshot import RecentExecSnapshots
 from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.symbolize.binaries.recorded import RecordedBinaries
 from memtrace.symbolize.jit.registry import JitRegistry
 from memtrace.symbolize.kallsyms import kernel_mappings
 from memtrace.symbolize.kernel import KernelSymbols
-from memtrace.symbolize.missing import Gaps
-from memtrace.symbolize.objects import Objects
-from memtrace.symbolize.resolve import Addresses
+from memtrace.symbolize.missing import MissingSymbols
+from memtrace.symbolize.objects import SharedObjectNames
+from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.warning_log import WarningLog
-
-if TYPE_CHECKING:
-    from memtrace.dwarf.registry import Describer
 
 
 class Namer:
@@ -48,10 +44,10 @@ class Namer:
         self.spaces = AddressSpaces(is_live)
         self.cgroups = CgroupPaths(is_live)
         self.threads = ThreadNames()  # empty in a live run, where BPF reads each sample's comm
-        self.objects = Objects()
+        self.objects = SharedObjectNames()
 
         # Where symbols come from.
-        self.remains = LatestRemains() if is_live and reads_files else None
+        self.remains = RecentExecSnapshots() if is_live and reads_files else None
         self._binaries = recorded or LiveBinaries(reads_files, self.remains)
         self._kernel = KernelSymbols(recorded.build_ids if recorded else None)
         self._jit_registry = (
@@ -59,15 +55,13 @@ class Namer:
         )
         self.keeper = None
         if gather:
-            from memtrace.symbolize.buildid.archiver import Keeper
+            from memtrace.symbolize.buildid.archiver import BuildIdArchiver
 
-            self.keeper = Keeper()
+            self.keeper = BuildIdArchiver()
 
         # Why symbols are missing.
-        self.gaps = Gaps()
+        self.gaps = MissingSymbols()
         self.diagnostics = WarningLog(self.gaps)
-        self.describer: Describer | None = None  # OBSOLETE
-        self.info: Any = None  # OBSOLETE
 
         self._is_live = is_live
         self._has_kernel_mappings = gather or not is_live  # A recording has records of them.
@@ -75,8 +69,6 @@ class Namer:
     @property
     def notes(self) -> list[str]:
         """Warnings for the user, which say why some names are missing."""
-        if self.describer and self.describer not in self.diagnostics._sources:  # OBSOLETE
-            self.diagnostics.add_source(self.describer)
         archiving = self.keeper.notes if self.keeper else []
         return [*self._kernel.notes, *self.diagnostics.messages(), *archiving]
 
@@ -128,11 +120,11 @@ class Namer:
 
     def addresses(
         self, pid: int, image: Image, values: Column, first: Column, last: Column
-    ) -> Addresses:
+    ) -> AddressLookup:
         """Start a look-up of addresses in one image, each used from time `first` to `last`."""
         if not self._has_kernel_mappings and ((values >> 63 == 1) & (values != NA)).any():
             self._has_kernel_mappings = True
             self.learn(kernel_mappings())
         kernel_view = self.spaces.image(KERNEL_PID, NA).view
         jit = self._jit_registry.of(image) if self._jit_registry else None
-        return Addresses(pid, image, self._kernel, kernel_view, values, first, last, jit)
+        return AddressLookup(pid, image, self._kernel, kernel_view, values, first, last, jit)

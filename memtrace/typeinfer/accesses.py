@@ -1,160 +1,188 @@
-"""The type and member that an x86 instruction touches."""
+"""The top level of type inference: from a sampled x86 instruction to the member that it touches.
+
+The function around the instruction is interpreted once (`interpreter`), which gives the access a
+symbolic address. `pointers` collects candidate types for that address, `candidates` chooses one,
+and `naming` spells out the member. Memory that has no source type gets a name in brackets.
+"""
 
 from functools import lru_cache
 
-from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, Register
+from iced_x86 import Instruction, Mnemonic, Register
 
-from memtrace.dwarf.functions import Function
-from memtrace.dwarf.program import KEPT_FUNCTIONS, Program
-from memtrace.dwarf.types import Shape, Type
-from memtrace.dwarf.worker.protocol import Arrival
-from memtrace.typeinfer.callers import Callers
-from memtrace.typeinfer.candidates import View
-from memtrace.typeinfer.naming import Named, name_hit, name_paths
-from memtrace.typeinfer.paths import Use
-from memtrace.typeinfer.pointers import Pointers
-from memtrace.typeinfer.values import FRAME, IMAGE, Loaded, Rounded, Value
-from memtrace.typeinfer.x86.blocks import MAX_FUNCTION, Graph
-from memtrace.typeinfer.x86.interpreter import GENERAL, INFO
+from memtrace.dwarf.functions import DwarfFunction
+from memtrace.dwarf.missing import MissingCause
+from memtrace.dwarf.program import CACHED_FUNCTIONS, DebugInfo
+from memtrace.dwarf.types import DataType, TypeKind
+from memtrace.dwarf.worker.protocol import SampleSkid
+from memtrace.typeinfer.callers import CallerInference
+from memtrace.typeinfer.candidates import CandidateMatch, TypeCandidate
+from memtrace.typeinfer.naming import AccessName, name_paths
+from memtrace.typeinfer.paths import OperandUse
+from memtrace.typeinfer.pointers import PointerInference
+from memtrace.typeinfer.values import FRAME, IMAGE, AlignedTerm, LinearValue, LoadedTerm
 from memtrace.typeinfer.x86.uses import has_operand, use_of
+from memtrace.x86.blocks import MAX_FUNCTION_BYTES, FunctionGraph
+from memtrace.x86.branches import is_sequential
+from memtrace.x86.decode import decode_one
+from memtrace.x86.effects import GPR, memory_accesses
 
-_LONGEST_INSTRUCTION = 15
-_CANARY = 0x28  # its offset from the thread pointer
+_CANARY_OFFSET = 0x28  # from the thread pointer
+_TOO_LARGE = MissingCause(
+    "types", f"functions with over {MAX_FUNCTION_BYTES >> 10}K of code are not analyzed"
+)
 
 
-def _bookkeeping(name: str) -> Named:
-    """Memory that the compiler or linker uses for its own ends, and that has no type."""
-    return Named(Type(Shape.OPAQUE, name), None, name)
+def _pseudo_type(name: str) -> AccessName:
+    """A name for memory that the compiler or the linker uses for its own purposes."""
+    return AccessName(DataType(TypeKind.OPAQUE, name), None, name)
 
 
-SAVED_REGISTER = _bookkeeping("[saved register]")
-RETURN_ADDRESS = _bookkeeping("[return address]")
-STACK_CANARY = _bookkeeping("[stack canary]")
-STACK_SLOT = _bookkeeping("[stack slot]")
-JUMP_TABLE = _bookkeeping("[jump table]")
-CONSTANT = _bookkeeping("[constant]")
-GOT = _bookkeeping("[GOT]")
-_IMPLICIT = {
+SAVED_REGISTER = _pseudo_type("[saved register]")
+RETURN_ADDRESS = _pseudo_type("[return address]")
+STACK_CANARY = _pseudo_type("[stack canary]")
+STACK_SLOT = _pseudo_type("[stack slot]")
+JUMP_TABLE = _pseudo_type("[jump table]")
+CONSTANT = _pseudo_type("[constant]")
+GOT = _pseudo_type("[GOT]")
+_IMPLICIT_ACCESSES = {
     **dict.fromkeys((Mnemonic.PUSH, Mnemonic.POP, Mnemonic.LEAVE), SAVED_REGISTER),
     **dict.fromkeys((Mnemonic.CALL, Mnemonic.RET), RETURN_ADDRESS),
 }
 
 
-class Accesses:
-    """Those of one program or library."""
-
-    def __init__(self, program: Program) -> None:
-        self._program, self._image = program, program.image
-        self._pointers = lru_cache(KEPT_FUNCTIONS)(self._analyse)
-        self._callers = Callers(program, self._views_at)
-
-    def _analyse(self, function: Function) -> Pointers | None:
-        if sum(end - start for start, end in function.scope.ranges) > MAX_FUNCTION:
-            return None
-        return Pointers(function, self._program, self._callers.passed)
-
-    def _views_at(self, function: Function, ip: int, register: int) -> list[View] | None:
-        if not (pointers := self._pointers(function)):
-            return []
-        registers = pointers.facts.machine.before.get(ip)
-        return pointers.views(registers[register], ip) if registers else None
-
-    def _without_function(self, instruction: Instruction) -> Named | None:
-        """What an instruction says by itself."""
-        if not has_operand(instruction):
-            return _IMPLICIT.get(instruction.mnemonic)
-        displacement = instruction.memory_displacement
-        if instruction.is_ip_rel_memory_operand and self._image.is_got(displacement):
-            return GOT
-        if instruction.segment_prefix == Register.FS and displacement == _CANARY:
-            return STACK_CANARY
-        return None
-
-    def _untyped(self, pointers: Pointers, address: Value, ip: int) -> Named | None:
-        machine = pointers.facts.machine
-        address = pointers.facts.loops.simple(address)
-        if address.bases in ([IMAGE], []) and address.constant in pointers.graph.tables:
-            return JUMP_TABLE
-        is_static = address.terms == ((IMAGE, 1),) and not self._image.symbol_at(address.constant)
-        if is_static and self._image.is_constant(address.constant):
-            return CONSTANT
-        if address.terms == ((FRAME, 1),):
-            for value, slot, _ in machine.copies:
-                origin = value.bases[0] if value.bases else None
-                if slot == address and isinstance(origin, Loaded):
-                    source = pointers.graph.instruction_at(origin.ip)
-                    if source and self._without_function(source) is STACK_CANARY:
-                        return STACK_CANARY
-            return STACK_SLOT
-        return None
-
-    def _string_access(self, pointers: Pointers, instruction: Instruction) -> Named | None:
-        """These run over many members, and a copy over two objects, so only a type can be told."""
-        found = []
-        for operand in INFO.info(instruction).used_memory():
-            start = pointers.facts.machine.before[instruction.ip][GENERAL[operand.base]]
-            if (
-                start.bases
-                and isinstance(rounded := start.bases[0], Rounded)
-                and rounded.stays_near
-            ):
-                start = rounded.value
-            best = pointers.weigh(start, instruction.ip, Use()).best
-            if not (best and best.paths):
-                return None
-            found.append(name_paths(best.paths).type)
-        if len({each.key for each in found}) != 1:
-            return None
-        return Named(found[0], None, None if found[0].shape is Shape.RECORD else found[0].name)
-
-    def _explicit_access(self, pointers: Pointers, instruction: Instruction) -> Named | None:
-        ip, machine = instruction.ip, pointers.facts.machine
-        address = machine.address_of(instruction)
-        use = use_of(instruction, pointers.graph.block_at(ip).instructions, machine.address_of)
-        best, _, rivals = pointers.weigh(address, ip, use)
-        if not best:
-            return self._untyped(pointers, address, ip)
-        named = name_hit(best)
-        # A smart pointer that is one of two members of the user's type is not the whole story.
-        holders = [hit for hit in rivals if not hit.paths and not hit.view.type.is_library]
-        if named.type.is_library and len({hit.view.type.key for hit in holders}) == 1:
-            return name_hit(holders[0])
-        return None if _may_be_member(best.view) else named
-
-    def at(self, ip: int, arrival: Arrival) -> Named | None:
-        """What a sample's instruction touches."""
-        if not self._image.is_x86_64:
-            return None
-        function = self._program.function_at(ip if arrival is Arrival.AT else ip - 1)
-        pointers = self._pointers(function) if function else None
-        if not pointers:
-            code = self._image.read(ip, _LONGEST_INSTRUCTION) if arrival is Arrival.AT else b""
-            return self._without_function(Decoder(64, code, ip=ip).decode())
-        instruction = _instruction(pointers.graph, ip, arrival)
-        if not instruction:
-            return None
-        if named := self._without_function(instruction):
-            return named
-        if instruction.is_string_instruction:
-            return self._string_access(pointers, instruction)
-        return self._explicit_access(pointers, instruction) if has_operand(instruction) else None
+def _name_match(match: CandidateMatch) -> AccessName:
+    return name_paths(match.paths) if match.paths else AccessName(match.candidate.type, None, None)
 
 
-def _may_be_member(view: View) -> bool:
-    """A lone number some way into an unknown object is likelier a member than a plain type."""
-    is_scalar = view.type.shape is not Shape.RECORD or view.type.is_library
-    return view.is_interior and is_scalar and 1 < view.type.size <= 8 and not view.is_element
+def _is_probably_member(candidate: TypeCandidate) -> bool:
+    """A lone scalar at an offset in an unknown object is probably a member of an unknown struct."""
+    is_scalar = candidate.type.kind is not TypeKind.RECORD or candidate.type.is_library
+    is_word = is_scalar and 1 < candidate.type.size <= 8
+    return is_word and candidate.is_interior and not candidate.is_element
 
 
-def _instruction(graph: Graph, ip: int, arrival: Arrival) -> Instruction | None:
-    """The one that made the access."""
-    if arrival is Arrival.AT:
-        return graph.instruction_at(ip)
-    here, last = graph.instruction_at(ip), graph.instruction_before(ip)
-    if here and here.is_string_instruction:  # these are interrupted part of the way through
-        return here
-    if not last or last.flow_control != FlowControl.NEXT:
+def _accessing_instruction(graph: FunctionGraph, ip: int, skid: SampleSkid) -> Instruction | None:
+    """The instruction that made a sample's access, or None if that cannot be told."""
+    current = graph.instructions.get(ip)
+    # A string instruction is interrupted while it is still running.
+    if skid is SampleSkid.AT or (current and current.is_string_instruction):
+        return current
+    previous = graph.instruction_before(ip)
+    if not previous or not is_sequential(previous):
         return None
     block = graph.block_at(ip)
     is_join = block.extent[0] == ip and len(block.predecessors) > 1
-    return None if is_join and arrival is Arrival.INTERRUPTED else last
+    return None if is_join and skid is SampleSkid.INTERRUPTED else previous
+
+
+def _is_too_large(function: DwarfFunction) -> bool:
+    return sum(end - start for start, end in function.scope.ranges) > MAX_FUNCTION_BYTES
+
+
+class AccessInference:
+    """Infers the types of the accesses in one x86-64 binary."""
+
+    def __init__(self, info: DebugInfo) -> None:
+        self._info, self._elf = info, info.elf
+        self._pointers_in = lru_cache(CACHED_FUNCTIONS)(self._analyze)
+        self._callers = CallerInference(info, self._register_candidates)
+
+    def _analyze(self, function: DwarfFunction) -> PointerInference | None:
+        if _is_too_large(function):
+            return None
+        return PointerInference(function, self._info, self._callers.argument_candidates)
+
+    def _register_candidates(
+        self, function: DwarfFunction, ip: int, register: int
+    ) -> list[TypeCandidate] | None:
+        if not (pointers := self._pointers_in(function)):
+            return []
+        registers = pointers.interpreter.before.get(ip)
+        return pointers.candidates(registers[register], ip) if registers else None
+
+    def _by_instruction_alone(self, instruction: Instruction) -> AccessName | None:
+        """The accesses that can be recognized without analyzing the function."""
+        if not has_operand(instruction):
+            return _IMPLICIT_ACCESSES.get(instruction.mnemonic)
+        displacement = instruction.memory_displacement
+        if instruction.is_ip_rel_memory_operand and self._elf.is_got(displacement):
+            return GOT
+        if instruction.segment_prefix == Register.FS and displacement == _CANARY_OFFSET:
+            return STACK_CANARY
+        return None
+
+    def _untyped_access(
+        self, pointers: PointerInference, address: LinearValue
+    ) -> AccessName | None:
+        """A pseudo-type for an address that has no usable candidate."""
+        address = pointers.simplify(address)
+        if address.bases in ([IMAGE], []) and address.constant in pointers.graph.jump_tables.cases:
+            return JUMP_TABLE
+        is_unnamed = address.terms == ((IMAGE, 1),) and not self._elf.symbol_at(address.constant)
+        if is_unnamed and self._elf.is_constant(address.constant):
+            return CONSTANT
+        if address.terms != ((FRAME, 1),):
+            return None
+        for value, slot, _ in pointers.interpreter.copies:
+            if slot == address and value.bases and isinstance(origin := value.bases[0], LoadedTerm):
+                load = pointers.graph.instructions.get(origin.ip)
+                if load and self._by_instruction_alone(load) is STACK_CANARY:
+                    return STACK_CANARY
+        return STACK_SLOT
+
+    def _string_access(
+        self, pointers: PointerInference, instruction: Instruction
+    ) -> AccessName | None:
+        """`rep stos` and `rep movs` cover many members, so only a type can be told.
+
+        The source and the destination of a copy must agree on it.
+        """
+        types = []
+        for access in memory_accesses(instruction):
+            start = pointers.interpreter.before[instruction.ip][GPR[access.operand.base]]
+            if start.bases and isinstance(base := start.bases[0], AlignedTerm) and base.stays_near:
+                start = base.value
+            best = pointers.resolve_access(start, instruction.ip, OperandUse()).best
+            if not (best and best.paths):
+                return None
+            types.append(name_paths(best.paths).type)
+        if len({each.key for each in types}) != 1:
+            return None
+        return AccessName(
+            types[0], None, None if types[0].kind is TypeKind.RECORD else types[0].name
+        )
+
+    def _operand_access(
+        self, pointers: PointerInference, instruction: Instruction
+    ) -> AccessName | None:
+        ip, address_of = instruction.ip, pointers.interpreter.address_of
+        address = address_of(instruction)
+        use = use_of(instruction, pointers.graph.block_at(ip).instructions, address_of)
+        best, _, rivals = pointers.resolve_access(address, ip, use)
+        if not best:
+            return self._untyped_access(pointers, address)
+        name = _name_match(best)
+        # If the code selects between two smart pointers in the user's type, name that type.
+        holders = [each for each in rivals if not each.paths and not each.candidate.type.is_library]
+        if name.type.is_library and len({each.candidate.type.key for each in holders}) == 1:
+            return _name_match(holders[0])
+        return None if _is_probably_member(best.candidate) else name
+
+    def access_at(self, ip: int, skid: SampleSkid) -> AccessName | None:
+        """What the access of a sample touched."""
+        function = self._info.function_at(ip if skid is SampleSkid.AT else ip - 1)
+        if not (pointers := self._pointers_in(function) if function else None):
+            is_exact = skid is SampleSkid.AT
+            return self._by_instruction_alone(decode_one(self._elf.read, ip)) if is_exact else None
+        if not (instruction := _accessing_instruction(pointers.graph, ip, skid)):
+            return None
+        if name := self._by_instruction_alone(instruction):
+            return name
+        if instruction.is_string_instruction:
+            return self._string_access(pointers, instruction)
+        return self._operand_access(pointers, instruction) if has_operand(instruction) else None
+
+    def why_not_analyzed(self, ip: int) -> MissingCause | None:
+        """The cause, if the function at an address is skipped."""
+        function = self._info.function_at(ip)
+        return _TOO_LARGE if function and _is_too_large(function) else None

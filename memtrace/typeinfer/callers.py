@@ -1,7 +1,8 @@
-"""What a function's callers pass to it, where its own variables do not say.
+"""The type of a function's argument, from what its callers pass, where no variable describes it.
 
-gcc and LLVM rewrite a local function to take `table->rows` in place of `table`, and describe
-no variable for the new argument. A `void *` that is only ever cast has no type either.
+gcc and LLVM rewrite a local function to take `table->rows` in place of `table`, which gcc calls
+IPA-SRA, and describe no variable for the new argument. A `void *` that is only ever cast has no
+useful type either. Callers are looked for only in the function's own unit.
 """
 
 from collections.abc import Callable
@@ -10,70 +11,72 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from memtrace.dwarf.constants import At
-from memtrace.dwarf.functions import Function
-from memtrace.dwarf.program import Program
-from memtrace.typeinfer.candidates import Trust, View, meet
+from memtrace.dwarf.constants import DwAt
+from memtrace.dwarf.functions import DwarfFunction
+from memtrace.dwarf.libdw import Die
+from memtrace.dwarf.program import DebugInfo
+from memtrace.typeinfer.candidates import Confidence, TypeCandidate, meet
 
-_CALL, _JUMP, _LENGTH = 0xE8, 0xE9, 5  # x86's opcodes with a 32-bit distance, and their bytes
+_CALL_REL32, _JMP_REL32, _REL32_LENGTH = 0xE8, 0xE9, 5  # x86 opcodes, and the instructions' length
 _MAX_CALLS = 6
-_MAX_DEPTH = 3
-_MAX_CODE = 16 << 20  # bytes of one unit that are searched
-_KEPT_UNITS = 64
+_MAX_DEPTH = 3  # of callers of callers
+_MAX_UNIT_CODE = 16 << 20  # bytes
+_CACHED_UNITS = 64
 
-Addresses = NDArray[np.int64]
-# The views of a register at a call in a function; None if no instruction starts there.
-ViewsAt = Callable[[Function, int, int], list[View] | None]
+Branches = NDArray[np.int64]  # rows of an instruction's address and its target
+# The candidates for a register at an ip in a function, or None if no instruction starts there.
+RegisterCandidates = Callable[[DwarfFunction, int, int], list[TypeCandidate] | None]
 
 
-def _transfers(code: bytes, start: int) -> Addresses:
-    """A row of address and target for all bytes that look like a call or a jump."""
+def _possible_branches(code: bytes, start: int) -> Branches:
+    """Every run of bytes that looks like a direct call or jump. No instruction is decoded."""
     data = np.frombuffer(code, np.uint8)
-    opcodes = data[: max(len(data) - _LENGTH + 1, 0)]
-    at = np.flatnonzero((opcodes == _CALL) | (opcodes == _JUMP))
-    distances = data[at[:, None] + np.arange(1, _LENGTH)].view("<i4").ravel()
-    return np.column_stack([start + at, start + at + _LENGTH + distances])
+    opcodes = data[: max(len(data) - _REL32_LENGTH + 1, 0)]
+    at = np.flatnonzero((opcodes == _CALL_REL32) | (opcodes == _JMP_REL32))
+    displacements = data[at[:, None] + np.arange(1, _REL32_LENGTH)].view("<i4").ravel()
+    return np.column_stack([start + at, start + at + _REL32_LENGTH + displacements])
 
 
-class Callers:
-    """Only a function that other units cannot call is asked about."""
+class CallerInference:
+    """Infers arguments only for functions that other units cannot call."""
 
-    def __init__(self, program: Program, views_at: ViewsAt) -> None:
-        self._program, self._views_at = program, views_at
-        self._asking: list[int] = []  # the entries of the functions that wait for an answer
-        self._in_ranges = lru_cache(_KEPT_UNITS)(self._search)
+    def __init__(self, info: DebugInfo, register_candidates: RegisterCandidates) -> None:
+        self._info, self._register_candidates = info, register_candidates
+        self._in_progress: list[int] = []  # the entry points of the callees being inferred
+        self._branches_in = lru_cache(_CACHED_UNITS)(self._scan_unit)
 
-    def _search(self, ranges: tuple[tuple[int, int], ...]) -> Addresses:
-        found = [np.zeros((0, 2), np.int64)]
-        if sum(end - start for start, end in ranges) <= _MAX_CODE:
-            read = self._program.image.read
-            found += [_transfers(read(start, end - start), start) for start, end in ranges]
+    def _scan_unit(self, unit: Die) -> Branches:
+        found, ranges = [np.zeros((0, 2), np.int64)], unit.ranges()
+        if sum(end - start for start, end in ranges) <= _MAX_UNIT_CODE:
+            read = self._info.elf.read
+            found += [_possible_branches(read(start, end - start), start) for start, end in ranges]
         return np.concatenate(found)
 
-    def _ways(self, calls: list[int], register: int) -> list[list[View]]:
-        ways: list[list[View]] = []
+    def _candidates_by_call(self, calls: list[int], register: int) -> list[list[TypeCandidate]]:
+        by_call: list[list[TypeCandidate]] = []
         for call in calls:
-            caller = self._program.function_at(call)
-            if not caller or caller.entry in self._asking:
-                ways.append([])
-            elif (views := self._views_at(caller, call, register)) is not None:
-                ways.append([view for view in views if view.trust > Trust.POSSIBLE])
-        return ways
+            caller = self._info.function_at(call)
+            if not caller or caller.entry in self._in_progress:
+                by_call.append([])
+            elif (candidates := self._register_candidates(caller, call, register)) is not None:
+                by_call.append([c for c in candidates if c.confidence > Confidence.POSSIBLE])
+        return by_call
 
-    def passed(self, function: Function, register: int) -> list[View]:
-        """What holds for a register at every call."""
-        symbol = self._program.image.symbol_at(function.entry)
+    def argument_candidates(self, function: DwarfFunction, register: int) -> list[TypeCandidate]:
+        """The candidates that hold for a register at every call of a function."""
+        symbol = self._info.elf.symbol_at(function.entry)
         is_rewritten = bool(symbol and ".isra" in symbol.name)
-        if len(self._asking) >= _MAX_DEPTH or (function.die.flag(At.EXTERNAL) and not is_rewritten):
+        is_visible = function.die.has(DwAt.EXTERNAL) and not is_rewritten
+        if is_visible or len(self._in_progress) >= _MAX_DEPTH:
             return []
-        transfers = self._in_ranges(tuple(function.die.unit.ranges()))
-        calls = transfers[transfers[:, 1] == function.entry, 0].tolist()
+        branches = self._branches_in(function.die.unit)
+        calls = branches[branches[:, 1] == function.entry, 0].tolist()
         if len(calls) > _MAX_CALLS and not is_rewritten:
             return []
-        self._asking.append(function.entry)
+        self._in_progress.append(function.entry)
         try:
-            ways = self._ways(calls[:_MAX_CALLS], register)
+            by_call = self._candidates_by_call(calls[:_MAX_CALLS], register)
         finally:
-            self._asking.pop()
-        # A new argument has the same type at every call, but a `void *` need not.
-        return meet(ways) if is_rewritten or all(ways) else []
+            self._in_progress.pop()
+        # A rewritten argument has the same type at every call, but a `void *` need not.
+        return meet(by_call) if is_rewritten or all(by_call) else []

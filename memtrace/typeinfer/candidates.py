@@ -1,302 +1,340 @@
-"""Views: each says of an address that it lies in some type. Several are weighed into one answer."""
+"""Candidate types for an address, and how one answer is chosen among them.
+
+Each piece of evidence that `pointers` finds is a TypeCandidate: "the address is at this offset in
+an object of this type". Candidates often differ and are still all true, as a struct and its first
+member are. `resolve` drops those that do not fit the access, and picks the outermost record that no
+other contradicts. `meet` combines the candidates of a value that arrives along several paths.
+"""
 
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from memtrace.dwarf.types import Shape, Type
+from memtrace.dwarf.types import DataType, TypeKind
 from memtrace.typeinfer.containers import Pointee, pointees
-from memtrace.typeinfer.paths import Path, Position, Use, descend, has_array, is_exact, root_of
-from memtrace.typeinfer.values import Turns, Value
+from memtrace.typeinfer.paths import (
+    MemberPath,
+    OperandUse,
+    StridedOffset,
+    find_paths,
+    has_array,
+    is_exact,
+    root_index,
+)
+from memtrace.typeinfer.values import Iteration, LinearValue
 
-WORD = Use(8)
-_ENDLESS = 1 << 62
-_VECTOR = 16  # bytes
-_FAR = 8  # elements, which is as far as compilers unroll a loop
+POINTER_USE = OperandUse(8)
+_UNBOUNDED = 1 << 62
+_MIN_VECTOR_BYTES = 16
+_MAX_UNROLL = 8  # elements that one iteration of an unrolled loop is taken to cover
 
 
-class Trust(IntEnum):
-    """How good the reason for a view is."""
+class Confidence(IntEnum):
+    """How strong the evidence for a candidate is."""
 
-    POSSIBLE = 0  # it holds for some of the ways here, and not for others
-    LIKELY = 1  # it holds somewhere else in the function, or nothing is known of some ways here
-    SURE = 2  # it follows from where the pointer came from, or held on every way here
-    STATED = 3  # a variable says so at this very instruction
+    POSSIBLE = 0  # It holds on some control-flow paths to the access, and is false on others.
+    LIKELY = 1  # It holds elsewhere in the function, or nothing is known about some paths.
+    SURE = 2  # It follows from the pointer's origin, or it held on every path to the access.
+    STATED = 3  # A variable's DWARF location says so at this very instruction.
 
 
-class View(NamedTuple):
-    """An address is at `position` from the start of a `type`."""
+class TypeCandidate(NamedTuple):
+    """The claim that an address lies at `position` from the start of an object of `type`."""
 
-    type: Type
-    position: Position
-    trust: Trust
-    is_element: bool = False
-    bounds: tuple[int, int] | None = None  # the only offsets that it speaks of
-    is_interior: bool = False  # it is from a pointer into something that may be larger
+    type: DataType
+    position: StridedOffset
+    confidence: Confidence
+    is_element: bool = False  # The object is known to be an element of an array.
+    bounds: tuple[int, int] | None = None  # The claim covers only the offsets in this range.
+    is_interior: bool = False  # It comes from a pointer into something that may be larger.
 
-    def moved(self, distance: Value) -> "View":
-        """The view of an address that much further on."""
-        offset, strides, is_first = self.position
+    def at_most(self, confidence: Confidence) -> "TypeCandidate":
+        """The same claim, with its confidence capped."""
+        return self._replace(confidence=min(self.confidence, confidence))
+
+    def moved(self, distance: LinearValue) -> "TypeCandidate":
+        """The claim for an address `distance` further on. Its symbolic terms become strides."""
+        offset, strides, is_attained = self.position
         if distance.terms:
-            strides |= {abs(factor) * each.multiple for each, factor in distance.terms}
-            is_first = is_first and all(isinstance(each, Turns) for each, _ in distance.terms)
-            # In `i % n`, which is `i - n * q`, it no longer matters what `i` started from.
-            if any(not isinstance(each, Turns) and factor < -1 for each, factor in distance.terms):
-                turns = ((each, n) for each, n in distance.terms if isinstance(each, Turns))
-                offset -= sum(round(each.skipped * factor) for each, factor in turns)
-        return self._replace(position=Position(offset + distance.constant, strides, is_first))
+            strides |= {abs(factor) * term.multiple for term, factor in distance.terms}
+            is_attained = is_attained and all(
+                isinstance(term, Iteration) for term, _ in distance.terms
+            )
+            # `i % n` is compiled as `i - n * q`, in which the initial value of `i` is irrelevant.
+            if any(
+                not isinstance(term, Iteration) and factor < -1 for term, factor in distance.terms
+            ):
+                counts = ((term, n) for term, n in distance.terms if isinstance(term, Iteration))
+                offset -= sum(round(count.skipped * factor) for count, factor in counts)
+        position = StridedOffset(offset + distance.constant, strides, is_attained)
+        return self._replace(position=position)
 
 
-def view_of(pointee: Pointee, trust: Trust) -> View:
-    """The view of a pointer's own value."""
-    bounds = {-1: (-_ENDLESS, 0), 0: None, 1: (0, _ENDLESS)}[pointee.side]
-    return View(pointee.type, Position(0), trust, pointee.is_element, bounds)
+def candidate_for(pointee: Pointee, confidence: Confidence) -> TypeCandidate:
+    """The candidate for the address that a pointer holds."""
+    bounds = {-1: (-_UNBOUNDED, 0), 0: None, 1: (0, _UNBOUNDED)}[pointee.side]
+    return TypeCandidate(pointee.type, StridedOffset(0), confidence, pointee.is_element, bounds)
 
 
-def pointees_along(paths: Iterable[Path]) -> list[Pointee]:
-    """What the pointers at the ends of some paths lead to."""
+def pointees_of_paths(paths: Iterable[MemberPath]) -> list[Pointee]:
+    """The targets of those paths that end at a pointer."""
     found: dict[Pointee, None] = {}
     for *outer, last in paths:
-        if last.type.shape is Shape.POINTER and last.position.offset == 0:
+        if last.type.kind is TypeKind.POINTER and last.position.offset == 0:
             holders = [step.type for step in outer if step.member]
             found.update(dict.fromkeys(pointees(last.type, holders)))
     return list(found)
 
 
-class Hit(NamedTuple):
-    """A view that suits an access. With no paths, the type is known but the member is not."""
+class CandidateMatch(NamedTuple):
+    """A candidate that fits an access. With no paths, the type is known but the member is not."""
 
-    view: View
-    paths: list[Path]
-    is_outside: bool  # it took the address to be in a neighbour of the object that it knew
+    candidate: TypeCandidate
+    paths: list[MemberPath]
+    is_neighbor: bool  # The address is in another element of the candidate object's array.
 
     @property
     def is_record(self) -> bool:
-        """Whether it names a member, and not only a plain type."""
+        """Whether the access is to a member of a record, and not to a lone scalar."""
         return not self.paths or any(step.member for step in self.paths[0])
 
 
-def _is_in_array(view: View, others: Sequence[View]) -> bool:
-    """An offset beyond a struct may be in the next one, but also in a larger one that it begins."""
-    size, (offset, strides, _) = view.type.size, view.position
-    if view.is_element or view.type.shape is not Shape.RECORD:
+def _is_in_array(candidate: TypeCandidate, others: Sequence[TypeCandidate]) -> bool:
+    """Whether an offset beyond the object is in a neighboring element.
+
+    Without evidence of an array, it could also be in a larger struct that starts with this one.
+    """
+    size, (offset, strides, _) = candidate.type.size, candidate.position
+    if candidate.is_element or candidate.type.kind is not TypeKind.RECORD:
         return True
     if any(stride % size == 0 for stride in strides):
         return True
     return any(
-        other.type.key == view.type.key
+        other.type.key == candidate.type.key
         and (other.position.offset - offset) % size == 0
         and (other.position.offset != offset or other.is_element or other.position.strides)
         for other in others
     )
 
 
-def _paths(view: View, position: Position, use: Use) -> list[Path]:
-    if paths := descend(view.type, position, use):
+def _paths_at(holder: DataType, position: StridedOffset, use: OperandUse) -> list[MemberPath]:
+    if paths := find_paths(holder, position, use):
         return paths
-    # A compiler may keep an offset in bytes, where the program has an index.
-    if 1 in position.strides and not position.is_first:
-        paths = descend(view.type, position._replace(strides=position.strides - {1}), use)
-        if has_array(view.type):
-            paths = [path for path in paths if any(s.type.shape is Shape.ARRAY for s in path)]
-        return [path for path in paths if is_exact(path, use) or use.size >= _VECTOR]
+    # A compiler may turn an index into a byte offset, which looks like a stride of 1.
+    if 1 in position.strides and not position.is_attained:
+        paths = find_paths(holder, position._replace(strides=position.strides - {1}), use)
+        if has_array(holder):
+            paths = [path for path in paths if any(s.type.kind is TypeKind.ARRAY for s in path)]
+        return [path for path in paths if is_exact(path, use) or use.size >= _MIN_VECTOR_BYTES]
     return []
 
 
-def _suits(path: Path, use: Use, is_outside: bool) -> bool:
+def _fits_use(path: MemberPath, use: OperandUse, is_neighbor: bool) -> bool:
     leaf = path[-1].type
-    if use.shape is Shape.FLOAT and leaf.shape in (Shape.INTEGER, Shape.POINTER):
+    if use.kind is TypeKind.FLOAT and leaf.kind in (TypeKind.INTEGER, TypeKind.POINTER):
         return False
-    is_plain = path[0].type.size == 1 or not any(step.member for step in path)
-    if is_plain and leaf.size == 1:  # bytes, cast to anything
-        return use.size <= 1 or (use.size >= _VECTOR and leaf.name != "u8")
-    is_whole = path[-1].position.offset == 0 and use.size > leaf.size
-    return not is_outside or not use.size or is_exact(path, use) or is_whole
+    is_scalar = path[0].type.size == 1 or not any(step.member for step in path)
+    if is_scalar and leaf.size == 1:  # A wider access to bytes means that they were cast.
+        return use.size <= 1 or (use.size >= _MIN_VECTOR_BYTES and leaf.name != "u8")
+    covers_leaf = path[-1].position.offset == 0 and use.size > leaf.size
+    return not is_neighbor or not use.size or is_exact(path, use) or covers_leaf
 
 
-def hit_for(view: View, use: Use, others: Sequence[View] = ()) -> Hit | None:
-    """None if the access cannot be to what the view says."""
-    position, size = view.position, view.type.size
-    if view.bounds and not view.bounds[0] <= position.offset < view.bounds[1]:
+def _match(
+    candidate: TypeCandidate, use: OperandUse, others: Sequence[TypeCandidate]
+) -> CandidateMatch | None:
+    """None if the access cannot be to the object that the candidate claims."""
+    holder, position, size = candidate.type, candidate.position, candidate.type.size
+    if candidate.bounds and not candidate.bounds[0] <= position.offset < candidate.bounds[1]:
         return None
-    if view.type.tail or (view.type.shape is Shape.ARRAY and not size):
-        is_outside = False
+    if holder.flexible_array or (holder.kind is TypeKind.ARRAY and not size):
+        is_neighbor = False
         if position.offset < 0:
             return None
     elif not size:
         return None
     else:
-        is_outside = not 0 <= position.offset < size
-        if is_outside and not _is_in_array(view, others):
+        is_neighbor = not 0 <= position.offset < size
+        if is_neighbor and not _is_in_array(candidate, others):
             return None
+        is_far = abs(position.offset) > _MAX_UNROLL * size
         position = position.in_element(size)
-        if position.strides and not position.is_first and abs(view.position.offset) > _FAR * size:
-            return None  # the constant may belong to the index of an array inside
-    paths = [path for path in _paths(view, position, use) if _suits(path, use, is_outside)]
-    if paths:
-        return Hit(view, paths, is_outside)
-    if position.strides and view.type.shape is Shape.RECORD and not is_outside:
-        is_among_members = all(1 < stride < size for stride in position.strides)
-        if is_among_members and descend(view.type, Position(position.offset), use):
-            return Hit(view, [], False)
+        if position.strides and not position.is_attained and is_far:
+            return None  # The constant may belong to the index of an array inside the object.
+    if paths := [p for p in _paths_at(holder, position, use) if _fits_use(p, use, is_neighbor)]:
+        return CandidateMatch(candidate, paths, is_neighbor)
+    # A small stride that fits no array selects among members, as `less ? n->left : n->right` does.
+    if position.strides and holder.kind is TypeKind.RECORD and not is_neighbor:
+        selects_member = all(1 < stride < size for stride in position.strides)
+        if selects_member and find_paths(holder, StridedOffset(position.offset), use):
+            return CandidateMatch(candidate, [], False)
     return None
 
 
-def _trail(path: Path) -> list[tuple[object, str]]:
+def _member_chain(path: MemberPath) -> list[tuple[object, str]]:
     return [(step.type.key, step.member.name) for step in path if step.member]
 
 
-def _ends_as(outer: Path, inner: Path) -> bool:
-    """The nodes and wrappers that a library puts around the user's type need not be the same."""
-    if trail := _trail(inner[root_of(inner) :]):
-        return _trail(outer)[-len(trail) :] == trail
-    return bool(_trail(inner)) and outer[root_of(outer)].type.key == inner[-1].type.key
+def _ends_with(outer: MemberPath, inner: MemberPath) -> bool:
+    """Whether `inner` is a suffix of `outer`, ignoring library wrappers around the user's type."""
+    if chain := _member_chain(inner[root_index(inner) :]):
+        return _member_chain(outer)[-len(chain) :] == chain
+    return bool(_member_chain(inner)) and outer[root_index(outer)].type.key == inner[-1].type.key
 
 
-def _through(outer: Hit, inner: Hit) -> list[Path]:
-    """The paths of `outer` that end as one of `inner` does."""
-    return [path for path in outer.paths if any(_ends_as(path, each) for each in inner.paths)]
+def _paths_through(outer: CandidateMatch, inner: CandidateMatch) -> list[MemberPath]:
+    """The paths of `outer` that end with one of the paths of `inner`."""
+    return [path for path in outer.paths if any(_ends_with(path, each) for each in inner.paths)]
 
 
-def _covers(outer: Hit, inner: Hit) -> bool:
-    """Whether `outer` says all that `inner` does."""
+def _subsumes(outer: CandidateMatch, inner: CandidateMatch) -> bool:
+    """Whether `outer` implies everything that `inner` says."""
+    outer_type, inner_type = outer.candidate.type, inner.candidate.type
     if not outer.paths or not inner.paths:
-        return not inner.paths and (not outer.paths or outer.view.type.key == inner.view.type.key)
-    if _through(outer, inner):
+        return not inner.paths and (not outer.paths or outer_type.key == inner_type.key)
+    if _paths_through(outer, inner):
         return True
     # C programs start several structs with the same members, and cast between them.
-    names = [[name for _, name in _trail(hit.paths[0]) if name] for hit in (outer, inner)]
-    same_place = outer.paths[0][0].position.offset == inner.paths[0][0].position.offset
-    return names[0] == names[1] and same_place and outer.view.type.size > inner.view.type.size
+    names = [[name for _, name in _member_chain(m.paths[0]) if name] for m in (outer, inner)]
+    is_same_offset = outer.paths[0][0].position.offset == inner.paths[0][0].position.offset
+    return names[0] == names[1] and is_same_offset and outer_type.size > inner_type.size
 
 
-def _outermost(hits: list[Hit]) -> Hit | None:
-    """The largest that no other contradicts."""
-    for hit in sorted(hits, key=lambda hit: (not hit.paths, -hit.view.type.size)):
-        if all(other is hit or _covers(hit, other) or _covers(other, hit) for other in hits):
-            for other in hits if len(hit.paths) > 1 else ():  # which may choose in a union
-                hit = hit._replace(paths=_through(hit, other) or hit.paths)
-            return hit
+def _outermost(matches: list[CandidateMatch]) -> CandidateMatch | None:
+    """The match of the largest type that is consistent with all the others."""
+    for match in sorted(matches, key=lambda each: (not each.paths, -each.candidate.type.size)):
+        if all(m is match or _subsumes(match, m) or _subsumes(m, match) for m in matches):
+            for other in matches if len(match.paths) > 1 else ():  # It may decide a union.
+                match = match._replace(paths=_paths_through(match, other) or match.paths)
+            return match
     return None
 
 
-def _splits_a_number(hit: Hit, use: Use) -> bool:
-    """Whether the access takes only a part of the member. That is rare, though not impossible."""
-    return all(0 < use.size < path[-1].type.size and not is_exact(path, use) for path in hit.paths)
+def _is_partial(match: CandidateMatch, use: OperandUse) -> bool:
+    """Whether the access covers only a part of the member, which is rare but possible."""
+    return all(
+        0 < use.size < path[-1].type.size and not is_exact(path, use) for path in match.paths
+    )
 
 
-def _one_record(hits: list[Hit], use: Use) -> Hit | None:
-    whole = [hit for hit in hits if hit.paths] or hits
-    inside = [hit for hit in whole if not hit.is_outside] or whole
-    aligned = [hit for hit in inside if not _splits_a_number(hit, use)] or inside
-    stated = [hit for hit in aligned if hit.view.trust is Trust.STATED]
-    return _outermost(hits) or _outermost(inside) or _outermost(aligned) or _outermost(stated)
+def _best_record(matches: list[CandidateMatch], use: OperandUse) -> CandidateMatch | None:
+    """While the matches contradict each other, drop the next least plausible kind."""
+    with_member = [match for match in matches if match.paths] or matches
+    inside = [match for match in with_member if not match.is_neighbor] or with_member
+    whole = [match for match in inside if not _is_partial(match, use)] or inside
+    stated = [match for match in whole if match.candidate.confidence is Confidence.STATED]
+    return _outermost(matches) or _outermost(inside) or _outermost(whole) or _outermost(stated)
 
 
-def _one_plain(hits: list[Hit], use: Use) -> Hit | None:
-    hits = [hit for hit in hits if is_exact(hit.paths[0], use)] or hits
-    best = max((hit.view.trust, not hit.is_outside) for hit in hits)
-    hits = [hit for hit in hits if (hit.view.trust, not hit.is_outside) == best]
-    typed = [hit for hit in hits if hit.paths[0][-1].type.key[0] != "void*"] or hits
-    return typed[0] if len({hit.paths[0][-1].type.key for hit in typed}) == 1 else None
+def _best_scalar(matches: list[CandidateMatch], use: OperandUse) -> CandidateMatch | None:
+    matches = [match for match in matches if is_exact(match.paths[0], use)] or matches
+    best = max((m.candidate.confidence, not m.is_neighbor) for m in matches)
+    matches = [m for m in matches if (m.candidate.confidence, not m.is_neighbor) == best]
+    typed = [match for match in matches if match.paths[0][-1].type.key[0] != "void*"] or matches
+    return typed[0] if len({match.paths[0][-1].type.key for match in typed}) == 1 else None
 
 
-class Verdict(NamedTuple):
-    """What the views of an address come to."""
+class TypeResolution(NamedTuple):
+    """The outcome of choosing among the candidates for an address."""
 
-    best: Hit | None
-    plain: Hit | None = None  # the plain type there, even if it is in a record that is not known
-    rivals: Sequence[Hit] = ()  # the records among which `best` was chosen, or could not be
+    best: CandidateMatch | None
+    scalar: CandidateMatch | None = None  # the scalar there, even if its record is not known
+    rivals: Sequence[CandidateMatch] = ()  # the records that competed to be `best`
 
 
-def _is_misplaced(view: View, others: Sequence[View]) -> bool:
-    """Whether a variable puts an element of an array where none can start.
+def _is_misaligned(candidate: TypeCandidate, others: Sequence[TypeCandidate]) -> bool:
+    """Whether a candidate puts an array element at an address where none can start.
 
-    When LLVM moves a loop's pointer into the element, it may leave the variable at that pointer.
+    When LLVM biases a loop's pointer to the middle of the element, it may leave the variable's
+    location at that pointer.
     """
-    if view.is_element or view.type.shape is not Shape.RECORD or not (size := view.type.size):
+    size = candidate.type.size
+    if candidate.is_element or candidate.type.kind is not TypeKind.RECORD or not size:
         return False
     offsets = {
         other.position.offset % size
         for other in others
         if other.is_element
-        and other.trust >= Trust.SURE
-        and other.type.key == view.type.key
+        and other.confidence >= Confidence.SURE
+        and other.type.key == candidate.type.key
         and other.position.strides
-        and other.position.is_first
+        and other.position.is_attained
         and not any(stride % size for stride in other.position.strides)
     }
-    return len(offsets) == 1 and view.position.offset % size not in offsets
+    return len(offsets) == 1 and candidate.position.offset % size not in offsets
 
 
-def weigh(views: Sequence[View], use: Use) -> Verdict:
-    """Prefer a record to a plain type, the sure to the likely, and the outer to the inner."""
-    distinct: dict[object, View] = {}
-    for view in sorted(views, key=lambda view: (-view.trust, view.is_interior)):
-        distinct.setdefault((view.type, view.position, view.is_element, view.bounds), view)
-    views = list(distinct.values())
-    views = [view for view in views if not _is_misplaced(view, views)]
-    hits = [hit for view in views if (hit := hit_for(view, use, views))]
-    plains = [hit for hit in hits if not hit.is_record and hit.view.trust > Trust.POSSIBLE]
-    plain = _one_plain(plains, use) if plains else None
-    records = [hit for hit in hits if hit.is_record]
-    if plain and plain.view.trust >= Trust.SURE:  # which says more than a doubtful type alone
-        records = [hit for hit in records if hit.paths or hit.view.trust != Trust.LIKELY]
-    for least in (Trust.SURE, Trust.LIKELY):
-        if trusted := [hit for hit in records if hit.view.trust >= least]:
-            return Verdict(_one_record(trusted, use), plain, trusted)
-    return Verdict(None if records else plain, plain)
+def resolve(candidates: Sequence[TypeCandidate], use: OperandUse) -> TypeResolution:
+    """Prefer a record to a scalar, a sure claim to a likely one, and an outer type to an inner."""
+    distinct: dict[object, TypeCandidate] = {}
+    for each in sorted(candidates, key=lambda each: (-each.confidence, each.is_interior)):
+        distinct.setdefault((each.type, each.position, each.is_element, each.bounds), each)
+    candidates = list(distinct.values())
+    candidates = [each for each in candidates if not _is_misaligned(each, candidates)]
+    matches = [match for each in candidates if (match := _match(each, use, candidates))]
+    scalars = [
+        m for m in matches if not m.is_record and m.candidate.confidence >= Confidence.LIKELY
+    ]
+    scalar = _best_scalar(scalars, use) if scalars else None
+    records = [match for match in matches if match.is_record]
+    # A sure scalar says more than a likely record with no member.
+    if scalar and scalar.candidate.confidence >= Confidence.SURE:
+        records = [m for m in records if m.paths or m.candidate.confidence != Confidence.LIKELY]
+    for least in (Confidence.SURE, Confidence.LIKELY):
+        if trusted := [match for match in records if match.candidate.confidence >= least]:
+            return TypeResolution(_best_record(trusted, use), scalar, trusted)
+    return TypeResolution(None if records else scalar, scalar)
 
 
-def _implies(outer: View, inner: View) -> bool:
-    """Whether there is an `inner.type` where `inner` says, if `outer` is right."""
+def _implies(outer: TypeCandidate, inner: TypeCandidate) -> bool:
+    """Whether `inner` must be true if `outer` is, because its object is a part of that one."""
     if not outer.type.size or not inner.type.size:
         return outer.type.key == inner.type.key
     offset = outer.position.offset - inner.position.offset
     if outer.type.key == inner.type.key:
         return offset % outer.type.size == 0
-    start = Position(offset, outer.position.strides, outer.position.is_first)
-    paths = descend(outer.type, start.in_element(outer.type.size), Use())
-    steps = (step for path in paths for step in path)
+    start = outer.position._replace(offset=offset).in_element(outer.type.size)
+    steps = (step for path in find_paths(outer.type, start, OperandUse()) for step in path)
     return any(step.type.key == inner.type.key and not step.position.offset for step in steps)
 
 
-def _is_sentinel(views: list[View], node: View) -> bool:
-    """A container ends its list or tree with a bare node, whose element is never used."""
+def _is_sentinel(candidates: list[TypeCandidate], node: TypeCandidate) -> bool:
+    """Whether the candidates describe the base node with which a container ends a list or tree."""
     if not (node.type.is_library and node.type.members and node.type.members[0].is_base):
         return False
-    return any(_implies(view, node._replace(type=node.type.members[0].type)) for view in views)
+    return any(_implies(each, node._replace(type=node.type.members[0].type)) for each in candidates)
 
 
-def meet(ways: list[list[View]]) -> list[View]:
-    """What holds whichever way a value came. A way of which nothing is known only adds doubt."""
-    known = [views for views in ways if views]
-    met: dict[object, View] = {}
-    for view in (view for views in known for view in views):
-        if (key := (view.type.key, view.position.offset, view.bounds)) in met:
-            continue
-        trust, (offset, strides, is_first) = Trust.SURE, view.position
-        is_element = view.is_element
-        for views in known:
-            same = [each for each in views if each.type.key == view.type.key]
-            if same:
-                nearest = min(
-                    same, key=lambda each: (abs(each.position.offset - offset), -each.trust)
-                )
-                strides |= {*nearest.position.strides, abs(nearest.position.offset - offset)} - {0}
-                is_first = is_first and nearest.position.is_first
-                trust, is_element = min(trust, nearest.trust), is_element or nearest.is_element
-            elif outer := [each.trust for each in views if _implies(each, view)]:
-                trust = min(trust, max(outer))
-            elif _is_sentinel(views, view):
-                trust = min(trust, Trust.LIKELY)
-            elif any(each.type.size > 1 for each in views):
-                trust = Trust.POSSIBLE
-            else:
-                trust = min(trust, Trust.LIKELY)
-        if len(known) < len(ways):
-            trust = min(trust, Trust.LIKELY)
-        met[key] = View(
-            view.type, Position(offset, strides, is_first), trust, is_element, view.bounds
-        )
-    return sorted(met.values(), key=lambda view: -view.trust)
+def _meet_one(candidate: TypeCandidate, inputs: list[list[TypeCandidate]]) -> TypeCandidate:
+    """Weaken a candidate until it holds for every input. Differences in offset become strides."""
+    confidence, (offset, strides, is_attained) = Confidence.SURE, candidate.position
+    is_element = candidate.is_element
+    for others in inputs:
+        if same := [each for each in others if each.type.key == candidate.type.key]:
+            nearest = min(same, key=lambda c: (abs(c.position.offset - offset), -c.confidence))
+            strides |= {*nearest.position.strides, abs(nearest.position.offset - offset)} - {0}
+            is_attained = is_attained and nearest.position.is_attained
+            is_element = is_element or nearest.is_element
+            confidence = min(confidence, nearest.confidence)
+        elif enclosing := [each.confidence for each in others if _implies(each, candidate)]:
+            confidence = min(confidence, max(enclosing))
+        elif _is_sentinel(others, candidate) or all(each.type.size <= 1 for each in others):
+            confidence = min(confidence, Confidence.LIKELY)  # Neither contradicts the candidate.
+        else:
+            confidence = Confidence.POSSIBLE
+    position = StridedOffset(offset, strides, is_attained)
+    return TypeCandidate(candidate.type, position, confidence, is_element, candidate.bounds)
+
+
+def meet(inputs: list[list[TypeCandidate]]) -> list[TypeCandidate]:
+    """The dataflow meet: the candidates for a value that may be any one of several inputs.
+
+    An input with no candidates contradicts nothing, but it lowers the confidence.
+    """
+    known = [candidates for candidates in inputs if candidates]
+    cap = Confidence.SURE if len(known) == len(inputs) else Confidence.LIKELY
+    met: dict[object, TypeCandidate] = {}
+    for each in (candidate for candidates in known for candidate in candidates):
+        if (key := (each.type.key, each.position.offset, each.bounds)) not in met:
+            met[key] = _meet_one(each, known).at_most(cap)
+    return sorted(met.values(), key=lambda each: -each.confidence)

@@ -1,19 +1,20 @@
-"""What the standard libraries of C++ and Rust hide from their types.
+"""The element types that the standard containers of C++ and Rust hide from DWARF.
 
-Their containers keep elements behind pointers to a bare node or to bytes, and cast. The element's
-type is then only in a template argument.
+A container keeps its elements behind a pointer to a base node or to bytes, and casts that pointer
+on use. The element type then appears only as a template argument. This module knows the containers
+of libstdc++ and Rust, and gives such a pointer the target type that it really has.
 """
 
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from memtrace.dwarf.types import Array, Member, Pointer, Shape, Type
+from memtrace.dwarf.types import ArrayType, DataMember, DataType, PointerType, TypeKind
 
-# Room for one element, declared as bytes.
-_BUFFERS = ("__gnu_cxx::__aligned_membuf", "__gnu_cxx::__aligned_buffer")
-# For each bare node of libstdc++: the full node, and the templates that lead to one, each with
-# the position of the element among its arguments.
+# Storage for one element, which is declared as an array of bytes.
+_RAW_STORAGE = ("__gnu_cxx::__aligned_membuf", "__gnu_cxx::__aligned_buffer")
+# For each base node of libstdc++: the template of the full node, and the templates that point to
+# such nodes, each with the position of the element type among its arguments.
 _NODES = {
     "std::_Rb_tree_node_base": (
         "std::_Rb_tree_node",
@@ -29,97 +30,102 @@ _NODES = {
         {"std::_Fwd_list_base": 0, "std::_Fwd_list_iterator": 0},
     ),
 }
-_RUST_VECTOR, _RUST_TABLE = "alloc::raw_vec::RawVec", "hashbrown::raw::RawTable"
-_RUST_LEAF = "alloc::collections::btree::node::LeafNode"
+_RUST_VECTOR, _RUST_HASH_TABLE = "alloc::raw_vec::RawVec", "hashbrown::raw::RawTable"
+_RUST_BTREE_LEAF = "alloc::collections::btree::node::LeafNode"
 _BTREE_EDGES = 12
-# A pointer in one of these is to an element of an array.
+# A pointer inside one of these templates points to an element of an array.
 _SEQUENCES = (
     *("std::_Vector_base", "__gnu_cxx::__normal_iterator", "std::_Deque_iterator", "std::span"),
     *("std::vector", "core::slice::iter::Iter", "core::slice::iter::IterMut", _RUST_VECTOR),
 )
-# Functions of libstdc++ that return a node of the container that their argument is in.
-NODE_TO_NODE = ("_ZSt18_Rb_tree_increment", "_ZSt18_Rb_tree_decrement")
+# Functions of libstdc++ that return another node of the tree that their argument is in.
+TREE_ITERATOR_STEPS = ("_ZSt18_Rb_tree_increment", "_ZSt18_Rb_tree_decrement")
 OPERATOR_NEW = ("_Znwm", "_Znam")
 
 
 class Pointee(NamedTuple):
-    """What a pointer points to."""
+    """The object that a pointer points to."""
 
-    type: Type
-    is_element: bool = False  # it is known to be one of an array
-    side: int = 0  # -1 if it is only below the pointer, and 1 if only from the pointer up
+    type: DataType
+    is_element: bool = False  # It is known to be an element of an array.
+    side: int = 0  # -1 if the type holds only below the pointer, and 1 if only at or above it
 
 
-def _record(name: str, members: list[Member], arguments: Sequence[Type]) -> Type:
-    record = Type(Shape.RECORD, name, members[-1].offset + members[-1].size)
-    record.members, record.arguments, record.is_library = members, list(arguments), True
+def _synthesize(name: str, members: list[DataMember], arguments: Sequence[DataType]) -> DataType:
+    """A library record that DWARF may not describe."""
+    record = DataType(TypeKind.RECORD, name, members[-1].offset + members[-1].size)
+    record.members, record.template_arguments, record.is_library = members, list(arguments), True
     return record
 
 
 @cache
-def _node(template: str, base: Type, element: Type) -> Type:
+def _node_type(template: str, base: DataType, element: DataType) -> DataType:
+    """A full node of libstdc++: the links of its base, followed by the element."""
     offset = base.size + -base.size % element.alignment
-    members = [Member("", base, 0, is_base=True), Member("_M_storage", element, offset)]
-    if template.endswith("_Hash_node"):  # not every table keeps this, but then nothing reads it
-        end = offset + element.size
-        members.append(Member("_M_hash_code", Type(Shape.INTEGER, "size_t", 8), end + -end % 8))
-    return _record(f"{template}<{element.name}>", members, [element])
+    members = [DataMember("", base, 0, is_base=True), DataMember("_M_storage", element, offset)]
+    if template.endswith("_Hash_node"):  # A table that caches no hash never reads this member.
+        end, size_t = offset + element.size, DataType(TypeKind.INTEGER, "size_t", 8)
+        members.append(DataMember("_M_hash_code", size_t, end + -end % 8))
+    return _synthesize(f"{template}<{element.name}>", members, [element])
 
 
 @cache
-def _inner_node(leaf: Type) -> Type:
-    """Every node of a BTreeMap is pointed to as a leaf, though most begin with one and go on."""
-    edges = Array(Pointer(lambda: _inner_node(leaf)), _BTREE_EDGES)
-    members = [Member("", leaf, 0, is_base=True), Member("edges", edges, leaf.size)]
-    node = _record(leaf.name, members, leaf.arguments)
+def _btree_node_type(leaf: DataType) -> DataType:
+    """A BTreeMap points to every node as a leaf, but an internal node adds edges after the leaf."""
+    edges = ArrayType(PointerType(lambda: _btree_node_type(leaf)), _BTREE_EDGES)
+    members = [DataMember("", leaf, 0, is_base=True), DataMember("edges", edges, leaf.size)]
+    node = _synthesize(leaf.name, members, leaf.template_arguments)
     node.is_rust = True
     return node
 
 
 @cache
-def members_of(record: Type) -> list[Member]:
-    """A record's members, with an element in place of the bytes that are kept for it."""
-    if record.is_library and record.template in _BUFFERS and record.arguments:
-        return [Member("_M_storage", record.arguments[0], 0)]
+def members_of(record: DataType) -> list[DataMember]:
+    """A record's members, with the element type in place of raw storage for an element."""
+    if record.is_library and record.template_name in _RAW_STORAGE and record.template_arguments:
+        return [DataMember("_M_storage", record.template_arguments[0], 0)]
     return record.members
 
 
-def _full_node(target: Type, holders: Sequence[Type]) -> Type | None:
-    if target.shape is Shape.POINTER:
-        node = _full_node(target.target, holders) if target.target.shape is Shape.RECORD else None
-        return Pointer(lambda: node) if node else None
-    if target.shape is not Shape.RECORD or target.name not in _NODES:
+def _downcast_node(target: DataType, holders: Sequence[DataType]) -> DataType | None:
+    """The full node type for a base node, or for a pointer to one, such as a hash bucket."""
+    if target.kind is TypeKind.POINTER:
+        is_to_record = target.target.kind is TypeKind.RECORD
+        node = _downcast_node(target.target, holders) if is_to_record else None
+        return PointerType(lambda: node) if node else None
+    if target.kind is not TypeKind.RECORD or target.name not in _NODES:
         return None
     template, containers = _NODES[target.name]
     for holder in reversed(holders):
-        position = 0 if holder.template == template else containers.get(holder.template)
-        if position is not None and position < len(holder.arguments):
-            return _node(template, target, holder.arguments[position])
+        position = 0 if holder.template_name == template else containers.get(holder.template_name)
+        if position is not None and position < len(holder.template_arguments):
+            return _node_type(template, target, holder.template_arguments[position])
     return None
 
 
-def pointees(pointer: Type, holders: Sequence[Type]) -> list[Pointee]:
-    """What a pointer leads to that is a member of `holders`, outermost first."""
-    target = pointer.target
-    start = max((at + 1 for at, each in enumerate(holders) if not each.is_library), default=0)
-    holders = holders[start:]
-    if target.is_rust and target.template == _RUST_LEAF:
-        return [Pointee(_inner_node(target))]
-    if holders and (node := _full_node(target, holders)):
-        return [Pointee(node)]
-    for holder in reversed(holders) if target.size == 1 else ():
-        if holder.template == _RUST_VECTOR and holder.arguments:
-            return [Pointee(holder.arguments[0], True)]
-        if holder.template == _RUST_TABLE and holder.arguments:
-            return [Pointee(holder.arguments[0], True, -1), Pointee(target, True, 1)]
-    is_element = any(each.template in _SEQUENCES or _is_slice(each) for each in holders)
-    return [] if target.shape is Shape.OPAQUE else [Pointee(target, is_element)]
-
-
-def _is_slice(holder: Type) -> bool:
+def _is_rust_slice(holder: DataType) -> bool:
     return holder.is_rust and [member.name for member in holder.members] == ["data_ptr", "length"]
 
 
-def is_tuple(record: Type) -> bool:
-    """Whether it is of the library, but its members are the user's own."""
-    return record.template == "std::pair" or (record.is_rust and record.name.startswith("("))
+def pointees(pointer: DataType, holders: Sequence[DataType]) -> list[Pointee]:
+    """What a pointer member points to. `holders` are the records around it, outermost first."""
+    target = pointer.target
+    start = max((at + 1 for at, each in enumerate(holders) if not each.is_library), default=0)
+    holders = holders[start:]  # the library types inside the user's innermost type
+    if target.is_rust and target.template_name == _RUST_BTREE_LEAF:
+        return [Pointee(_btree_node_type(target))]
+    if holders and (node := _downcast_node(target, holders)):
+        return [Pointee(node)]
+    for holder in reversed(holders) if target.size == 1 else ():
+        if holder.template_name == _RUST_VECTOR and holder.template_arguments:
+            return [Pointee(holder.template_arguments[0], True)]
+        if holder.template_name == _RUST_HASH_TABLE and holder.template_arguments:
+            # hashbrown points at its control bytes, and stores the entries just below them.
+            return [Pointee(holder.template_arguments[0], True, -1), Pointee(target, True, 1)]
+    is_element = any(each.template_name in _SEQUENCES or _is_rust_slice(each) for each in holders)
+    return [] if target.kind is TypeKind.OPAQUE else [Pointee(target, is_element)]
+
+
+def is_tuple(record: DataType) -> bool:
+    """Whether a library type is a pair or a tuple, whose members mean something to the user."""
+    return record.template_name == "std::pair" or (record.is_rust and record.name.startswith("("))

@@ -1,67 +1,78 @@
-"""What inlined functions tell by their return types, where no variable is left to tell it.
+"""Type evidence from the signatures of inlined library functions.
 
-When gcc breaks a container up into registers, it often keeps no location for the pieces.
+When gcc splits a container into registers, it often keeps no location for the pieces. The inlined
+calls of `allocate` or `operator[]` are still recorded, and their return types name the element.
 """
 
 from collections.abc import Iterator
 
-from memtrace.dwarf.constants import At, Tag
-from memtrace.dwarf.functions import Function
+from memtrace.dwarf.constants import DwAt, DwTag
+from memtrace.dwarf.functions import DwarfFunction
 from memtrace.dwarf.libdw import Die, Range
-from memtrace.dwarf.types import Shape, Type, Types
-from memtrace.typeinfer.candidates import Trust, View
-from memtrace.typeinfer.paths import Position
-from memtrace.typeinfer.values import Turns, Value
+from memtrace.dwarf.types import DataType, TypeKind, TypeReader
+from memtrace.typeinfer.candidates import Confidence, TypeCandidate
+from memtrace.typeinfer.paths import StridedOffset
+from memtrace.typeinfer.values import Iteration, LinearValue
+
+_HEAP_CONTAINERS = ("std::vector", "std::unique_ptr", "std::span")
 
 
-def allocated(function: Function, call: int, types: Types) -> list[View]:
-    """The result of a call to `operator new` from an allocator, which casts and returns it."""
+def _strides(address: LinearValue) -> frozenset[int]:
+    return frozenset(abs(factor) for _, factor in address.terms if factor != 1)
+
+
+def from_allocator(function: DwarfFunction, call: int, types: TypeReader) -> list[TypeCandidate]:
+    """For a call of `operator new` in an inlined `allocate`, which casts and returns the result."""
     for inlined in function.inlined_at(call):
         if inlined.name == "allocate":
-            target = types.of(inlined).target
-            return [View(target, Position(0), Trust.SURE, is_element=True)] if target.size else []
+            target = types.type_of(inlined).target
+            candidate = TypeCandidate(target, StridedOffset(0), Confidence.SURE, is_element=True)
+            return [candidate] if target.size else []
         if "allocate" not in inlined.name and "operator_new" not in inlined.name:
             break
     return []
 
 
-def written(function: Function, ip: int, address: Value, types: Types) -> Iterator[View]:
-    """Rust's `collect` fills untyped bytes through `ptr::write`, which names the type."""
+def from_ptr_write(
+    function: DwarfFunction, ip: int, address: LinearValue, types: TypeReader
+) -> Iterator[TypeCandidate]:
+    """For a store in Rust's `ptr::write<T>`, through which `collect` fills untyped memory."""
     for inlined in function.inlined_at(ip)[:1]:
-        origin = inlined.refers(At.ABSTRACT_ORIGIN) if inlined.name.startswith("write<") else None
+        is_write = inlined.name.startswith("write<") and len(address.bases) == 1
+        origin = inlined.reference(DwAt.ABSTRACT_ORIGIN) if is_write else None
         for child in origin.children() if origin else ():
-            if child.tag == Tag.TEMPLATE_TYPE and len(address.bases) == 1:
-                element = types.of(child)
-                strides = frozenset(abs(factor) for _, factor in address.terms if factor != 1)
-                is_number = element.shape in (Shape.INTEGER, Shape.FLOAT)
-                if is_number and element.size in strides:
-                    yield View(element, Position(0, strides), Trust.LIKELY, is_element=True)
+            if child.tag == DwTag.TEMPLATE_TYPE_PARAMETER:
+                element, position = types.type_of(child), StridedOffset(0, _strides(address))
+                is_number = element.kind in (TypeKind.INTEGER, TypeKind.FLOAT)
+                if is_number and element.size in position.strides:
+                    yield TypeCandidate(element, position, Confidence.LIKELY, is_element=True)
 
 
-def _holds_elements(accessor: Die, element: Type, types: Types) -> bool:
-    """Whether its object may have the elements in itself, at an offset that we do not know."""
-    origin = accessor.refers(At.ABSTRACT_ORIGIN) or accessor
-    this = next((each for each in origin.children() if each.tag == Tag.PARAMETER), None)
-    holder = types.of(this).target if this else None
-    if holder and holder.template in ("std::vector", "std::unique_ptr", "std::span"):
+def _may_embed_elements(accessor: Die, element: DataType, types: TypeReader) -> bool:
+    """Whether the accessor's object may store the elements inline, at an unknown offset."""
+    origin = accessor.reference(DwAt.ABSTRACT_ORIGIN) or accessor
+    this = next((each for each in origin.children() if each.tag == DwTag.FORMAL_PARAMETER), None)
+    holder = types.type_of(this).target if this else None
+    if holder and holder.template_name in _HEAP_CONTAINERS:
         return False
     return not holder or not holder.size or holder.size >= 2 * element.size
 
 
-def indexed(function: Function, code: Range, address: Value, types: Types) -> Iterator[View]:
-    """For `base + index * size`, where `code` has an accessor that returns a type of that size."""
-    strides = {abs(factor) for _, factor in address.terms if factor != 1}
-    if len(address.bases) != 1 or not strides:
+def from_accessors(
+    function: DwarfFunction, code: Range, address: LinearValue, types: TypeReader
+) -> Iterator[TypeCandidate]:
+    """For `base + index * size`, if an accessor inlined in `code` returns a type of that size."""
+    if len(address.bases) != 1 or not (strides := _strides(address)):
         return
-    is_first = all(isinstance(each, Turns) for each, factor in address.terms if factor != 1)
+    is_attained = all(isinstance(term, Iteration) for term, factor in address.terms if factor != 1)
     for inlined in function.inlined_within(code):
-        if (result := types.of(inlined)).shape is not Shape.POINTER:
+        if (result := types.type_of(inlined)).kind is not TypeKind.POINTER:
             continue
         element = result.target
-        is_users = element.shape is Shape.RECORD and not element.is_library
-        if not is_users and inlined.name not in ("operator[]", "at"):
+        is_user_record = element.kind is TypeKind.RECORD and not element.is_library
+        if not is_user_record and inlined.name not in ("operator[]", "at"):
             continue
         fits = element.size in strides and 0 <= address.constant < element.size
-        if fits and not _holds_elements(inlined, element, types):
-            position = Position(address.constant, frozenset(strides), is_first)
-            yield View(element, position, Trust.LIKELY, is_element=True)
+        if fits and not _may_embed_elements(inlined, element, types):
+            position = StridedOffset(address.constant, strides, is_attained)
+            yield TypeCandidate(element, position, Confidence.LIKELY, is_element=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 _serials = count()
 
 
-class Unknown:
+class Term:
     """A quantity that is not a sum of others. Subclasses record where it came from."""
 
     __slots__ = ("serial",)
@@ -24,13 +24,13 @@ class Unknown:
         return f"{type(self).__name__}{self.serial}"
 
 
-class Number(Unknown):
+class IntegerTerm(Term):
     """A term that cannot be a pointer, for example because it is narrower than 64 bits."""
 
     __slots__ = ()
 
 
-class Turns(Number):
+class Iteration(IntegerTerm):
     """The number of a loop's iteration, or of the branch that was taken, counted from 0."""
 
     __slots__ = ("skipped",)
@@ -41,12 +41,12 @@ class Turns(Number):
         self.skipped = skipped
 
 
-class Rounded(Unknown):
+class AlignedTerm(Term):
     """A value whose low bits were cleared by the `and` at `ip`."""
 
     __slots__ = ("ip", "multiple", "value")
 
-    def __init__(self, value: "Value", ip: int, multiple: int) -> None:
+    def __init__(self, value: "LinearValue", ip: int, multiple: int) -> None:
         super().__init__()
         self.value, self.ip, self.multiple = value, ip, multiple
 
@@ -56,17 +56,17 @@ class Rounded(Unknown):
         return self.multiple <= 8
 
 
-class Loaded(Unknown):
+class LoadedTerm(Term):
     """The word that the instruction at `ip` read from `address`."""
 
     __slots__ = ("address", "ip")
 
-    def __init__(self, address: "Value", ip: int) -> None:
+    def __init__(self, address: "LinearValue", ip: int) -> None:
         super().__init__()
         self.address, self.ip = address, ip
 
 
-class Returned(Unknown):
+class ReturnValue(Term):
     """Word 0 (RAX) or word 1 (RDX) of the result of the call at `ip`."""
 
     __slots__ = ("ip", "word")
@@ -76,7 +76,7 @@ class Returned(Unknown):
         self.ip, self.word = ip, word
 
 
-class Passed(Unknown):
+class EntryValue(Term):
     """The content of a register on entry to the function."""
 
     __slots__ = ("register",)
@@ -86,7 +86,7 @@ class Passed(Unknown):
         self.register = register
 
 
-class External(Unknown):
+class ExternalAddress(Term):
     """The address of a variable that another binary defines."""
 
     __slots__ = ("symbol",)
@@ -96,7 +96,7 @@ class External(Unknown):
         self.symbol = symbol
 
 
-class Merged(Unknown):
+class Phi(Term):
     """A phi function, as in SSA form: one of several values, depending on the path taken.
 
     Each input has the address of the last instruction on its path.
@@ -104,33 +104,33 @@ class Merged(Unknown):
 
     __slots__ = ("inputs",)
 
-    def __init__(self, inputs: list[tuple["Value", int]]) -> None:
+    def __init__(self, inputs: list[tuple["LinearValue", int]]) -> None:
         super().__init__()
         self.inputs = inputs
 
 
-def _serial(scaled: tuple[Unknown, int]) -> int:
+def _serial(scaled: tuple[Term, int]) -> int:
     return scaled[0].serial
 
 
-class Value(NamedTuple):
+class LinearValue(NamedTuple):
     """A constant plus multiples of terms. The terms are in order of creation, so sums compare."""
 
-    terms: tuple[tuple[Unknown, int], ...]
+    terms: tuple[tuple[Term, int], ...]
     constant: int = 0
 
-    def shifted(self, distance: int) -> "Value":
+    def shifted(self, distance: int) -> "LinearValue":
         """self + distance."""
-        return Value(self.terms, self.constant + distance) if distance else self
+        return LinearValue(self.terms, self.constant + distance) if distance else self
 
-    def times(self, factor: int) -> "Value":
+    def times(self, factor: int) -> "LinearValue":
         """self * factor."""
         if factor == 1:
             return self
         terms = tuple([(term, n * factor) for term, n in self.terms]) if factor else ()
-        return Value(terms, self.constant * factor)
+        return LinearValue(terms, self.constant * factor)
 
-    def plus(self, other: "Value", factor: int = 1) -> "Value":
+    def plus(self, other: "LinearValue", factor: int = 1) -> "LinearValue":
         """self + other * factor."""
         if not other.terms:
             return self.shifted(other.constant * factor)
@@ -138,20 +138,20 @@ class Value(NamedTuple):
         for term, n in other.terms:
             factors[term] = factors.get(term, 0) + n * factor
         terms = sorted([scaled for scaled in factors.items() if scaled[1]], key=_serial)
-        return Value(tuple(terms), self.constant + other.constant * factor)
+        return LinearValue(tuple(terms), self.constant + other.constant * factor)
 
     @property
-    def bases(self) -> list[Unknown]:
+    def bases(self) -> list[Term]:
         """The terms that may be the base pointer, to which the rest was added."""
-        return [each for each, n in self.terms if n == 1 and not isinstance(each, Number)]
+        return [each for each, n in self.terms if n == 1 and not isinstance(each, IntegerTerm)]
 
 
-def just(term: Unknown, constant: int = 0) -> Value:
+def term_value(term: Term, constant: int = 0) -> LinearValue:
     """The value `term + constant`."""
-    return Value(((term, 1),), constant)
+    return LinearValue(((term, 1),), constant)
 
 
-ZERO = Value(())
+ZERO = LinearValue(())
 # The load address of the binary, the start of its thread-local block, and the canonical frame
 # address (CFA), which is the stack pointer before the call.
-IMAGE, THREAD, FRAME = Unknown(), Unknown(), Unknown()
+IMAGE, THREAD, FRAME = Term(), Term(), Term()

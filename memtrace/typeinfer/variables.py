@@ -1,116 +1,127 @@
-"""What a function's variables say of the values in its registers."""
+"""Binding a function's source variables to the symbolic values of its machine code.
+
+DWARF says "variable v is in register r from here to there", and the abstract interpreter says what
+r holds at each instruction. Together they say "this value is v". That stays true wherever the value
+is copied, even after DWARF has stopped tracking the variable.
+"""
 
 import bisect
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
-from memtrace.dwarf.constants import At
-from memtrace.dwarf.functions import Function, Placing, placings
+from memtrace.dwarf.constants import DwAt
+from memtrace.dwarf.functions import DwarfFunction, LiveRange, live_ranges
 from memtrace.dwarf.libdw import Die, Range
-from memtrace.dwarf.types import Pointer, Shape, Types
-from memtrace.typeinfer.candidates import WORD, Trust, View, pointees_along, view_of
-from memtrace.typeinfer.image import Image
-from memtrace.typeinfer.induction import Loops
-from memtrace.typeinfer.locations import CALL_FRAME, FRAME_BASE, IMAGE_BASE, Location, Sum, pieces
-from memtrace.typeinfer.paths import Position, descend
-from memtrace.typeinfer.values import FRAME, IMAGE, ZERO, Unknown, Value, just
-from memtrace.typeinfer.x86.blocks import Graph
-from memtrace.typeinfer.x86.interpreter import REGISTERS, Machine
-from memtrace.x86.registers import RBP, RSP
+from memtrace.dwarf.locations import (
+    CFA,
+    FRAME_BASE,
+    IMAGE_BASE,
+    RegisterSum,
+    VariableLocation,
+    evaluate_pieces,
+)
+from memtrace.dwarf.types import DataType, PointerType, TypeKind
+from memtrace.elf.file import Elf
+from memtrace.typeinfer.candidates import (
+    POINTER_USE,
+    Confidence,
+    TypeCandidate,
+    candidate_for,
+    pointees_of_paths,
+)
+from memtrace.typeinfer.induction import InductionAnalysis
+from memtrace.typeinfer.paths import StridedOffset, find_paths
+from memtrace.typeinfer.values import FRAME, IMAGE, ZERO, LinearValue, Term, term_value
+from memtrace.typeinfer.x86.interpreter import FunctionInterpreter
+from memtrace.x86.blocks import FunctionGraph
+from memtrace.x86.registers import GPR_COUNT, RBP, RSP
+
+_UNKNOWN_SIZE = 1 << 32  # the extent assumed for a variable such as a variable-length array
 
 
-class Fact(NamedTuple):
-    """While the code in `ranges` runs, `value` is a variable's value or address."""
+class VariableBinding(NamedTuple):
+    """While the code in `ranges` runs, `value` is the value or the address of a variable."""
 
-    value: Value
+    value: LinearValue
     variable: Die
-    location: Location
+    location: VariableLocation
     ranges: list[Range]
-    is_fixed: bool
+    is_whole_scope: bool
 
 
-def views_from(variable: Die, location: Location, types: Types) -> list[View]:
-    """What a variable's type says of the sum in one of its locations."""
-    whole, trust = types.of(variable), Trust.STATED
-    if location.loads == 1:
-        bounds = location.offset, location.offset + (location.size or whole.size or 1 << 32)
-        return [View(whole, Position(location.offset), trust, bounds=bounds)]
-    if location.loads == 2:
-        return (
-            []
-            if location.size
-            else [View(Pointer(lambda: whole), Position(0), trust, bounds=(0, 8))]
-        )
-    if whole.shape in (Shape.INTEGER, Shape.FLOAT):
+def candidates_from_variable(declared: DataType, location: VariableLocation) -> list[TypeCandidate]:
+    """What a variable's declared type says of the sum in one of its locations."""
+    position, stated = StridedOffset(location.offset), Confidence.STATED
+    if location.derefs == 1:  # The sum is the variable's address.
+        end = location.offset + (location.size or declared.size or _UNKNOWN_SIZE)
+        return [TypeCandidate(declared, position, stated, bounds=(location.offset, end))]
+    if location.derefs == 2:  # The sum is the address of a pointer to the variable.
+        pointer = PointerType(lambda: declared)
+        return [] if location.size else [TypeCandidate(pointer, position, stated, bounds=(0, 8))]
+    if declared.kind in (TypeKind.INTEGER, TypeKind.FLOAT):
         return []
-    paths = descend(whole, Position(location.offset), WORD)
-    return [view_of(pointee, trust) for pointee in pointees_along(paths)]
+    paths = find_paths(declared, position, POINTER_USE)
+    return [candidate_for(pointee, stated) for pointee in pointees_of_paths(paths)]
 
 
-class Facts:
-    """A function's code, run once, and its variables by the unknowns in their values."""
+class FunctionBindings:
+    """The result of interpreting a function, and its variables indexed by their base terms."""
 
-    def __init__(self, function: Function, graph: Graph, image: Image, types: Types) -> None:
-        self._function, self._graph, self._types = function, graph, types
-        self._placings = [
-            (variable, placing)
-            for variable, scope in function.variables
-            for placing in placings(variable, scope)
-        ]
-        self.machine = Machine(graph, image)
-        self.loops = Loops(self.machine.merges)
-        self._addresses = sorted(self.machine.before)
-        self._runs: dict[int, tuple[list[int], list[Value]]] = {}
-        self._usual: dict[int, Value] = {}
-        self.about: dict[Unknown, list[Fact]] = {}
-        for variable, placing in self._placings:
-            for value, ranges in self._values(placing):
-                value = self.loops.simple(value)
-                fact = Fact(value, variable, placing.location, ranges, placing.is_fixed)
-                for base in value.bases:
-                    self.about.setdefault(base, []).append(fact)
+    def __init__(self, function: DwarfFunction, graph: FunctionGraph, elf: Elf) -> None:
+        self._function, self._graph, self._elf = function, graph, elf
+        self.interpreter = FunctionInterpreter(graph, elf)
+        self.induction = InductionAnalysis(self.interpreter.phis)
+        self._registers = self.interpreter.before
+        self._most_common = cache(self.interpreter.most_common_value)
+        self._changes: dict[int, tuple[list[int], list[LinearValue]]] = {}
+        self.by_base: dict[Term, list[VariableBinding]] = {}
+        for variable, scope in function.variables:
+            for live in live_ranges(variable, scope):
+                self._bind(variable, live)
 
-    def _usual_value(self, register: int) -> Value:
-        if register not in self._usual:
-            self._usual[register] = self.machine.usual(register)
-        return self._usual[register]
+    def _bind(self, variable: Die, live: LiveRange) -> None:
+        for raw, ranges in self._values(live):
+            value = self.induction.simplify(raw)
+            binding = VariableBinding(value, variable, live.location, ranges, live.is_whole_scope)
+            for base in value.bases:
+                self.by_base.setdefault(base, []).append(binding)
 
     @cached_property
-    def _frame_base(self) -> Value | None:
-        for _, operations in self._function.die.locations(At.FRAME_BASE)[:1]:
-            for (terms, constant), *_ in pieces(operations):
-                if terms == ((CALL_FRAME, 1),):
-                    return just(FRAME, constant)
+    def _frame_base(self) -> LinearValue | None:
+        for _, operations in self._function.die.locations(DwAt.FRAME_BASE)[:1]:
+            for (terms, constant), *_ in evaluate_pieces(operations):
+                if terms == ((CFA, 1),):
+                    return term_value(FRAME, constant)
                 if terms in (((RSP, 1),), ((RBP, 1),)):
-                    return self._usual_value(terms[0][0]).shifted(constant)
+                    return self._most_common(terms[0][0]).shifted(constant)
         return None
 
-    def _changes(self, register: int) -> tuple[list[int], list[Value]]:
-        """The addresses at which a register's value differs from that at the one before."""
-        if register not in self._runs:
+    def _value_changes(self, register: int) -> tuple[list[int], list[LinearValue]]:
+        """The addresses at which a register's value changes, and its value from each one on."""
+        if register not in self._changes:
             starts: list[int] = []
-            values: list[Value] = []
-            last, before = None, self.machine.before
-            for address in self._addresses:
-                if (value := before[address][register]) is not last:
+            values: list[LinearValue] = []
+            for address in sorted(self._registers):
+                value = self._registers[address][register]
+                if not values or value is not values[-1]:
                     starts.append(address)
-                    values.append(last := value)
-            self._runs[register] = starts, values
-        return self._runs[register]
+                    values.append(value)
+            self._changes[register] = starts, values
+        return self._changes[register]
 
-    def _sum_at(self, expression: Sum, address: int | None) -> Value | None:
-        """With no address, only what is the same throughout the function can be added up."""
+    def _evaluate(self, expression: RegisterSum, address: int | None) -> LinearValue | None:
+        """A sum's value at an instruction. With no address, it must be the same everywhere."""
         total = ZERO.shifted(expression.constant)
-        for name, factor in expression.terms:
-            if name == FRAME_BASE:
+        for register, factor in expression.terms:
+            if register == FRAME_BASE:
                 value = self._frame_base
-            elif name in (CALL_FRAME, IMAGE_BASE):
-                value = just(FRAME if name == CALL_FRAME else IMAGE)
+            elif register in (CFA, IMAGE_BASE):
+                value = term_value(FRAME if register == CFA else IMAGE)
             elif address is None:
-                value = self._usual_value(name) if name in (RSP, RBP) else None
-            elif 0 <= name < REGISTERS and address in self.machine.before:
-                value = self.machine.before[address][name]
+                value = self._most_common(register) if register in (RSP, RBP) else None
+            elif 0 <= register < GPR_COUNT and address in self._registers:
+                value = self._registers[address][register]
             else:
                 value = None
             if value is None:
@@ -118,30 +129,36 @@ class Facts:
             total = total.plus(value, factor)
         return total
 
-    def _usable(self, ranges: list[Range]) -> Iterator[Range]:
-        """An empty range holds for an instant. Where ways join, that may be on any one of them."""
+    def _usable_ranges(self, ranges: list[Range]) -> Iterator[Range]:
+        """Widen each empty range to the instruction at which it holds.
+
+        One at a join in the control flow is dropped, as it may hold for only one predecessor.
+        """
         for start, end in ranges:
             if start < end:
                 yield start, end
-            elif start in self.machine.before:
+            elif start in self._registers:
                 block = self._graph.block_at(start)
                 if block.extent[0] != start or len(block.predecessors) < 2:
                     yield start, start + 1
 
-    def _values(self, placing: Placing) -> Iterator[tuple[Value, list[Range]]]:
-        expression = placing.location.sum
-        registers = [name for name, _ in expression.terms if name >= 0]
-        is_in_frame = placing.is_fixed and placing.location.loads and registers in ([RSP], [RBP])
+    def _values(self, live: LiveRange) -> Iterator[tuple[LinearValue, list[Range]]]:
+        """Each symbolic value that a location takes, with the code in which it has that value."""
+        expression, ranges = live.location.sum, self._usable_ranges(live.ranges)
+        if expression.terms == ((IMAGE_BASE, 1),) and not self._elf.in_section(expression.constant):
+            return  # a static variable that the linker discarded
+        registers = [register for register, _ in expression.terms if register >= 0]
+        is_in_frame = live.is_whole_scope and live.location.derefs and registers in ([RSP], [RBP])
         if not registers or is_in_frame:
-            if expression.terms and (value := self._sum_at(expression, None)):
-                yield value, list(self._usable(placing.ranges))
+            if expression.terms and (value := self._evaluate(expression, None)):
+                yield value, list(ranges)
         elif len(expression.terms) > 1:
-            for extent in self._usable(placing.ranges):
-                if value := self._sum_at(expression, extent[0]):
+            for extent in ranges:
+                if value := self._evaluate(expression, extent[0]):
                     yield value, [extent]
-        elif registers[0] < REGISTERS and expression.terms[0][1] == 1:
-            starts, values = self._changes(registers[0])
-            for start, end in self._usable(placing.ranges):
+        elif registers[0] < GPR_COUNT and expression.terms[0][1] == 1:
+            starts, values = self._value_changes(registers[0])
+            for start, end in ranges:
                 first = max(bisect.bisect(starts, start) - 1, 0)
                 for at in range(first, bisect.bisect_left(starts, end)):
                     until = min(starts[at + 1], end) if at + 1 < len(starts) else end

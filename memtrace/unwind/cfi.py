@@ -7,7 +7,7 @@ from ctypes import c_uint64, c_void_p
 from typing import Any
 
 from memtrace.dwarf.libdw import library as _lib
-from memtrace.dwarf.worker.protocol import Question
+from memtrace.dwarf.worker.protocol import DwarfQuery
 from memtrace.dwarf.worker.server import serve_with
 from memtrace.unwind.rules import AT_ENTRY, NO_RULE, Kind, Place, Rule, Runs, Slot
 
@@ -141,9 +141,9 @@ class _FrameInformation:
             runs.append((length, rule))
         return runs
 
-    def answer(self, question: Question, item: Any) -> object:
+    def answer(self, question: DwarfQuery, item: Any) -> object:
         """The distinct rules; and for each run, its length and which of them it has."""
-        if question is not Question.RULES:
+        if question is not DwarfQuery.RULES:
             return None
         rules: dict[Rule | None, int] = {}
         runs = [(length, rules.setdefault(rule, len(rules))) for length, rule in self._runs(*item)]

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from memtrace.dwarf.worker.client import Client, Subject
-from memtrace.dwarf.worker.protocol import Arrival, Question
+from memtrace.dwarf.worker.client import WorkerBinary, WorkerClient
+from memtrace.dwarf.worker.protocol import DwarfQuery, SampleSkid
 from memtrace.files.untrusted import open_regular
 from tests.support import known_types
 
@@ -32,12 +32,12 @@ def listed(source):
 def touched(program, functions):
     """The members of the program's own types, by function. A compiler's copies count for it."""
     code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", program], text=True)
-    client, subject = Client(), Subject(str(program), [open_regular(str(program))] * 2)
+    client, subject = WorkerClient(), WorkerBinary(str(program), [open_regular(str(program))] * 2)
     found = {}
     for function, body in re.findall(r"^\w+ <(\w+)[.\w]*>:\n((?:.+\n)+)", code, re.MULTILINE):
         if function in functions:
-            ips = [[int(line.partition(":")[0], 16), Arrival.AT] for line in body.splitlines()]
-            answers = filter(None, client.ask(subject, Question.ACCESS, ips))
+            ips = [[int(line.partition(":")[0], 16), SampleSkid.AT] for line in body.splitlines()]
+            answers = filter(None, client.ask(subject, DwarfQuery.ACCESS, ips))
             members = {member for *_, member, is_record in answers if is_record and member}
             found.setdefault(function, set()).update(
                 m for m in members if not m.startswith(LIBRARY)

@@ -1,4 +1,8 @@
-"""Asking the worker process, and carrying on when it dies."""
+"""Sending queries to a libdw worker process, and recovering when it crashes or hangs.
+
+`protocol` describes the messages, and `server` is the other end. The unwinder uses the same client
+with a worker of its own.
+"""
 
 import json
 import signal
@@ -10,64 +14,68 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from memtrace import workers
-from memtrace.dwarf.worker.protocol import MAX_MESSAGE, Question
+from memtrace.dwarf.worker.protocol import MAX_MESSAGE, DwarfQuery
 from memtrace.files.untrusted import File
 
-MAX_OPEN = 64  # binaries, after which a new worker starts, as libdw's memory is never given back
-MAX_DEATHS = 3  # of the worker over one binary, which is then left alone
-PATIENCE = 90  # seconds for one answer, should the worker be blocked and so use no CPU time
+MAX_OPEN = 64  # binaries in one worker. A new worker then starts, as libdw's memory is never freed.
+MAX_CRASHES = 3  # of the worker on one binary, after which that binary is no longer queried
+TIMEOUT = 90  # seconds for one answer. This catches a blocked worker, which uses no CPU time.
 
 
-class Job(NamedTuple):
-    """What a worker is for."""
+class WorkerKind(NamedTuple):
+    """Which worker to start, and how to word its failures."""
 
-    module: str  # with a function serve()
-    if_damaged: str  # a warning, with room for a path and a reason
-    if_no_libdw: str
+    module: str  # It must have a function serve().
+    if_damaged: str  # a warning to format with a path and a problem, such as "is damaged (why)"
+    if_no_libdw: str  # the warning for a worker that cannot start
 
 
-DWARF = Job(
+# Only the worker process imports this module, which sits above both `dwarf` and `typeinfer`.
+DEBUG_INFO_WORKER = WorkerKind(
     "memtrace.typeinfer.worker",
-    "the debug information of {} is damaged or cannot be read ({}), "
-    "so lines and types there may be N/A",
+    "the debug information of {} {}, so lines and types there may be N/A",
     "lines and types are N/A: they need elfutils' libdw.so.1 (Debian: libdw1)",
 )
 
 
 @dataclass(eq=False)
-class Subject:
-    """A binary that has debug information."""
+class WorkerBinary:
+    """A binary as the worker is to open it."""
 
     path: str
-    files: Sequence[File]  # itself, the file with its DWARF, and any that dwz shares with others
-    deaths: int = 0
+    files: Sequence[File]  # the binary, the file with its DWARF, and any dwz supplementary file
+    crashes: int = 0
 
 
-class _Died(Exception):
-    """The worker gave no answer."""
+class _WorkerDiedError(Exception):
+    """The worker exited or timed out without answering."""
 
 
-def _end(process: "subprocess.Popen[bytes]", *streams: Any) -> None:
+def _terminate(process: "subprocess.Popen[bytes]", *streams: Any) -> None:
     process.kill()
     process.wait()
     for stream in streams:
         stream.close()
 
 
-class _Worker:
+class _WorkerConnection:
+    """A running worker and the socket to it. The worker ends when this object is collected."""
+
     def __init__(self, module: str) -> None:
-        self._channel, theirs = socket.socketpair()
-        with theirs:
-            self._process = workers.start(module, theirs)
-        self._channel.settimeout(PATIENCE)
+        self._channel, worker_end = socket.socketpair()
+        with worker_end:
+            self._process = workers.start(module, worker_end)
+        self._channel.settimeout(TIMEOUT)
         self._replies = self._channel.makefile("rb")
-        self.end = weakref.finalize(self, _end, self._process, self._replies, self._channel)
-        self.opened: dict[Subject, int] = {}
+        self.terminate = weakref.finalize(
+            self, _terminate, self._process, self._replies, self._channel
+        )
+        self.binary_numbers: dict[WorkerBinary, int] = {}
         self.is_ready = False
 
     @property
     def timed_out(self) -> bool:
-        """After `end`: whether it hung, and did not crash."""
+        """After `terminate`: whether the worker ran out of time, as opposed to crashing."""
         return self._process.returncode in (-signal.SIGPROF, -signal.SIGKILL)
 
     def send(self, request: object, files: Sequence[File] = ()) -> None:
@@ -76,86 +84,95 @@ class _Worker:
             sent = socket.send_fds(self._channel, [message], [f.fd for f in files]) if files else 0
             self._channel.sendall(message[sent:])
         except OSError:
-            raise _Died from None
+            raise _WorkerDiedError from None
 
     def receive(self) -> tuple[Any, str | None]:
         try:
-            answer, damage = json.loads(self._replies.readline(MAX_MESSAGE))
+            answer, problem = json.loads(self._replies.readline(MAX_MESSAGE))
         except (OSError, ValueError):
-            raise _Died from None
-        return answer, damage
+            raise _WorkerDiedError from None
+        return answer, problem
 
 
-class Client:
-    """Any answer may be None. `notes` then says why, unless the DWARF just does not tell."""
+class WorkerClient:
+    """Queries a worker, which starts on first use.
 
-    def __init__(self, job: Job = DWARF) -> None:
+    Any answer may be None. If that is due to a failure, `notes` has a warning for the user.
+    """
+
+    def __init__(self, job: WorkerKind = DEBUG_INFO_WORKER) -> None:
         self._job = job
         self.notes: list[str] = []
-        self._worker: _Worker | None = None
-        self._damaged: set[str] = set()
+        self.warned_paths: set[str] = set()
+        self._worker: _WorkerConnection | None = None
         self._cannot_start = False
 
-    def warn(self, subject: Subject, why: str) -> None:
-        """Note, once for each binary, that some of its answers will be missing."""
-        if subject.path not in self._damaged:
-            self._damaged.add(subject.path)
-            self.notes.append(self._job.if_damaged.format(subject.path, why))
+    def warn(self, binary_files: WorkerBinary, problem: str) -> None:
+        """Warn that some of a binary's answers will be missing. Only its first problem is told."""
+        if binary_files.path not in self.warned_paths:
+            self.warned_paths.add(binary_files.path)
+            self.notes.append(self._job.if_damaged.format(binary_files.path, problem))
 
     def start(self) -> None:
-        """Let a worker get ready, so that the first question need not wait for it."""
-        self._worker = self._worker or _Worker(self._job.module)
+        """Start a worker now, so that the first query does not have to wait for it."""
+        self._worker = self._worker or _WorkerConnection(self._job.module)
 
     def close(self) -> None:
         """End the worker."""
         if self._worker:
-            self._worker.end()
+            self._worker.terminate()
         self._worker = None
 
-    def _worker_for(self, subject: Subject) -> _Worker:
-        """One that has the binary open."""
-        if self._worker and subject not in self._worker.opened:
-            self._worker = self._worker if len(self._worker.opened) < MAX_OPEN else None
-        worker = self._worker = self._worker or _Worker(self._job.module)
+    def _worker_for(self, binary_files: WorkerBinary) -> _WorkerConnection:
+        """A worker that has the binary open."""
+        numbers = self._worker.binary_numbers if self._worker else {}
+        if binary_files not in numbers and len(numbers) >= MAX_OPEN:
+            self.close()
+        worker = self._worker = self._worker or _WorkerConnection(self._job.module)
         if not worker.is_ready:
             worker.receive()
             worker.is_ready = True
-        if subject not in worker.opened:
-            worker.opened[subject] = len(worker.opened)
-            worker.send([Question.OPEN, worker.opened[subject], [None]], subject.files)
-            if damage := worker.receive()[1]:
-                self.warn(subject, damage)
-                subject.deaths = MAX_DEATHS
+        if binary_files not in worker.binary_numbers:
+            number = worker.binary_numbers[binary_files] = len(worker.binary_numbers)
+            worker.send([DwarfQuery.OPEN, number, [None]], binary_files.files)
+            if problem := worker.receive()[1]:
+                self.warn(binary_files, problem)
+                binary_files.crashes = MAX_CRASHES
         return worker
 
-    def _bury(self, subject: Subject) -> None:
+    def _handle_worker_crash(self, binary_files: WorkerBinary) -> None:
         assert self._worker
-        worker, self._worker = self._worker, None
-        worker.end()
+        worker = self._worker
+        self.close()
         if not worker.is_ready:
             self._cannot_start = True
             self.notes.append(self._job.if_no_libdw)
         elif worker.timed_out:
-            subject.deaths = MAX_DEATHS
-            self.warn(subject, "reading it took too long")
+            binary_files.crashes = MAX_CRASHES
+            self.warn(binary_files, "took too long to read")
         else:
-            subject.deaths += 1
-            self.warn(subject, "it crashed libdw")
+            binary_files.crashes += 1
+            self.warn(binary_files, "is damaged (it crashed libdw)")
 
-    def ask(self, subject: Subject, question: Question, items: Sequence[object]) -> list[Any]:
-        """An answer for each item."""
+    def ask(
+        self, binary_files: WorkerBinary, query: DwarfQuery, items: Sequence[object]
+    ) -> list[Any]:
+        """An answer for each item. After a crash, a new worker resumes with the next item."""
         answers: list[Any] = []
-        while len(answers) < len(items) and subject.deaths < MAX_DEATHS and not self._cannot_start:
+        while len(answers) < len(items) and binary_files.crashes < MAX_CRASHES:
+            if self._cannot_start:
+                break
             try:
-                worker = self._worker_for(subject)
-                if subject.deaths < MAX_DEATHS:
-                    worker.send([question, worker.opened[subject], items[len(answers) :]])
-                    for _ in range(len(items) - len(answers)):
-                        answer, damage = worker.receive()
+                worker = self._worker_for(binary_files)
+                if binary_files.crashes < MAX_CRASHES:
+                    pending = items[len(answers) :]
+                    worker.send([query, worker.binary_numbers[binary_files], pending])
+                    for _ in pending:
+                        answer, problem = worker.receive()
                         answers.append(answer)
-                        if damage:
-                            self.warn(subject, damage)
-            except _Died:
-                self._bury(subject)
+                        if problem:
+                            self.warn(binary_files, problem)
+            except _WorkerDiedError:
+                self._handle_worker_crash(binary_files)
                 answers.append(None)
         return answers + [None] * (len(items) - len(answers))

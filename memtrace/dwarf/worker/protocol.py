@@ -1,7 +1,8 @@
-"""What memtrace and its worker say to each other, as a line of JSON for each message.
+"""The messages between memtrace and a libdw worker process. Each is one line of JSON.
 
-A request is [question, number of the binary, items]. The first one about a binary brings its open
-files. The worker replies to each item in turn with [answer, null], or with [null, what is damaged].
+A request is [query, number of the binary, items]. The first request about a binary is OPEN, and
+carries its file descriptors. The worker replies to each item in turn, with [answer, null] or with
+[null, problem]. A problem completes the sentence "The debug information of FILE ...".
 """
 
 from enum import IntEnum
@@ -9,23 +10,30 @@ from enum import IntEnum
 MAX_MESSAGE = 64 << 20  # bytes
 
 
-class Question(IntEnum):
-    """Each with its item, and the answer to that."""
-
-    OPEN = 0  # null: null
-    LINE = 1  # an address: "path:line"
-    FRAMES = 2  # an address: [function, line] for each that it is in, innermost first
-    ACCESS = 3  # [address, Arrival]: [type's fingerprint, type, offset, member, is_record]
-    STATICS = 4  # many addresses: a list of [rows, offsets, is_byte, what ACCESS gives]
-    ACCESS_LAYOUT = 5  # as for ACCESS: the Layout of that type
-    STATIC_LAYOUT = 6  # one address: the Layout of the type that STATICS gives for it
-    RULES = 7  # [start, end]: the unwinding rules of that code, from unwind/cfi.py
-    SIGNATURES = 8  # an address: a described.Signature for each function that FRAMES gives
+class DwarfError(Exception):
+    """The debug information is malformed. The worker reports this as a problem, and carries on."""
 
 
-class Arrival(IntEnum):
-    """How a sample's `ip` relates to its access."""
+class DwarfQuery(IntEnum):
+    """The kinds of request. Each comment gives the form of an item, and then of its answer."""
 
-    AT = 0  # it is the instruction that makes it
-    TRAPPED = 1  # it follows that instruction
-    INTERRUPTED = 2  # it follows whichever instruction ran last
+    OPEN = 0  # null -> null
+    LINE = 1  # address -> "path:line"
+    FRAMES = 2  # address -> [function, line] for each function that holds it, innermost first
+    ACCESS = 3  # [address, SampleSkid] -> [type's fingerprint, type, offset, member, is_record]
+    STATICS = 4  # [address, ...] -> a list of [rows, offsets, is_byte, answer as for ACCESS]
+    ACCESS_LAYOUT = 5  # as for ACCESS -> the TypeLayout of that type
+    STATIC_LAYOUT = 6  # address -> the TypeLayout of the type that STATICS gives for it
+    RULES = 7  # [start, end] -> the unwinding rules of that code, from unwind/cfi.py
+    SIGNATURES = 8  # address -> an AllocatorSignature for each function that FRAMES gives
+    WHY_NO_LINE = 9  # address -> [what is missing, cause], or null if no cause is known
+    WHY_NO_FRAMES = 10  # as for WHY_NO_LINE
+    WHY_NO_TYPE = 11  # as for WHY_NO_LINE
+
+
+class SampleSkid(IntEnum):
+    """How a sample's `ip` relates to the instruction that made the access."""
+
+    AT = 0  # It is that instruction.
+    TRAPPED = 1  # It is the next instruction in memory, as after a watchpoint.
+    INTERRUPTED = 2  # It is the next instruction to run, which may have been reached by a jump.

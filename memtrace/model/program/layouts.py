@@ -1,36 +1,39 @@
-"""A type's layout, as the `layout` column holds it: a code in LAYOUTS."""
+"""The layout of a data type: its members and holes. The `layout` column holds a code in LAYOUTS."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from memtrace.model.text import Interner
 
+CACHE_LINE = 64  # bytes. Layouts are divided into lines of this size on every machine.
+
 
 class Part(NamedTuple):
     """A member, a base class or a hole."""
 
     kind: str  # "member", "base" or "hole"
-    name: str  # empty unless it is a member that has one
+    name: str  # empty for a base class, a hole and an anonymous member
     type: str
-    path: str  # as the `member` key begins; empty if it has no name
-    offset: int  # from the start of the whole type; in an array, that of the first element's
+    path: str  # its value of the `member` key, or empty if it has no name
+    offset: int  # from the start of the outermost type. In an array, this is for the first element.
     size: int
-    bits: tuple[int, int] | None  # of a bit-field: its first bit from `offset`, and its width
-    parts: tuple["Part", ...]  # those of a struct, or of an element of an array of structs
+    bits: tuple[int, int] | None  # for a bit-field: its first bit from `offset`, and its width
+    parts: tuple["Part", ...]  # those of a nested struct, or of one element of an array of structs
+    has_known_size: bool = True  # If not, `size` is the distance to the next member.
 
     def holds(self, member: str) -> bool:
-        """Whether a value of the `member` key is this part, or lies in it."""
+        """Whether a value of the `member` key names this part, or something inside it."""
         return bool(self.path) and f"{member}.".startswith((f"{self.path}.", f"{self.path}["))
 
     def walk(self) -> Iterator["Part"]:
-        """Itself, and then all that is in it."""
+        """This part and all the parts nested in it, in preorder."""
         yield self
         for part in self.parts:
             yield from part.walk()
 
 
 class Layout(NamedTuple):
-    """A type. A plain one has no parts."""
+    """A type and its parts. A scalar type has the kind "plain", and no parts."""
 
     kind: str  # "struct", "class", "union" or "plain"
     name: str
@@ -39,7 +42,7 @@ class Layout(NamedTuple):
     parts: tuple[Part, ...]
 
     def walk(self) -> Iterator[Part]:
-        """Every part at any depth, each before those that are in it."""
+        """Every part at any depth, in preorder."""
         for part in self.parts:
             yield from part.walk()
 

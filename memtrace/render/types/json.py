@@ -1,13 +1,13 @@
 """Every type with every member, for JSON."""
 
-from memtrace.analysis.types import Figures, HotType, Place, Profile
+from memtrace.analysis.types import AccessTotals, HotType, Place, TypeProfile
 from memtrace.model.program.layouts import Part
 from memtrace.render.types.text import CACHE_LINE
 
 Json = dict[str, object]
 
 
-def _figures(profile: Profile, figures: Figures) -> Json:
+def _figures(profile: TypeProfile, figures: AccessTotals) -> Json:
     waiting = profile.share_of_waiting(figures)
     return {
         "samples": figures.samples,
@@ -19,7 +19,9 @@ def _figures(profile: Profile, figures: Figures) -> Json:
     }
 
 
-def _members(profile: Profile, hot: HotType, parts: tuple[Part, ...], outer: Place) -> list[Json]:
+def _members(
+    profile: TypeProfile, hot: HotType, parts: tuple[Part, ...], outer: Place
+) -> list[Json]:
     return [
         {
             "kind": part.kind,
@@ -27,18 +29,18 @@ def _members(profile: Profile, hot: HotType, parts: tuple[Part, ...], outer: Pla
             "type": part.type or None,
             "member": part.path or None,
             "offset": part.offset,
-            "size": part.size,
+            "size": part.size if part.has_known_size else None,
             "bit_offset": part.bits and part.bits[0],
             "bit_size": part.bits and part.bits[1],
             "cacheline": part.offset // CACHE_LINE,
-            **_figures(profile, hot.members.get((*outer, at), Figures())),
+            **_figures(profile, hot.members.get((*outer, at), AccessTotals())),
             "members": _members(profile, hot, part.parts, (*outer, at)),
         }
         for at, part in enumerate(parts)
     ]
 
 
-def _type(profile: Profile, hot: HotType) -> Json:
+def _type(profile: TypeProfile, hot: HotType) -> Json:
     layout = hot.layout
     return {
         "event": profile.rows.event.name,
@@ -56,7 +58,7 @@ def _type(profile: Profile, hot: HotType) -> Json:
     }
 
 
-def as_json(profiles: list[Profile]) -> Json:
+def as_json(profiles: list[TypeProfile]) -> Json:
     """The members `types` and `untyped`."""
     return {
         "types": [_type(profile, hot) for profile in profiles for hot in profile.types],

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from memtrace.analysis.types import Figures, HotType, Place, Profile
+from memtrace.analysis.types import AccessTotals, HotType, Place, TypeProfile
 from memtrace.model.program.layouts import Part
 from memtrace.model.stream import Info
 from memtrace.model.text import UNKNOWN, printable
@@ -43,11 +43,11 @@ def _share_name(info: Info) -> str:
     return "time" if info.source.shares_of == "time" else "overhead"
 
 
-def _titles(info: Info, profile: Profile) -> tuple[str, ...]:
+def _titles(info: Info, profile: TypeProfile) -> tuple[str, ...]:
     return (_share_name(info), *(["waiting"] if profile.is_probed else []), "loads", "stores")
 
 
-def _cells(profile: Profile, figures: Figures) -> tuple[str, ...]:
+def _cells(profile: TypeProfile, figures: AccessTotals) -> tuple[str, ...]:
     cells = [f"{profile.share(figures):.1%}"]
     if profile.is_probed:
         waiting = profile.share_of_waiting(figures)
@@ -68,7 +68,7 @@ def _declarator(part: Part) -> tuple[str, str]:
 class _Declaration:
     """A nested type is spelled out if it has samples, or has no name to go by."""
 
-    def __init__(self, profile: Profile, hot: HotType, room: int) -> None:
+    def __init__(self, profile: TypeProfile, hot: HotType, room: int) -> None:
         self._profile, self._hot, self._room = profile, hot, room
         self._cache_line = 0
 
@@ -81,7 +81,8 @@ class _Declaration:
     def _member(self, place: Place, part: Part, indent: str) -> Iterator[_Row]:
         figures = self._hot.members.get(place)
         offset = f"{part.offset}:{part.bits[0]}" if part.bits else str(part.offset)
-        cells = (offset, str(part.size), *(_cells(self._profile, figures) if figures else ()))
+        size = str(part.size) if part.has_known_size else "N/A"
+        cells = (offset, size, *(_cells(self._profile, figures) if figures else ()))
         share = self._profile.share(figures) if figures else 0
         type_name, name = map(printable, _declarator(part))
         type_name = shortened(type_name, self._room - len(indent) - len(name) - 2)
@@ -112,7 +113,7 @@ def _closing(hot: HotType) -> str:
     return f"}};  /* {', '.join(said)} */"
 
 
-def declaration(info: Info, profile: Profile, hot: HotType, width: int | None) -> list[Line]:
+def declaration(info: Info, profile: TypeProfile, hot: HotType, width: int | None) -> list[Line]:
     """Every member, with the holes and the cache lines counted from the type's start."""
     titles = ("offset", "size", *_titles(info, profile))
     room = max((width or _USUAL_WIDTH) - sum(len(t) + 2 for t in titles) - 9, _LEAST_DECLARATION)
@@ -138,7 +139,7 @@ def declaration(info: Info, profile: Profile, hot: HotType, width: int | None) -
     return [*lines, Line(_closing(hot))]
 
 
-def summary(info: Info, profile: Profile, figures: Figures) -> str:
+def summary(info: Info, profile: TypeProfile, figures: AccessTotals) -> str:
     """Some figures as a phrase."""
     said = [f"{profile.share(figures):.1%} of the {_share_name(info)}"]
     if (waiting := profile.share_of_waiting(figures)) is not None:
@@ -148,8 +149,8 @@ def summary(info: Info, profile: Profile, figures: Figures) -> str:
 
 def _table(
     info: Info,
-    profile: Profile,
-    rows: list[Figures],
+    profile: TypeProfile,
+    rows: list[AccessTotals],
     names: dict[str, list[str]],
     width: int | None,
 ) -> list[str]:
@@ -161,7 +162,7 @@ def _table(
     return [_INDENT + line for line in (*titles, *lines)]
 
 
-def hottest_lines(info: Info, profile: Profile, hot: HotType, width: int | None) -> list[str]:
+def hottest_lines(info: Info, profile: TypeProfile, hot: HotType, width: int | None) -> list[str]:
     """The source lines that touch a type most."""
     lines, members, rows = zip(*profile.lines_of(hot)[:_TOP_LINES], strict=True)
     names = {"line": [os.path.basename(line or UNKNOWN) for line in lines]}
@@ -170,9 +171,9 @@ def hottest_lines(info: Info, profile: Profile, hot: HotType, width: int | None)
     return _table(info, profile, list(rows), names, width)
 
 
-def overview(info: Info, profile: Profile, top: int, width: int | None) -> list[str]:
+def overview(info: Info, profile: TypeProfile, top: int, width: int | None) -> list[str]:
     """A row for each of the `top` types, and what remains."""
-    shown, rest = profile.types[: top or None], Figures()
+    shown, rest = profile.types[: top or None], AccessTotals()
     rows = [(hot.layout.name, hot.total) for hot in shown]
     for hot in profile.types[len(shown) :]:
         rest.add(hot.total)
@@ -182,7 +183,7 @@ def overview(info: Info, profile: Profile, top: int, width: int | None) -> list[
     return _table(info, profile, list(figures), {"type": list(names)}, width)
 
 
-def as_text(info: Info, profile: Profile, top: int, width: int | None) -> Iterator[str]:
+def as_text(info: Info, profile: TypeProfile, top: int, width: int | None) -> Iterator[str]:
     """One event's types."""
     yield from comment(event_line(info, profile.rows), width)
     yield from ("", *overview(info, profile, top, width), "")

@@ -5,9 +5,7 @@ import re
 from iced_x86 import Instruction, OpKind
 
 from memtrace.elf.file import Elf
-from memtrace.x86.registers import ARGUMENT_REGISTERS
 
-ARGUMENTS = ARGUMENT_REGISTERS  # TRANSITIONAL
 # The symbols of functions in the C, C++ and Rust libraries that never return. The code after a call
 # to one belongs to another path, so the control-flow graph must have no edge there.
 NO_RETURN = re.compile(

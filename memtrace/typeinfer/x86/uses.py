@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from iced_x86 import Instruction, MemorySize, MemorySizeExt, Mnemonic, OpKind
 
-from memtrace.dwarf.types import Shape
-from memtrace.typeinfer.paths import Use
-from memtrace.typeinfer.values import Value
+from memtrace.dwarf.types import TypeKind
+from memtrace.typeinfer.paths import OperandUse
+from memtrace.typeinfer.values import LinearValue
 from memtrace.x86.decode import mnemonics
 from memtrace.x86.effects import GPR, PREFETCHES, has_memory_operand
 from memtrace.x86.registers import Register
@@ -26,7 +26,7 @@ _NOT_IMMEDIATE = (OpKind.REGISTER, OpKind.MEMORY)
 _SHIFTS = mnemonics("shr sar")
 _MAX_DISTANCE = 10  # the most instructions between a bit-field's load and its store
 
-AddressOf = Callable[[Instruction], Value]
+AddressOf = Callable[[Instruction], LinearValue]
 
 
 def has_operand(instruction: Instruction) -> bool:
@@ -107,14 +107,14 @@ def _bit_mask(instruction: Instruction, block: list[Instruction], address_of: Ad
     return _read_bits(following, register) & _all_bits(instruction)
 
 
-def use_of(instruction: Instruction, block: list[Instruction], address_of: AddressOf) -> Use:
+def use_of(instruction: Instruction, block: list[Instruction], address_of: AddressOf) -> OperandUse:
     """Describe the access of an instruction with a memory operand. `block` is its basic block."""
     if instruction.mnemonic in PREFETCHES:
-        return Use()
+        return OperandUse()
     size, shape = MemorySizeExt.size(instruction.memory_size), None
     if instruction.memory_size in _FLOATS and instruction.mnemonic not in _FLOAT_MOVES:
-        shape = Shape.FLOAT
+        shape = TypeKind.FLOAT
     elif instruction.mnemonic in _ARITHMETIC:
-        shape = Shape.INTEGER
+        shape = TypeKind.INTEGER
     bits = _bit_mask(instruction, block, address_of) if size <= 8 else 0
-    return Use(size, shape, bits, instruction.mnemonic in _FLOAT_MOVES)
+    return OperandUse(size, shape, bits, instruction.mnemonic in _FLOAT_MOVES)
