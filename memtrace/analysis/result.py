@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtrace.analysis.tally import overhead, ranked
+from memtrace.model.perf.attr import Flag
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting, Event, Info
 from memtrace.model.text import label
@@ -44,6 +45,21 @@ class EventRows:
             return self.rows.take(np.argsort(self.rows["local_weight"]))  # in histogram order
         amounts = self.rows["wait_ns"] if self.by_wait else overhead(self.rows, self.goes_by_weight)
         return ranked(self.rows, keys, amounts, count)
+
+
+def at_first_rate(info: Info, rows: Samples) -> Samples:
+    """Make the timer's `samples` the numbers that the run's first rate would have given.
+
+    This is for pictures that are drawn from counts. A long run lowers its rate, so the true counts
+    would favour its beginning.
+    """
+    if info.source.shares_of != "time":
+        return rows
+    attr = info.events[0].attr
+    rate = max(attr.sample_period, 1)
+    period = np.uint64(max(10**9 // rate, 1) if attr.flags & Flag.FREQ else rate)
+    counts = (rows["period"] + period // np.uint64(2)) // period
+    return Samples(rows.columns | {"samples": counts})
 
 
 def by_event(info: Info, rows: Samples) -> Iterator[EventRows]:

@@ -201,10 +201,12 @@ def processes(scope: ViewScope) -> ViewTable:
         names = frame.names.items()
         pids = [pid for pid, name in names if scope.matches(text_of("comm", name), str(pid))]
         rows = rows.take(np.isin(rows["pid"], np.array(pids, np.uint64)))
-    counts = []
+    # The history goes by period, since a change of the sampling rate is no change of the process.
+    counts, periods = {}, []
     for interval in frame.window:
         each = group(scope.select(interval.tables["processes"]), ["pid"])
-        counts.append(dict(zip(each["pid"].tolist(), each["samples"].tolist(), strict=True)))
+        counts = dict(zip(each["pid"].tolist(), each["samples"].tolist(), strict=True))
+        periods.append(dict(zip(each["pid"].tolist(), each["period"].tolist(), strict=True)))
     listed, unlisted = scope.summarize(rows, "pid")
     pages = scope.distinct_pages("pid")
     totals = group(rows, ["pid"])
@@ -213,11 +215,12 @@ def processes(scope: ViewScope) -> ViewTable:
         row["wait"] = waiting_of(
             totals.take(totals["pid"] == pid)
         ).wait_share  # of its own CPU time
-        rates = tuple(c.get(pid, 0) / i.seconds for c, i in zip(counts, frame.window, strict=True))
+        rates = [p.get(pid, 0) / i.seconds for p, i in zip(periods, frame.window, strict=True)]
         name = text_of("comm", frame.names[pid])
         name += " (exited)" if frame.stats[pid].has_exited else ""
         row |= vars(frame.stats[pid]) | {"pid": pid, "command": name, "pages": pages.get(pid)}
-        row |= {"rate": rates[-1], "history": rates, "samples": counts[-1].get(pid, 0)}
+        row |= {"history": tuple(rates), "samples": counts.get(pid, 0)}
+        row["rate"] = row["samples"] / frame.window[-1].seconds
     columns = (
         ColumnSpec("pid", "PID"),
         ColumnSpec("command", "COMMAND", is_text=True),

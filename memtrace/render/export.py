@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from memtrace.analysis.result import Result
+from memtrace.analysis.result import Result, at_first_rate
 from memtrace.model.fields import value_of
 from memtrace.model.samples import MEASURES, NA, Column, Samples
 from memtrace.model.stream import Info
@@ -110,7 +110,8 @@ def as_csv(result: Result, separator: str = ",") -> Iterator[str]:
 def as_folded(result: Result) -> Iterator[str]:
     """Lines of "outer;inner count" for flame-graph tools. Other keys become outermost frames."""
     keys = [key for key in result.all_keys if key != "stack"]
-    for rows in _chunks(result):
+    for chunk in _chunks(result):
+        rows = at_first_rate(result.info, chunk)
         columns = (rows[name].tolist() for name in ("samples", "stack", *keys))
         for count, stack, *values in zip(*columns, strict=True):
             calls = (UNKNOWN,) if stack == NA else reversed(CALLS[stack])

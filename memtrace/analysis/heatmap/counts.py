@@ -48,9 +48,10 @@ def _spread_over_time(samples: Samples, span: tuple[int, int], step: int) -> Sam
     row = np.repeat(np.arange(len(samples)), counts)
     piece = (np.arange(len(row)) - (np.cumsum(counts) - counts)[row]).astype(np.uint64)
     spread = samples.take(row)
-    for name in spread.measures:
-        each, remainder = np.divmod(spread[name], pieces[row])
-        spread[name] = each + (piece < remainder)
+    each, remainder = np.divmod(spread["samples"], pieces[row])
+    spacing = spread["period"] // spread["samples"]
+    spread["samples"] = each + (piece < remainder)
+    spread["period"] = spacing * spread["samples"]
     spread["time"] = first[row] + (lengths[row] * (piece + 0.5) / pieces[row]).astype(np.uint64)
     return spread
 
@@ -94,7 +95,8 @@ class HeatCounts:
         while self.slices > MAX_SLICES:
             self._merge()
             self._coarsen_time()
-        rows = samples.select(["event"])
+        rows = Samples({name: samples[name] for name in ("event", "samples", "period")})
+        rows["weight"] = rows["weighted_samples"] = constant(0, len(rows))  # These take no memory.
         for name in _MAPPING_KEYS[1:]:  # Physical memory is not split by process or mapping.
             rows[name] = constant(NA, len(rows)) if self.physical else samples[name]
         if not self.physical:

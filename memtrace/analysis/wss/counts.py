@@ -10,7 +10,7 @@ import numpy as np
 from memtrace.analysis.tally import Accumulator, Tally, with_span
 from memtrace.model.groupby import GroupBy
 from memtrace.model.perf.records import Fork
-from memtrace.model.samples import NA, Column, Mask, Samples, map_distinct
+from memtrace.model.samples import NA, OPTIONAL_MEASURES, Column, Mask, Samples, map_distinct
 from memtrace.model.stream import Batch, Info
 
 MAX_PAGES = 2_000_000  # Beyond this the granularity doubles.
@@ -82,7 +82,8 @@ class PageCounts:
         forks |= {r.pid: r.time for r in batch.records if isinstance(r, Fork) and r.pid != r.ppid}
         if len(forks) > _MAX_FORK_TIMES:
             self._fork_times = dict(list(forks.items())[-_MAX_FORK_TIMES // 2 :])
-        samples = batch.samples
+        columns = batch.samples.columns
+        samples = Samples({name: columns[name] for name in columns.keys() - {*OPTIONAL_MEASURES}})
         has_address = samples["addr"] != NA
         self.unplaced += int(samples["samples"][~has_address].sum())
         if not has_address.any():

@@ -10,7 +10,7 @@ from html import escape
 from memtrace.analysis.heatmap import bands as layout
 from memtrace.analysis.heatmap import counts
 from memtrace.analysis.heatmap.tables import HeatmapTables, table_fields
-from memtrace.analysis.result import by_event
+from memtrace.analysis.result import at_first_rate, by_event
 from memtrace.analysis.wss.counts import FIELDS as WORKING_SET_FIELDS
 from memtrace.cli import options, values
 from memtrace.cli.advising import Advising, fields_of
@@ -62,7 +62,7 @@ def configure(parser: ArgumentParser) -> None:
 def _maps(info: Info, cells: counts.HeatCounts, height: int) -> dict[str, list[layout.Band]]:
     return {
         event.event.name: list(layout.bands(cells, event.rows, info.topology, height))
-        for event in by_event(info, cells.rows())
+        for event in by_event(info, at_first_rate(info, cells.rows()))
     }
 
 
