@@ -68,6 +68,9 @@ class Named:
     c: tuple[str, ...] = ()  # if BPF can read the name itself, an expression for each 8 bytes
     optional: tuple[str, ...] = ()
     reads_files: bool = False  # whether it needs the contents of the mapped binaries
+    # An optional input and a function's path. If some row has that input, the function is called
+    # with the lookup and the usual provider, and answers in its place.
+    overlay: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

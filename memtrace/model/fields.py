@@ -6,6 +6,7 @@ this table, so adding a key means adding one row. field.py defines what a row ca
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from memtrace.model import derive
 from memtrace.model.derive import label_of, part_of_data_src
@@ -22,6 +23,8 @@ COMM_LENGTH = 15  # the kernel truncates a thread's name to this many bytes
 _SYMBOLS = "symbolize.providers."
 _DWARF = "dwarf.providers."
 _TYPES = "typeinfer.providers."
+_NOTHING = Named("model.resolver.not_available", ("pid",))
+_NO_DATA = replace(_NOTHING, inputs=("pid", "addr"))
 
 
 def as_comm(name: str) -> str:
@@ -44,9 +47,16 @@ def _by_address(address: str, function: str, reads_files: bool = False) -> Named
     return Named(function, ("pid", address), optional=optional, reads_files=reads_files)
 
 
+def _or_runtime(native: Named, function: str, column: str = "runtime_code") -> Named:
+    """A provider that gives a language runtime's own name for the rows that have one."""
+    overlay = (column, f"runtimes.providers.{function}")
+    return replace(native, optional=(*native.optional, column), overlay=overlay)
+
+
 def _by_type(function: str) -> Named:
     """A provider of the type that an instruction accesses. Static variables also go by address."""
-    return Named(_TYPES + function, ("pid", "ip"), optional=("image", "addr"), reads_files=True)
+    native = Named(_TYPES + function, ("pid", "ip"), optional=("image", "addr"), reads_files=True)
+    return _or_runtime(native, function, "runtime_data")
 
 
 def _by_allocation(function: str) -> Named:
@@ -88,9 +98,10 @@ _TABLE = (
     Field("ip", Sampled("CTX_FIELD(inv->ctx, INSTRUCTION_POINTER)", Sample.IP),
           "IP", Kind.ADDRESS, "instruction address"),
     Field("cpumode", Sampled("in_kernel(s->ip) ? MODE_KERNEL : MODE_USER", Sample.IP)),
-    Field("sym", _by_address("ip", _SYMBOLS + "sym", reads_files=True),
+    Field("sym", _or_runtime(_by_address("ip", _SYMBOLS + "sym", reads_files=True), "sym"),
           "Symbol", Kind.NAME, "function", aliases=("symbol",)),
-    Field("sym_or_place", _by_address("ip", _SYMBOLS + "sym_or_place", reads_files=True),
+    Field("sym_or_place",
+          _or_runtime(_by_address("ip", _SYMBOLS + "sym_or_place", reads_files=True), "sym"),
           kind=Kind.NAME),
     Field("symoff", _by_address("ip", _SYMBOLS + "symoff", reads_files=True),
           kind=Kind.ADDRESS, in_python=True),
@@ -103,10 +114,22 @@ _TABLE = (
     Field("code_page_size", Sampled(bit=Sample.CODE_PAGE_SIZE, option="--code-page-size"),
           "Code Page Size", Kind.SIZE, "size of the code's page", aliases=("code_pgsz",)),
     Field("frames", Sampled(bit=Sample.CALLCHAIN, option="-g")),  # a code in RAW_STACKS
-    Field("stack", _by_address("frames", _SYMBOLS + "stack", reads_files=True),
+    Field("stack",
+          _or_runtime(_by_address("frames", _SYMBOLS + "stack", reads_files=True), "stack"),
           "Call Stack", Kind.STACK, "the function and its callers (-g)"),
     Field("stack_with_places",
-          _by_address("frames", _SYMBOLS + "stack_with_places", reads_files=True), kind=Kind.STACK),
+          _or_runtime(_by_address("frames", _SYMBOLS + "stack_with_places", reads_files=True),
+                      "stack"), kind=Kind.STACK),
+    # A Python or Java program's frames and object. BPF stores an id in each, which is replaced by
+    # a code in RUNTIME_CODE or RUNTIME_DATA.
+    Field("runtime_code", Sampled()),
+    Field("runtime_data", Sampled()),
+    # These are app_sym, app_line, type and member in such a program, and N/A in any other. They
+    # need no debug information.
+    Field("runtime_sym", _or_runtime(_NOTHING, "app_sym"), kind=Kind.NAME),
+    Field("runtime_line", _or_runtime(_NOTHING, "app_line"), kind=Kind.PATH),
+    Field("runtime_type", _or_runtime(_NO_DATA, "type_name", "runtime_data"), kind=Kind.NAME),
+    Field("runtime_member", _or_runtime(_NO_DATA, "member", "runtime_data"), kind=Kind.NAME),
     # Data.
     Field("addr", Sampled(bit=Sample.ADDR, option="-d"),
           "Data Address", Kind.ADDRESS, "data address"),
@@ -204,6 +227,7 @@ _TABLE = (
     Field("code_place", Sampled(option=None)),  # the key by which loop_shape is looked up
     Field("loop_shape", Sampled(option=None)),
     Field("footprint", Sampled(option=None)),
+    Field("access_traits", Sampled(option=None)),
     Field("address_origin", Sampled(option=None)),
     Field("slowdowns", Sampled(option=None)),
     Field("calibration_low", Sampled(option=None)),

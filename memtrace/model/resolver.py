@@ -6,7 +6,7 @@ from typing import Any
 
 from memtrace.model.field import Computed, Context, Named
 from memtrace.model.fields import FIELDS, sampled_inputs
-from memtrace.model.samples import NA, Samples, constant
+from memtrace.model.samples import NA, Column, Samples, constant
 
 
 def function_at(path: str) -> Callable[..., Any]:
@@ -18,6 +18,18 @@ def function_at(path: str) -> Callable[..., Any]:
     module, _, name = path.rpartition(".")
     function: Callable[..., Any] = getattr(importlib.import_module(f"memtrace.{module}"), name)
     return function
+
+
+def not_available(lookup: Any) -> Column:
+    """The provider of a field that has values only through its overlay."""
+    return constant(NA, len(lookup.samples))
+
+
+def _look_up(provider: Named, samples: Samples, lookup: object) -> Any:
+    function = function_at(provider.function)
+    if provider.overlay and (samples.get(provider.overlay[0]) != NA).any():
+        return function_at(provider.overlay[1])(lookup, function)
+    return function(lookup)
 
 
 def resolve(
@@ -44,6 +56,6 @@ def resolve(
             samples[name] = provider.derive(samples, context)
         elif isinstance(provider, Named) and lookup:
             resolve(samples, provider.inputs, available, context, lookup)
-            samples[name] = function_at(provider.function)(lookup)
+            samples[name] = _look_up(provider, samples, lookup)
         else:
             raise LookupError(f"nothing provided the field {name}")

@@ -10,11 +10,15 @@ from dataclasses import dataclass
 from memtrace.model.fields import SAMPLED
 from memtrace.model.perf.attr import SW_MAJOR_FAULTS, SW_MINOR_FAULTS, TYPE_SOFTWARE, Attr
 from memtrace.model.program.allocations import BLOCK_FIELDS
+from memtrace.model.program.runtimes import RUNTIME_FIELDS
 
 # The fields that come from the page tables, read by the kernel or by our own page walk.
 PAGE_FIELDS = frozenset({"phys_addr", "page_size", "code_page_size"})
 _COMMON_FIELDS = PAGE_FIELDS.union(
-    BLOCK_FIELDS, ("frames", "folio_size"), (name for name in SAMPLED if SAMPLED[name].read)
+    BLOCK_FIELDS,
+    RUNTIME_FIELDS,
+    ("frames", "folio_size"),
+    (name for name in SAMPLED if SAMPLED[name].read),
 )
 
 
@@ -86,7 +90,7 @@ _TABLE = (
             *("addr", "data_src", "local_weight", "attribution_code"),
             *("probe", "probe_addr", "thread_samples", "code_place", "loop_shape"),
             *("calibration_low", "calibration_high"),
-            *("footprint", "address_origin", "slowdowns", "pattern_code"),
+            *("footprint", "access_traits", "address_origin", "slowdowns", "pattern_code"),
         ),
         planner="timer.plan.plan",
         is_automatic=True,

@@ -6,7 +6,7 @@ limit to how many a long run meets. Such values are interned as *evictable*.
 
 import threading
 from collections.abc import Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 from memtrace.clock import kernel_time
@@ -79,6 +79,7 @@ class Interner(Generic[T]):
 LABELS: Interner[str] = Interner()
 FRAMES: Interner[tuple[int, ...]] = Interner()  # call stacks as addresses, innermost first
 CALLS: Interner[tuple[str, ...]] = Interner()  # call stacks as names, innermost first
+EVICTABLE: list[Interner[Any]] = [LABELS, CALLS]  # the tables that `evict_names` sweeps
 
 AMBIGUOUS = "[ambiguous]"  # Two mappings held the address during the time that the row covers.
 ANONYMOUS = "anon"
@@ -106,8 +107,8 @@ def evict_names(time: int) -> None:
     """Evict unused names. The caller must be done with all batches up to the one with
     this `time`.
     """
-    LABELS.forget_before(time)
-    CALLS.forget_before(time)
+    for interner in EVICTABLE:
+        interner.forget_before(time)
 
 
 def printable(text: str) -> str:

@@ -16,7 +16,8 @@ from memtrace.model.fields import SAMPLED
 from memtrace.model.machine.caches import Caches
 from memtrace.model.machine.topology import Topology
 from memtrace.model.program.allocations import SITES, Allocations, Site
-from memtrace.model.samples import NA, Column, map_distinct
+from memtrace.model.program.runtimes import RUNTIME_FIELDS
+from memtrace.model.samples import NA, Column, Samples, map_distinct
 from memtrace.model.sources import OTHER_EVENT, SOURCES
 from memtrace.model.stream import Accounting, Event, Info, TimedCounts
 from memtrace.perfdata.format import (
@@ -25,6 +26,7 @@ from memtrace.perfdata.format import (
     CorruptRecording,
     UserRecordType,
 )
+from memtrace.perfdata.runtime_names import RuntimeNameReader, RuntimeNameWriter
 
 VERSION = 1  # raised only for a change that an older reader would misread
 _TAG = b"memtrace"
@@ -50,7 +52,8 @@ def _pack_line(**content: object) -> bytes:
 
 def raw_fields(info: Info) -> list[str]:
     """The fields that perf has no place for, which are stored as each sample's raw data."""
-    return [name for name in SAMPLED if name in info.fields and not SAMPLED[name].bit]
+    stored = info.fields - RUNTIME_FIELDS  # See runtime_names.py for those.
+    return [name for name in SAMPLED if name in stored and not SAMPLED[name].bit]
 
 
 def pack_info(info: Info) -> bytes:
@@ -85,6 +88,11 @@ def pack_sites(codes: Iterable[int]) -> bytes:
     return b"".join(_pack_line(site=[code, *SITES[code]]) for code in codes)
 
 
+def pack_runtime_names(names: RuntimeNameWriter, samples: Samples) -> bytes:
+    """Encode the Python or Java names of some samples, which must follow."""
+    return b"".join(_pack_line(**line) for line in names.lines(samples))
+
+
 def pack_allocations(allocations: Allocations) -> bytes:
     """Encode the totals of allocation tracking so far."""
     return _pack_line(allocations=vars(allocations))
@@ -117,6 +125,7 @@ class Extras:
         self._samples_counted = self._samples_read = 0  # according to the lines, and in fact
         self._sites: dict[int, int] = {}  # from the file's number for a site to its code in SITES
         self._allocations = Allocations()
+        self.runtime_names = RuntimeNameReader()
         self.ended = False
         self.raw_fields: tuple[str, ...] = ()
 
@@ -141,6 +150,7 @@ class Extras:
 
     def _parse_line(self, line: dict[str, Any]) -> None:
         self.ended |= "end" in line
+        self.runtime_names.parse(line)
         if "accounting" in line:
             stored = line["accounting"]
             names = [entry.name for entry in fields(Accounting) if entry.name != "lost"]
@@ -196,7 +206,7 @@ class Extras:
             info.events = [Event(event.name, unit, event.attr) for event, unit in units]
             unsampled = info.fields - self._info.fields
             info.withdraw(unsampled, f"the {info.source.name} source does not give it")
-            info.fields |= frozenset(raw_fields(self._info))
+            info.fields |= frozenset(raw_fields(self._info)) | self._info.fields & RUNTIME_FIELDS
             info.missing |= self._info.missing
             info.is_filtered, info.caches = self._info.is_filtered, self._info.caches
             info.missing = {k: why for k, why in info.missing.items() if k not in info.fields}

@@ -10,6 +10,7 @@ import numpy as np
 from memtrace.model.errors import MemtraceError
 from memtrace.model.perf import records
 from memtrace.model.perf.records import Mmap
+from memtrace.model.program.runtimes import RUNTIME_FIELDS
 from memtrace.model.stream import Accounting, Batch
 from memtrace.perfdata.blocks import read_blocks
 from memtrace.perfdata.description import ARM_SPE
@@ -167,6 +168,8 @@ class PerfDataReader:
     def _batches(self, fields: frozenset[str], sideband: bool, ordered: bool) -> Iterator[Batch]:
         extras = self._metadata.extras
         wanted = (fields | {"time"} if sideband or ordered else fields) & self.info.fields
+        if wanted & RUNTIME_FIELDS:
+            wanted |= {"time", "tid"}
         parser = BlockParser(
             self._metadata, wanted, sideband, times_losses=ordered, copies=self.copies
         )
@@ -185,6 +188,7 @@ class PerfDataReader:
             parsed, watermark = parser.parse(block, not extras.present), watermarks.popleft()
             if "alloc_origin" in parsed.samples:
                 parsed.samples["alloc_origin"] = extras.site_codes(parsed.samples["alloc_origin"])
+            extras.runtime_names.complete(parsed.samples, wanted)
             if rounds:
                 rounds.advance_watermark(watermark)
                 batch = rounds.add(parsed.samples, parsed.records, parsed.rounds)

@@ -29,6 +29,7 @@ from memtrace.perfdata.format import (
     Feature,
     UserRecordType,
 )
+from memtrace.perfdata.runtime_names import RuntimeNameWriter
 
 _SAMPLES_PER_WRITE = 4096  # the most samples that a full disk can lose
 _DATA_SIZE_AT, _FEATURE_MAP_AT = 48, 72
@@ -51,6 +52,7 @@ class PerfDataWriter:
         self._build_ids: dict[str, bytes] = {}
         self._pending_counts = Accounting()
         self._sites, self._totals = {NA}, Allocations()
+        self._runtime_names = RuntimeNameWriter()
         self._data_offset = self._latest = self._latest_at_mark = self._marks_needed = 0
         self._destination = destination = RecordingDestination(path, owner, [copy_of], grows=True)
         self.name, self.replaces = destination.name, destination.replaces
@@ -199,6 +201,7 @@ class PerfDataWriter:
         self._append(b"".join(packed))
         for at in range(0, len(samples), _SAMPLES_PER_WRITE):
             piece = samples.take(slice(at, at + _SAMPLES_PER_WRITE))
+            self._append(extras.pack_runtime_names(self._runtime_names, piece))
             self._append(self._encoder.samples(piece))
             self.samples += len(piece)
             if self._publishes_early:

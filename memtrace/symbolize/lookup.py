@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memtrace.model.groupby import GroupBy
-from memtrace.model.samples import NA, Column, Index, Samples
+from memtrace.model.samples import NA, Column, Index, Mask, Samples
 from memtrace.model.stream import Info
 from memtrace.model.text import CUT_FRAME, FRAMES
 from memtrace.process.image import Image
@@ -59,6 +59,10 @@ class BatchLookup:
         self.namer, self.samples, self.info = symbolizer, samples, info
         self._image = image
         self._cache: dict[tuple[str, Image], AddressLookup] = {}
+
+    def take(self, rows: Mask) -> "BatchLookup":
+        """A lookup of only some of the rows."""
+        return BatchLookup(self.namer, self.samples.take(rows), self.info, self._image)
 
     @property
     def data(self) -> str:
