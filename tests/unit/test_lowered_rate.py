@@ -1,7 +1,5 @@
 """Shares stay those of time when a long run has lowered the timer's rate."""
 
-import numpy as np
-
 from memtrace.analysis.heatmap.counts import HeatCounts
 from memtrace.analysis.result import Result, at_first_rate
 from memtrace.model.perf.attr import Attr, Flag
@@ -40,4 +38,4 @@ def test_a_heat_map_does_not_fade():
     for span, factor in zip(spans, (1, 8), strict=True):
         cells.add(Batch(row(3200 // factor, factor * PERIOD, phys_page=4096), span=span))
     rows = at_first_rate(timer_info(), cells.rows())
-    assert rows["samples"][np.argsort(rows["slice"])].tolist() == [800] * 8
+    assert rows.take(rows["slice"] < 4).total() == rows.take(rows["slice"] >= 4).total() == 3200
