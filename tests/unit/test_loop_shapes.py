@@ -1,7 +1,5 @@
 """What the code round an access says of how its misses overlap."""
 
-import subprocess
-
 import iced_x86
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ from memtrace.timer.waiting.code import CodeRegion
 from memtrace.timer.waiting.words import IRREGULAR, UNKNOWN_STRIDE, LoopKind, LoopShape, LoopShapes
 from memtrace.timer.x86.codegen import INSTRUCTIONS, encode
 from memtrace.timer.x86.loops import describe_loop
+from tests.support.assembly import assemble
 
 RANDOM = "imul rbx, rsi; mov rcx, rbx; shr rcx, 40"
 
@@ -25,12 +24,8 @@ def shape(tmp_path):
     """That of the instruction at the label `at`."""
 
     def of(source):
-        text = f".intel_syntax noprefix\n.fill 64,1,0x90\n{source}\nret\n.fill 64,1,0x90\n"
-        subprocess.run(["as", "-o", tmp_path / "a.o"], input=text, text=True, check=True)
-        subprocess.run(["objcopy", "-O", "binary", tmp_path / "a.o", tmp_path / "a"], check=True)
-        symbols = subprocess.check_output(["nm", tmp_path / "a.o"], text=True).splitlines()
-        (at,) = (int(line.split()[0], 16) for line in symbols if line.endswith(" at"))
-        return shape_at((tmp_path / "a").read_bytes(), at)
+        code, labels = assemble(f".fill 64,1,0x90\n{source}\nret\n.fill 64,1,0x90", tmp_path)
+        return shape_at(code, labels["at"])
 
     return of
 

@@ -1,7 +1,5 @@
 """Which access the timer blames, on code that the system's assembler makes."""
 
-import subprocess
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,6 +13,7 @@ from memtrace.timer.x86.attribution import recipes_at
 from memtrace.x86.cfg import ControlFlowGraph
 from memtrace.x86.decode import decode_window
 from memtrace.x86.registers import PtRegsSlot
+from tests.support.assembly import assemble
 
 LOAD, STORE, PREFETCH = datasrc.LOAD, datasrc.STORE, datasrc.PREFETCH
 RIP, RAX, RBX, RDI, RSI, RSP = 0x400000, 0x10000, 0x20, 0x7000000, 0x9000000, 0x7FFF0000
@@ -40,12 +39,10 @@ def blamed(tmp_path):
     """The (op, address, attribution) of a sample at the label `ip`; None for no access."""
 
     def blame(source, flag_state=0):
-        text = f".intel_syntax noprefix\n.fill {MARGIN},1,0x90\n{source}\n.fill {WINDOW},1,0x90\n"
-        subprocess.run(["as", "-o", tmp_path / "a.o"], input=text, text=True, check=True)
-        subprocess.run(["objcopy", "-O", "binary", tmp_path / "a.o", tmp_path / "a"], check=True)
-        symbols = subprocess.check_output(["nm", tmp_path / "a.o"], text=True).splitlines()
-        (ip,) = (int(line.split()[0], 16) for line in symbols if line.endswith(" ip"))
-        recipes = recipes_at(graph_of((tmp_path / "a").read_bytes()[:WINDOW], ip), ip)
+        padded = f".fill {MARGIN},1,0x90\n{source}\n.fill {WINDOW},1,0x90"
+        code, labels = assemble(padded, tmp_path)
+        ip = labels["ip"]
+        recipes = recipes_at(graph_of(code[:WINDOW], ip), ip)
         (packed,) = (each.pack(when) for each, when in recipes.items() if when >> flag_state & 1)
         registers = np.array([[VALUES.get(each.name, 0) for each in PtRegsSlot] + [0]], np.uint64)
         fields = recipe.evaluate(

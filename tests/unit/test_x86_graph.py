@@ -12,16 +12,12 @@ from memtrace.x86.decode import decode_reachable, decode_window
 from memtrace.x86.effects import DWARF_NUMBER, outputs
 from memtrace.x86.loops import innermost_loop
 from memtrace.x86.registers import GPRS, RAX, RCX, RDX, Register
+from tests.support.assembly import assemble
 
 
 def assembled(source, folder):
     """A function that reads the code, and the address of each label."""
-    text = f".intel_syntax noprefix\n{source}\n"
-    subprocess.run(["as", "-o", "a.o"], input=text, text=True, cwd=folder, check=True)
-    subprocess.run(["objcopy", "-O", "binary", "-j", ".text", "a.o", "a"], cwd=folder, check=True)
-    symbols = subprocess.check_output(["nm", "a.o"], text=True, cwd=folder).splitlines()
-    labels = {name: int(address, 16) for address, _, name in map(str.split, symbols)}
-    code = (folder / "a").read_bytes()
+    code, labels = assemble(source, folder)
     return lambda address, size: code[address : address + size], SimpleNamespace(**labels)
 
 

@@ -93,6 +93,21 @@ def _copies_pointer(instruction: Instruction) -> bool:
     return instruction.mnemonic == Mnemonic.MOV or bool(instruction.condition_code)
 
 
+def _later_stores(load: _SliceNode) -> list[_SliceNode]:
+    """The stores that update the global or the member that `load` reads, further on in its code.
+
+    The next call of the function reads what they store, as in `this->state = table[this->state]`.
+    """
+    accesses = effects.memory_accesses(load.instruction)
+    if not accesses or not accesses[0].kind & LOAD or is_call(load.instruction):
+        return []
+    operand, graph = accesses[0].operand, load.graph
+    if operand.index or (operand.base and _is_variable(operand)):
+        return []
+    stores = (each for each in graph.instructions.values() if _defines(each, operand))
+    return [load.at(each) for each in stores if graph.shortest_path(load.offset, each.ip)]
+
+
 class _Slicer:
     def __init__(self, pid: int, find_callers: FindCallers) -> None:
         self._pid, self._find_callers = pid, find_callers
@@ -134,7 +149,8 @@ class _Slicer:
     def _sources_of(self, node: _SliceNode) -> list[_SliceNode]:
         if node not in self._sources:
             inputs = _inputs(node.instruction)
-            self._sources[node] = [each for it in inputs for each in self.definitions(node, it)]
+            found = [each for it in inputs for each in self.definitions(node, it)]
+            self._sources[node] = found + _later_stores(node)
         return self._sources[node]
 
     def walk(
