@@ -6,14 +6,14 @@ that are compared take turns of a few milliseconds on one CPU.
 """
 
 import contextlib
+import re
 import signal
 import statistics
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support import on_demand
+from tests.support.corpus import Truth
 from tests.support.harness import sampling, workload
 from tests.support.on_demand import Program
 
@@ -28,15 +28,10 @@ _TURN, _SHORT_TURN = 0.03, 0.005  # seconds
 _TURNS_ON_HUGE_PAGES = 10
 
 
-@dataclass(frozen=True)
-class Truth:
-    """What the experiment showed. `noise` is the standard error of `wait_share`."""
-
-    name: str
-    step_ns: float
-    wait_share: float
-    noise: float
-    tlb_share: float | None
+def cpu_name() -> str:
+    """A guest's model name is often vague, so this adds the numbers of the family and the model."""
+    facts = dict(re.findall(r"^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    return f"{facts['model name']}, family {facts['cpu family']} model {facts['model']}"
 
 
 def _step_ns(program: Program, seconds: float) -> float:
@@ -46,7 +41,7 @@ def _step_ns(program: Program, seconds: float) -> float:
 
 def _saving(pairs: list[tuple[float, float]]) -> float:
     """The share of the time that is saved, from the step times of adjacent turns."""
-    return max(1 - statistics.mean(after / before for before, after in pairs), 0)
+    return round(max(1 - statistics.mean(after / before for before, after in pairs), 0), 4)
 
 
 def _saving_on_huge_pages(real: Program, huge: Program) -> float:
@@ -76,9 +71,7 @@ def _measure(
     noise = statistics.stdev(after / before for before, after in pairs) / len(pairs) ** 0.5
     tlb_share = _saving_on_huge_pages(real, *huge) if huge else None
     step_ns = statistics.harmonic_mean([before for before, _ in pairs])
-    truth = Truth(name, step_ns, _saving(pairs), noise, tlb_share)
-    print(f"       {truth}", file=sys.stderr, flush=True)
-    return truth
+    return Truth(name, cpu_name(), round(step_ns, 2), _saving(pairs), round(noise, 4), tlb_share)
 
 
 def loops_program(name: str) -> Path:
