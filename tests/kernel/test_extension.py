@@ -1,4 +1,4 @@
-"""docs/architecture.md's recipes, followed on a copy of the source: new keys, and a new source."""
+"""CONTRIBUTING.md's recipes, followed on a copy of the source: new keys, and a new source."""
 
 import json
 import os
