@@ -1,8 +1,10 @@
-/* User stacks as the kernel finds them, by frame pointers, where unwind.c does not work. */
+/* User stacks from the kernel's own frame-pointer walk. This file replaces unwind.c where that
+ * cannot work: on arm64, and before Linux 6.1. */
 
-BPF_PERCPU_ARRAY(stack_scratch, struct stack, 2); /* for samples, and for probes */
-BPF_PERCPU_ARRAY(scratch_users, u64, 1);	  /* of the second: one probe can preempt another */
+BPF_PERCPU_ARRAY(stack_scratch, struct stack, 2); /* one for samples and one for uprobes */
+BPF_PERCPU_ARRAY(scratch_users, u64, 1);	  /* a lock on the second, as uprobes are preemptible */
 
+/* Returns the id of a sample's stack, or NA. */
 static u64 sampled_stack(struct invocation *inv, bool kernel)
 {
 	u32 zero = 0;
@@ -15,7 +17,8 @@ static u64 sampled_stack(struct invocation *inv, bool kernel)
 	return send_frames(inv->ctx, stack);
 }
 
-/* The kernel starts from the probe's own registers. */
+/* Returns the id of a uprobe's stack, or NA. The kernel starts from the probe's own registers, so
+ * `ip`, `sp` and `bp` are not used. */
 static u64 user_stack(void *ctx, u64 ip, u64 sp, u64 bp, u32 limit)
 {
 	u32 zero = 0, one = 1;

@@ -1,83 +1,86 @@
-/* User stacks on x86-64, by the rules that Python takes from .eh_frame.
+/* Unwinds user stacks on x86-64, with the rules that memtrace.unwind derives from each binary.
  *
- * The rules come a page of code at a time. A stack that needs a page that is not here yet goes up
- * as a copy, and Python finishes it and supplies the page. So does every sample's stack where the
- * verifier would give up on the loop over its frames. unwind/walk.py mirrors unwind_frame().
+ * Python uploads the rules for one page of code at a time. If a stack reaches a page that is not
+ * here yet, the rest of it is sent as a copy. Python then finishes that stack and uploads the page.
+ * Every sample's stack is sent as a copy on kernels whose verifier cannot check the loop over the
+ * frames. unwind/walk.py takes the same steps as unwind_frame().
  *
- * All that lasts from frame to frame is in `struct unwinding`, so that the verifier sees the same
- * state at the top of the loop, however it got there.
+ * All state that lasts from one frame to the next is in `struct unwind_state`, in a map. The verifier
+ * then sees the same state at the top of the loop whichever path led there, and can prune.
  */
 
 #define CS_64_BIT 0x33
-#define RED_ZONE 128 /* bytes below the stack pointer that are still the function's */
-#define SCRATCHES 2  /* A uprobe's program can be interrupted or preempted by another. */
-#define SHORT_LOOP 20 /* frames that any verifier can check one by one */
+#define RED_ZONE 128 /* bytes below the stack pointer that a function may use */
+#define STATES_PER_CPU 2  /* A uprobe's program can be interrupted or preempted by another. */
+#define SHORT_LOOP 20 /* frames that even an old verifier can check one by one */
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
 SHARED_ARRAY(unwinder_controls, struct unwinder_control, 1);
-SHARED_ARRAY(unwind_rules, struct rule, MAX_RULES);
-SHARED_ARRAY(code_pages, struct code_page, CODE_PAGES);
+SHARED_ARRAY(unwind_rules, struct unwind_rule, MAX_RULES);
+SHARED_ARRAY(rule_pages, struct rule_page, RULE_PAGES);
 SHARED_ARRAY(page_buckets, struct page_bucket, PAGE_BUCKETS);
-BPF_ARRAY(unwindings, struct unwinding, SCRATCHES * CPU_LIMIT);
+BPF_ARRAY(unwind_states, struct unwind_state, STATES_PER_CPU * CPU_LIMIT);
 BPF_PERF_OUTPUT(stack_copies);
 
-enum progress { GOES_ON, IS_WHOLE, IS_CUT, NEEDS_PYTHON };
+enum progress { UNWIND_NEXT, UNWIND_DONE, UNWIND_CUT, UNWIND_DEFER };
 
-/* Where the kernel sees a page of the task, or 0 unless that is ordinary RAM. Reading it there
- * takes no lock, so it is safe on top of kernel code too, and the direct map leaves devices out.
+/* Translates a user address to the address of its page in the kernel's direct map. Returns 0
+ * unless the page is present and is normal cached RAM. Reading through the direct map takes no
+ * lock, so it is safe even when kernel code was interrupted, and it cannot touch a device.
  *
- * This is walk() and is_ordinary() without branches. Once it has ended, `table` is 0. */
-static u64 kernel_view(struct control *control, u64 address)
+ * This is walk() and is_ordinary() without branches. Once the walk has ended, `table` is 0. */
+static u64 direct_map_page(struct control *control, u64 address)
 {
-	u64 is_users = mask_if_less(address, 1ULL << (control->levels * 9 + 11));
-	u64 table = current_pgd() & is_users, view = 0;
+	u64 is_user = mask_if_less(address, 1ULL << (control->levels * 9 + 11));
+	u64 table = current_pgd() & is_user, mapped = 0;
 
 #pragma unroll
 	for (int level = 5; level > 0; level--) {
 		u64 size = 1ULL << (3 + 9 * level);
 		u64 entry = read_kernel_u64(table + address / size % 512 * 8);
 		u64 frame = entry & control->address_mask;
-		u64 is_there = mask_if_less(~entry & (ENTRY_PRESENT | ENTRY_USER), 1);
-		u64 is_last = level == 1 ? NA : level <= 3 ? mask_if_less(~entry & ENTRY_HUGE, 1) : 0;
+		u64 is_present = mask_if_less(~entry & (ENTRY_PRESENT | ENTRY_USER), 1);
+		u64 is_leaf = level == 1 ? NA : level <= 3 ? mask_if_less(~entry & ENTRY_HUGE, 1) : 0;
 		u64 special_bits = entry & (ENTRY_UNCACHED | ENTRY_PAT(level) | ENTRY_SPECIAL);
 		u64 page = frame & -size | address % size & -SMALL_PAGE;
-		u64 next = if_in_ram(control, control->direct_map + frame) & is_there & ~is_last;
+		u64 next = ram_or_null(control, control->direct_map + frame) & is_present & ~is_leaf;
 		u64 is_skipped = level == 5 ? mask_if_less(control->levels, 5) : 0;
 
 		if (level <= 3)
-			view |= control->direct_map + page & is_there & is_last & mask_if_less(special_bits, 1);
+			mapped |= control->direct_map + page & is_present & is_leaf & mask_if_less(special_bits, 1);
 		table = table & is_skipped | next & ~is_skipped;
 	}
-	return if_in_ram(control, view);
+	return ram_or_null(control, mapped);
 }
 
-/* A frame's saved registers lie together, so the stack is read a few words at a time. */
-static u64 stack_word(struct control *control, struct unwinding *u, u64 address)
+/* Reads a word of the user stack, or returns UNKNOWN_VALUE. A frame's saved registers are
+ * adjacent, so a window of several words is read at once. */
+static u64 read_stack_word(struct control *control, struct unwind_state *u, u64 address)
 {
 	u64 start = address & -sizeof(u->window);
 
 	if (!LIKELY(ONCE(u->window_start) == start)) {
 		if (!LIKELY((ONCE(u->window_start) ^ start) < SMALL_PAGE))
-			ONCE(u->stack_view) = kernel_view(control, start);
+			ONCE(u->stack_page) = direct_map_page(control, start);
 		ONCE(u->window_start) = start;
-		/* Where there is no view, the read fails and leaves zeros. */
+		/* If the page has no address, the read fails and leaves zeros. */
 		bpf_probe_read_kernel(u->window, sizeof(u->window),
-				      (void *)ONCE(u->stack_view) + start % SMALL_PAGE);
+				      (void *)ONCE(u->stack_page) + start % SMALL_PAGE);
 	}
-	if (!LIKELY(ONCE(u->stack_view) && address % 8 == 0))
+	if (!LIKELY(ONCE(u->stack_page) && address % 8 == 0))
 		return UNKNOWN_VALUE;
 	return u->window[address % sizeof(u->window) / 8];
 }
 
-static u64 value_at(struct control *control, struct unwinding *u, struct place *place)
+static u64 evaluate(struct control *control, struct unwind_state *u, struct register_rule *rule)
 {
-	u64 value = u->copy.registers[place->base % REGISTER_SLOTS] + place->offset;
+	u64 value = u->copy.registers[rule->base % REGISTER_SLOTS] + rule->offset;
 
-	return place->loads ? stack_word(control, u, value) + place->addend : value;
+	return rule->loads ? read_stack_word(control, u, value) + rule->addend : value;
 }
 
-/* The number of the rule at an offset of a file, or NA if its page is not here. */
-static u64 rule_number(struct unwinding *u, u64 file, u64 offset)
+/* Returns the number of the rule at an offset in a file, or NA if its page is not cached. */
+static u64 look_up_rule(struct unwind_state *u, u64 file, u64 offset)
 {
 	u64 key = hash_combine(file, offset / SMALL_PAGE) | 1;
 	u32 at = (key >> 32) % PAGE_BUCKETS;
@@ -91,7 +94,7 @@ static u64 rule_number(struct unwinding *u, u64 file, u64 offset)
 	for (int way = 0; way < PAGE_WAYS; way++) {
 		at = ONCE(bucket->slots[way]);
 
-		struct code_page *page = code_pages.lookup(&at);
+		struct rule_page *page = rule_pages.lookup(&at);
 
 		if (LIKELY(page && ONCE(page->key) == key)) {
 			u64 number = ONCE(page->rules[offset % SMALL_PAGE]);
@@ -103,101 +106,104 @@ static u64 rule_number(struct unwinding *u, u64 file, u64 offset)
 	return NA;
 }
 
-/* The same, from a small table where it can be: between two samples, the large ones go cold. Each
- * entry is the top of a hash, with the number in its low bits. */
-static u64 recent_rule_number(struct unwinding *u, u64 file, u64 offset)
+/* Puts a small direct-mapped cache in front of look_up_rule(), whose large tables leave the CPU's
+ * caches between samples. An entry is the high bits of a hash, with the rule number below them. */
+static u64 look_up_rule_cached(struct unwind_state *u, u64 file, u64 offset)
 {
 	u64 hash = hash_combine(hash_combine(file, offset), 0), *entry = &u->recent_rules[hash % RECENT_RULES];
 
 	if (LIKELY((*entry ^ hash) < MAX_RULES))
 		return *entry % MAX_RULES;
 
-	u64 number = rule_number(u, file, offset);
+	u64 number = look_up_rule(u, file, offset);
 
 	if (number != NA)
 		*entry = hash & -MAX_RULES | number;
 	return number;
 }
 
-/* Makes `u->mapping` the one that holds an address. Stacks often go to and fro between two. */
-static bool enter_mapping(struct control *control, struct unwinding *u, u64 ip)
+/* Sets `u->vma` to the VMA that holds an address. The previous one is kept too, because a
+ * stack often alternates between a program and one library. */
+static bool select_vma(struct control *control, struct unwind_state *u, u64 ip)
 {
-	if (LIKELY(ip - u->mapping.start < u->mapping.size))
+	if (LIKELY(ip - u->vma.start < u->vma.size))
 		return true;
 
-	struct mapping left = u->mapping;
+	struct vma_info previous = u->vma;
 
-	u->mapping = u->earlier_mapping;
-	u->earlier_mapping = left;
-	return LIKELY(ip - u->mapping.start < u->mapping.size) ||
-	       find_mapping(control, &u->mapping, u->node, ip);
+	u->vma = u->previous_vma;
+	u->previous_vma = previous;
+	return LIKELY(ip - u->vma.start < u->vma.size) ||
+	       find_vma(control, &u->vma, u->node, ip);
 }
 
-static enum progress follow_rule(struct control *control, struct unwinding *u, struct rule *rule)
+static enum progress apply_rule(struct control *control, struct unwind_state *u, struct unwind_rule *rule)
 {
 	u64 *registers = u->copy.registers;
 	u64 kind = rule->kind, sp = registers[SLOT_SP], bp = registers[SLOT_BP];
 
 	if (kind == RULE_ENTRY || (kind == RULE_GO && !bp))
-		return IS_WHOLE;
-	if (kind == RULE_NONE || (kind == RULE_FRAME_POINTER && bp - sp > LARGEST_FRAME))
-		return IS_CUT;
-	/* The first place is the CFA, from which the others can start. */
+		return UNWIND_DONE;
+	if (kind == RULE_NONE || (kind == RULE_FRAME_POINTER && bp - sp > MAX_FRAME_SIZE))
+		return UNWIND_CUT;
+	/* The CFA is computed first, because the other rules refer to it. */
 #pragma nounroll
-	for (int i = 0; i < PLACES; i++)
-		registers[SLOT_CFA + i] = value_at(control, u, &rule->places[i]);
+	for (int i = 0; i < RULE_REGISTERS; i++)
+		registers[SLOT_CFA + i] = evaluate(control, u, &rule->registers[i]);
 	if (rule->kind == RULE_CALL && registers[SLOT_CFA] < registers[SLOT_SP])
-		return IS_CUT;
+		return UNWIND_CUT;
 #pragma unroll
 	for (int i = 0; i < SLOT_IP; i++)
 		ONCE(registers[i]) = UNKNOWN_VALUE;
 	registers[SLOT_SP] = registers[SLOT_CFA];
 	registers[SLOT_BP] = registers[SLOT_CALLERS_BP];
 	registers[SLOT_BX] = registers[SLOT_CALLERS_BX];
-	/* A call can be its function's last instruction, so its own last byte stands for it. */
+	/* A call can be a function's last instruction, so the caller is looked up by its last byte. */
 	registers[SLOT_IP] = registers[SLOT_RETURN] - (rule->kind != RULE_SIGNAL);
-	return GOES_ON;
+	return UNWIND_NEXT;
 }
 
 /* Adds the frame that the registers describe, and leaves them describing its caller. */
-static enum progress unwind_frame(struct control *control, struct unwinding *u, u32 limit)
+static enum progress unwind_frame(struct control *control, struct unwind_state *u, u32 limit)
 {
-	struct mapping *code = &u->mapping;
+	struct vma_info *code = &u->vma;
 	u64 ip = u->copy.registers[SLOT_IP];
 
-	if (!enter_mapping(control, u, ip) || !code->is_code)
-		return IS_CUT;
+	if (!select_vma(control, u, ip) || !code->is_code)
+		return UNWIND_CUT;
 	if (ONCE(u->copy.frames_left) != limit)
 		add_frame(&u->stack, ip + 1);
 
 	u64 number = JIT_RULE;
 
 	if (LIKELY(code->key))
-		number = recent_rule_number(u, code->key, ip - code->start + code->offset);
+		number = look_up_rule_cached(u, code->key, ip - code->start + code->offset);
 	if (number == NA)
-		return NEEDS_PYTHON;
+		return UNWIND_DEFER;
 
 	u32 at = number;
-	struct rule *rule = unwind_rules.lookup(&at);
+	struct unwind_rule *rule = unwind_rules.lookup(&at);
 
-	return rule ? follow_rule(control, u, rule) : IS_CUT;
+	return rule ? apply_rule(control, u, rule) : UNWIND_CUT;
 }
 
-/* A register's value if it points into the copy. Otherwise no rule can make use of it. */
-static u64 if_in_copy(struct stack_copy *copy, u64 value)
+/* Returns a register's value if it points into the copy. Otherwise, all that can affect unwinding
+ * is whether it is null. */
+static u64 value_for_hash(struct stack_copy *copy, u64 value)
 {
 	return value - copy->start < copy->size ? value : !value;
 }
 
-/* Equal for copies that give the same stack, so that a loop that faults does not fill the ring. */
-static u64 hash_copy(struct unwinding *u)
+/* Hashes all that determines how a copy unwinds. A loop that faults then sends its stack only
+ * once, and does not fill the buffer. */
+static u64 hash_copy(struct unwind_state *u)
 {
 	struct stack_copy *copy = &u->copy;
 	u64 hash = hash_combine(hash_combine(copy->inner_frames, copy->page_key), current_image());
 
 	hash = hash_combine(hash_combine(hash, copy->pid), copy->start);
-	hash = hash_combine(hash, if_in_copy(copy, copy->registers[SLOT_BP]));
-	ONCE(copy->id) = hash_combine(hash, if_in_copy(copy, copy->registers[SLOT_BX]));
+	hash = hash_combine(hash, value_for_hash(copy, copy->registers[SLOT_BP]));
+	ONCE(copy->id) = hash_combine(hash, value_for_hash(copy, copy->registers[SLOT_BX]));
 	hash = ONCE(copy->id);
 #pragma nounroll
 	for (u64 at = RED_ZONE; at < COPIED_PAGES * SMALL_PAGE && at < ONCE(copy->size); at += 128) {
@@ -209,32 +215,32 @@ static u64 hash_copy(struct unwinding *u)
 	return hash;
 }
 
-/* Sends the frames so far, and the rest of the stack as it is. Returns the copy's id, or NA. */
-static u64 send_copy(void *ctx, struct control *control, struct unwinding *u)
+/* Sends the frames so far and the raw memory of the other frames. Returns the copy's id, or NA. */
+static u64 send_copy(void *ctx, struct control *control, struct unwind_state *u)
 {
 	struct stack_copy *copy = &u->copy;
 	u64 sp = copy->registers[SLOT_SP];
 	u64 mm = read_kernel_u64(bpf_get_current_task() + OFFSET(task_struct, mm));
-	u64 first_sp = read_kernel_u64(mm + OFFSET(mm_struct, start_stack));
+	u64 start_stack = read_kernel_u64(mm + OFFSET(mm_struct, start_stack));
 
 	copy->inner_frames = send_frames(ctx, &u->stack);
-	if (copy->inner_frames == NA || !find_mapping(control, &u->mapping, u->node, sp))
+	if (copy->inner_frames == NA || !find_vma(control, &u->vma, u->node, sp))
 		return NA;
 
-	u64 end = u->mapping.start + u->mapping.size;
+	u64 end = u->vma.start + u->vma.size;
 
 	copy->start = sp - RED_ZONE & -8;
-	copy->end = first_sp >= sp && first_sp < end ? first_sp + 8 : end;
+	copy->end = start_stack >= sp && start_stack < end ? start_stack + 8 : end;
 	ONCE(copy->size) = 0;
 #pragma nounroll
 	for (int i = 0; i < COPIED_PAGES && copy->start + ONCE(copy->size) < copy->end; i++) {
-		u64 view = kernel_view(control, copy->start + ONCE(copy->size));
+		u64 mapped = direct_map_page(control, copy->start + ONCE(copy->size));
 		u64 size = ONCE(copy->size), skipped = (copy->start + size) % SMALL_PAGE;
 
 		if (size > (COPIED_PAGES - 1) * SMALL_PAGE)
 			return NA;
-		/* Where there is no view, the read fails and leaves zeros. */
-		bpf_probe_read_kernel(u->words + size / 8, SMALL_PAGE - skipped, (void *)view + skipped);
+		/* If the page has no address, the read fails and leaves zeros. */
+		bpf_probe_read_kernel(u->words + size / 8, SMALL_PAGE - skipped, (void *)mapped + skipped);
 		ONCE(copy->size) = size + SMALL_PAGE - skipped;
 	}
 	if (copy->size > copy->end - copy->start)
@@ -258,35 +264,35 @@ static u64 send_copy(void *ctx, struct control *control, struct unwinding *u)
 	return copy->id;
 }
 
-/* Adds the user frames, from the registers in `u`, to those that it has. */
-static void unwind(struct control *control, struct unwinding *u, u32 limit)
+/* Appends up to `limit` user frames, starting from the registers in `u`. */
+static void unwind(struct control *control, struct unwind_state *u, u32 limit)
 {
-	u->mapping.size = u->earlier_mapping.size = 0;
+	u->vma.size = u->previous_vma.size = 0;
 	u->window_start = NA;
-	u->stack_view = 0;
+	u->stack_page = 0;
 	u->copy.registers[SLOT_UNKNOWN] = UNKNOWN_VALUE;
 	u->copy.frames_left = limit;
 	add_frame(&u->stack, u->copy.registers[SLOT_IP]);
-	ONCE(u->progress) = NEEDS_PYTHON;
+	ONCE(u->progress) = UNWIND_DEFER;
 	if (!CHECKS_LONG_LOOPS && limit > SHORT_LOOP) {
-		u->copy.offset = u->copy.page_key = NA; /* It asks for no page. */
+		u->copy.offset = u->copy.page_key = NA; /* No page is missing. */
 		return;
 	}
 #pragma nounroll
 	for (u32 i = 0; i < limit; i++) {
 		ONCE(u->progress) = unwind_frame(control, u, limit);
-		if (!LIKELY(ONCE(u->progress) == GOES_ON && --ONCE(u->copy.frames_left)))
+		if (!LIKELY(ONCE(u->progress) == UNWIND_NEXT && --ONCE(u->copy.frames_left)))
 			break;
 	}
 }
 
-/* Sends the stack up, however far it got, and frees `u`. Returns its id, or NA. */
-static u64 finish_stack(void *ctx, struct control *control, struct unwinding *u)
+/* Sends the stack, whether or not it is complete, and releases `u`. Returns its id, or NA. */
+static u64 finish_stack(void *ctx, struct control *control, struct unwind_state *u)
 {
-	u64 id = ONCE(u->progress) == NEEDS_PYTHON ? send_copy(ctx, control, u) : NA;
+	u64 id = ONCE(u->progress) == UNWIND_DEFER ? send_copy(ctx, control, u) : NA;
 
 	if (id == NA) {
-		if (ONCE(u->progress) != IS_WHOLE)
+		if (ONCE(u->progress) != UNWIND_DONE)
 			add_frame(&u->stack, CUT_FRAME);
 		id = send_frames(ctx, &u->stack);
 	}
@@ -294,34 +300,35 @@ static u64 finish_stack(void *ctx, struct control *control, struct unwinding *u)
 	return id;
 }
 
-/* Room to work in, which the caller frees by clearing `users`. NULL if there is none. */
-static struct unwinding *claim_scratch(void)
+/* Claims one of this CPU's scratch states, or returns NULL. Clearing `users` releases it. */
+static struct unwind_state *claim_scratch(void)
 {
-	u32 at = SCRATCHES * bpf_get_smp_processor_id();
-	struct unwinding *u = unwindings.lookup(&at);
+	u32 at = STATES_PER_CPU * bpf_get_smp_processor_id();
+	struct unwind_state *u = unwind_states.lookup(&at);
 
 	if (u && !fetch_and_increment(&u->users))
 		return u;
 	at++;
-	u = unwindings.lookup(&at);
+	u = unwind_states.lookup(&at);
 	return u && !fetch_and_increment(&u->users) ? u : NULL;
 }
 
-static bool is_unwinder_proved(void)
+static bool is_unwinder_enabled(void)
 {
 	u32 zero = 0;
 	struct unwinder_control *control = unwinder_controls.lookup(&zero);
 
-	return control && control->is_proved;
+	return control && control->is_enabled;
 }
 
-/* The stack of a sample. The task's user registers are at the top of its kernel stack, whether it
- * was in the kernel already or this event brought it there. */
+/* Returns the id of a sample's stack, or NA. The task's user registers are at the top of its kernel
+ * stack, whether it was already in the kernel or this event interrupted user code. */
 static u64 sampled_stack(struct invocation *inv, bool kernel)
 {
+	/* Old bcc lacks bpf_get_current_task_btf() and bpf_task_pt_regs(), so they go by number. */
 	void *(*current_task_with_type)(void) = (void *)158;
 	void *(*task_registers)(void *) = (void *)175;
-	struct unwinding *u = claim_scratch();
+	struct unwind_state *u = claim_scratch();
 	u64 task = bpf_get_current_task();
 
 	if (!u)
@@ -334,11 +341,11 @@ static u64 sampled_stack(struct invocation *inv, bool kernel)
 	u64 *registers = u->copy.registers;
 
 	bpf_probe_read_kernel(registers, 8 * SLOT_CFA, task_registers(current_task_with_type()));
-	ONCE(u->progress) = IS_WHOLE;
+	ONCE(u->progress) = UNWIND_DONE;
 	if (registers[SLOT_IP] && !(read_kernel_u32(task + OFFSET(task_struct, flags)) & PF_KTHREAD)) {
 		if (!has_memory(task))
-			ONCE(u->progress) = IS_CUT;
-		else if ((u16)registers[SLOT_CS] == CS_64_BIT && is_unwinder_proved())
+			ONCE(u->progress) = UNWIND_CUT;
+		else if ((u16)registers[SLOT_CS] == CS_64_BIT && is_unwinder_enabled())
 			unwind(inv->control, u, MAX_FRAMES);
 		else
 			add_frames_by_pointers(inv->ctx, &u->stack, MAX_FRAMES);
@@ -346,12 +353,12 @@ static u64 sampled_stack(struct invocation *inv, bool kernel)
 	return finish_stack(inv->ctx, inv->control, u);
 }
 
-/* The id of the user stack that starts at these registers, for any kind of program; or NA. */
+/* Returns the id of a uprobe's user stack, which starts at these registers, or NA. */
 static u64 user_stack(void *ctx, u64 ip, u64 sp, u64 bp, u32 limit)
 {
 	u32 zero = 0;
 	struct control *control = controls.lookup(&zero);
-	struct unwinding *u = control ? claim_scratch() : NULL;
+	struct unwind_state *u = control ? claim_scratch() : NULL;
 
 	if (!u)
 		return NA;
@@ -362,20 +369,20 @@ static u64 user_stack(void *ctx, u64 ip, u64 sp, u64 bp, u32 limit)
 	u->copy.registers[SLOT_IP] = ip;
 	u->copy.registers[SLOT_SP] = sp;
 	u->copy.registers[SLOT_BP] = bp;
-	ONCE(u->progress) = IS_WHOLE;
-	if (is_unwinder_proved())
+	ONCE(u->progress) = UNWIND_DONE;
+	if (is_unwinder_enabled())
 		unwind(control, u, limit);
 	else
 		add_frames_by_pointers(ctx, &u->stack, limit);
 	return finish_stack(NULL, control, u);
 }
 
-/* unwind/live/unwinder.py runs this on its own mappings, to learn the keys of files. */
+/* unwind/rule_cache.py runs this on memtrace's own mappings, to learn the keys of files. */
 int identify_mapping(void *ctx)
 {
 	u32 zero = 0;
 	struct control *control = controls.lookup(&zero);
-	struct unwinder_control *asked = unwinder_controls.lookup(&zero);
+	struct unwinder_control *request = unwinder_controls.lookup(&zero);
 
-	return control && asked && find_mapping(control, &asked->mapping, asked->node, asked->address);
+	return control && request && find_vma(control, &request->vma, request->node, request->address);
 }

@@ -1,4 +1,4 @@
-"""Finishing the stacks that a recording holds copies of."""
+"""Unwinds the copies of stacks in a recording from `perf record --call-graph dwarf`."""
 
 from collections.abc import Iterable
 
@@ -7,16 +7,16 @@ from memtrace.model.samples import NA, Index, constant
 from memtrace.model.stream import Batch
 from memtrace.process.image import Mapping
 from memtrace.process.spaces import AddressSpaces
-from memtrace.unwind.tables import Page, Tables
-from memtrace.unwind.walk import Walker
+from memtrace.unwind.tables import RulePage, Tables
+from memtrace.unwind.walk import StackWalker
 
 
 class RecordedUnwinder:
-    """It takes the rules from the files that names come from."""
+    """It shares the symbolizer's address spaces, so rules and names come from the same files."""
 
     def __init__(self, spaces: AddressSpaces) -> None:
-        self._tables = Tables()
-        self._walker = Walker(spaces, self._tables, self._page)
+        self._tables = Tables(is_live=False)
+        self._walker = StackWalker(spaces, self._tables, self._find_page)
 
     @property
     def notes(self) -> list[str]:
@@ -24,18 +24,18 @@ class RecordedUnwinder:
         return self._tables.reader.notes
 
     def close(self) -> None:
-        """End its worker."""
+        """End the worker process."""
         self._tables.reader.close()
 
-    def _page(self, mapping: Mapping, page: int) -> Page:
-        return self._tables.page(mapping.record, mapping.binary, page)
+    def _find_page(self, mapping: Mapping, page: int) -> RulePage:
+        return self._tables.page_of_mapping(mapping.record, mapping.binary, page)
 
-    def finish(self, batch: Batch, held: Iterable[tuple[Index, StackCopies]]) -> None:
-        """Put the whole stack in `frames`, for the rows that have a copy."""
+    def finish(self, batch: Batch, pending: Iterable[tuple[Index, StackCopies]]) -> None:
+        """Replace `frames` with the complete stack in each row that has a copy."""
         samples = batch.samples
         frames = samples["frames"].copy()
-        for rows, copies in held:
+        for rows, copies in pending:
             pids, times = samples.get("pid")[rows], samples["time"][rows]
-            frames[rows] = self._walker.finish(copies, pids, times, constant(MAX_FRAMES, len(rows)))
+            frames[rows] = self._walker.unwind(copies, pids, times, constant(MAX_FRAMES, len(rows)))
             batch.accounting.lost_stacks += int((frames[rows] == NA).sum())
         samples["frames"] = frames

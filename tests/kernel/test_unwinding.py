@@ -37,7 +37,8 @@ SCENES = {
     "deep": f"touch {'recurse ' * 101}{MAIN}",
     "too_deep": f"touch {'recurse ' * 126}[cut]",
     "with_pointer": f"touch with_pointer keeps_pointer {MAIN}",
-    "without_pointer": "touch without_pointer [cut]",
+    "without_pointer": f"touch without_pointer keeps_pointer {MAIN}",
+    "unknown_frame": "touch unknown_frame [cut]",
     "jit": f"touch * keeps_pointer {MAIN}",
     "wild_jit": "touch * [cut]",
 }
@@ -99,16 +100,25 @@ def test_rules_do_not_outlive_a_file_that_is_written_over(tmp_path):
     assert not any("[cut]" in row["stack"] for row in report["rows"])
 
 
-def test_a_whole_program_without_rules_keeps_its_frame_pointers():
-    flags = ("-O0", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables")
-    report, _ = launched(BY_STACK, workload("calls", *flags), "fork", "callback")
+NO_EH_FRAME = ("-fno-asynchronous-unwind-tables", "-fno-unwind-tables")
+
+
+@pytest.mark.parametrize("flags", [("-g",), ("-g0", "-O0"), ("-g0",)])
+def test_a_program_without_eh_frame(flags):
+    """Its rules come from .debug_frame, from its frame pointers, or from its code alone."""
+    report, _ = launched(BY_STACK, workload("calls", *NO_EH_FRAME, *flags), "fork", "callback")
     assert outlines(report) == expected(SCENES["fork"], SCENES["callback"])
 
 
-def test_a_whole_program_with_neither_is_cut():
-    flags = ("-fno-asynchronous-unwind-tables", "-fno-unwind-tables")
-    report, _ = launched(BY_STACK, workload("calls", *flags), "fork")
-    assert outlines(report) == expected("touch [cut]")
+def test_debug_frame_in_a_separate_compressed_file(tmp_path):
+    program = workload("calls", *NO_EH_FRAME, "-ffunction-sections", "-Wl,--gc-sections")
+    for options in (
+        ("--only-keep-debug", "--compress-debug-sections", program, "calls.debug"),
+        ("--strip-all", "--add-gnu-debuglink=calls.debug", program, "calls"),
+    ):
+        subprocess.run(["objcopy", *options], check=True, cwd=tmp_path)
+    report, _ = launched(BY_STACK, tmp_path / "calls", "frames")
+    assert outlines(report) == expected(SCENES["frames"])
 
 
 def test_go(tmp_path):
@@ -123,12 +133,12 @@ def test_go(tmp_path):
 
 def test_the_cut_shows_in_every_output_and_perf_reads_it(tmp_path):
     file = tmp_path / "perf.data"
-    scenes = ("frames", "without_pointer")
+    scenes = ("frames", "unknown_frame")
     memtrace("record", "-g", *IN_REGION, "-o", file, "--", workload("calls"), *scenes)
     report = memtrace_json("hist", "--by", "stack", "-i", file)
     assert outlines(report) == expected(*(SCENES[name] for name in scenes))
-    assert "touch <- without_pointer <- [cut]" in memtrace("report", "-g", "-i", file).stdout
-    assert f"[cut];without_pointer;touch {PAGES}\n" in memtrace("--folded", "-i", file).stdout
+    assert "touch <- unknown_frame <- [cut]" in memtrace("report", "-g", "-i", file).stdout
+    assert f"[cut];unknown_frame;touch {PAGES}\n" in memtrace("--folded", "-i", file).stdout
     assert memtrace("script", "-g", "-i", file).stdout.count(" [cut] ") == PAGES
     by_perf = perf("script", "-f", "--no-inline", "-F", "ip,sym", "-i", file)
     assert by_perf.count(" realigned_frame\n") == by_perf.count("7fffffffffffffff") == PAGES

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from memtrace.kernel.bpf.loops import with_loops_closed_by_jumps
 from memtrace.model.perf.records import Mmap
 from memtrace.symbolize.binaries.live import LiveBinaries
-from memtrace.unwind.rules import PAGE, Kind, Place, Slot
+from memtrace.unwind.frame_analysis import analyze_function
+from memtrace.unwind.rules import PAGE, FrameKind, FrameSlot, RegisterRule
 from memtrace.unwind.tables import Tables, code_pages
 from tests.support.harness import workload
 
@@ -52,14 +53,50 @@ def test_the_c_librarys_rules_are_those_that_readelf_prints(tables):
     for address, columns in rows_by_readelf(LIBC):
         rule = rule_at(tables, binary, address)
         if columns["ra"] == "u":
-            assert rule.kind == Kind.ENTRY
+            assert rule.kind == FrameKind.ENTRY
         elif cfa := re.fullmatch(r"r(sp|bp|bx)\+(\d+)", columns["CFA"]):
-            assert rule.cfa == Place(Slot[cfa[1].upper()], int(cfa[2])), hex(address)
+            assert rule.cfa == RegisterRule(FrameSlot[cfa[1].upper()], int(cfa[2])), hex(address)
             for name, place in (("ra", rule.return_address), ("rbp", rule.bp), ("rbx", rule.bx)):
                 if saved := re.fullmatch(r"c([-+]\d+)", columns.get(name, "")):
-                    assert place == Place(Slot.CFA, int(saved[1]), True), hex(address)
+                    assert place == RegisterRule(FrameSlot.CFA, int(saved[1]), True), hex(address)
             checked += 1
     assert checked > 10_000
+
+
+@pytest.mark.parametrize(
+    ("compiler", "flags"), [("gcc", ()), ("gcc", ("-gz",)), ("clang", ("-gdwarf64",))]
+)
+def test_debug_frame_gives_the_rules_that_eh_frame_would(tables, compiler, flags):
+    plain = binary_at(workload("calls", *flags, compiler=compiler))
+    without = ("-fno-asynchronous-unwind-tables", "-fno-unwind-tables")
+    debug = binary_at(workload("calls", *flags, *without, compiler=compiler))
+    assert b".debug_frame" in debug.elf.named and b".debug_frame" not in plain.elf.named
+
+    def runs(binary, name):
+        (start,) = binary.elf.addresses_named(name, 1)
+        end = start + binary.elf.symbol_at(start).size
+        return tables.reader.runs(binary, binary.elf, start, end)
+
+    for name in ("touch", "large_frame", "variable_frame", "realigned_frame"):
+        assert runs(debug, name) == runs(plain, name)
+        assert all(rule.kind == FrameKind.CALL for _, rule in runs(debug, name))
+
+
+def test_rules_derived_from_code_agree_with_the_compilers(tables):
+    binary, checked = binary_at(LIBC), 0
+    for start in random.Random(1).sample(binary.elf.function_starts.tolist(), 200):
+        if rule_at(tables, binary, start).cfa != RegisterRule(FrameSlot.SP, 8):
+            continue  # This is the cold part of a function, which is not entered by a call.
+        extent = binary.elf.function_extent(start)
+        runs = tables.reader.runs(binary, binary.elf, start, extent.stop)
+        if len({rule for _, rule in runs if rule}) == 1:
+            continue  # Some of glibc's assembly has CFI that leaves out its pushes.
+        for addresses, rule in analyze_function(binary.elf.read(start, len(extent)), start, True):
+            stated = rule_at(tables, binary, addresses.start)
+            if stated.kind == FrameKind.CALL and stated.cfa.base == rule.cfa.base:
+                assert stated.cfa == rule.cfa, hex(addresses.start)
+                checked += 1
+    assert checked > 3000
 
 
 def test_each_instruction_of_a_plt_stub(tables):
@@ -83,7 +120,7 @@ def test_the_stubs_that_have_no_rules(tables, flag):
     called = {int(each, 16) for each in re.findall(r"call +(\w+) <", listing)}
     stubs = {at for at in called for each in sections if 0 <= at - each.address < each.size}
     assert len(stubs) > 5
-    assert {rule_at(tables, binary, at).cfa for at in stubs} == {Place(Slot.SP, 8)}
+    assert {rule_at(tables, binary, at).cfa for at in stubs} == {RegisterRule(FrameSlot.SP, 8)}
 
 
 def test_damaged_rules_stop_nothing(tables, tmp_path):
@@ -100,7 +137,7 @@ def test_damaged_rules_stop_nothing(tables, tmp_path):
         binary = binary_at(path)
         for page in code_pages(binary)[0]:
             kinds |= {tables.rules[each].kind for each in set(tables.page_of(binary, page))}
-    assert {Kind.NONE, Kind.CALL} <= kinds
+    assert {FrameKind.NONE, FrameKind.CALL} <= kinds
 
 
 ADD, IF, GOTO, EXIT = 0x07, 0x15, 0x05, 0x95

@@ -105,15 +105,20 @@ FRAME void recurse(int depth)
 	STAY();
 }
 
-/* Two functions without rules. The second leaves its caller's frame pointer where it is. */
-void with_pointer(action), without_pointer(action);
-asm(".text\n.globl with_pointer, without_pointer\n"
+/* Functions without CFI. The last two leave their caller's frame pointer where it is. The last also
+ * moves the stack pointer by a register, so the size of its frame cannot be read from its code. */
+void with_pointer(action), without_pointer(action), unknown_frame(action);
+asm(".text\n.globl with_pointer, without_pointer, unknown_frame\n"
     ".type with_pointer, @function\nwith_pointer:\n"
     "push %rbp; mov %rsp, %rbp; call *%rdi; pop %rbp; ret\n"
     ".size with_pointer, . - with_pointer\n"
     ".type without_pointer, @function\nwithout_pointer:\n"
     "push %rax; call *%rdi; pop %rax; ret\n"
-    ".size without_pointer, . - without_pointer\n");
+    ".size without_pointer, . - without_pointer\n"
+    ".type unknown_frame, @function\nunknown_frame:\n"
+    "push %r12; mov %rsp, %r12; and $48, %r12; sub %r12, %rsp; call *%rdi\n"
+    "add %r12, %rsp; pop %r12; ret\n"
+    ".size unknown_frame, . - unknown_frame\n");
 
 FRAME void keeps_pointer(void (*through)(action), int size)
 {
@@ -175,6 +180,8 @@ FRAME void scene(const char *name, int size)
 		keeps_pointer(with_pointer, size);
 	} else if (!strcmp(name, "without_pointer")) {
 		keeps_pointer(without_pointer, size);
+	} else if (!strcmp(name, "unknown_frame")) {
+		keeps_pointer(unknown_frame, size);
 	} else if (!strcmp(name, "jit")) {
 		/* push rbp; mov rbp, rsp; call rdi; pop rbp; ret */
 		keeps_pointer(generated("\x55\x48\x89\xe5\xff\xd7\x5d\xc3", 8), size);

@@ -1,4 +1,9 @@
-"""Rules that are loaded before the run, for a source that fires faster than Python can answer."""
+"""Uploads unwind rules before the run starts, for sources that sample every event.
+
+Page faults and watchpoints can come faster than Python can finish the stacks that miss the cache.
+So the binaries that the target is likely to run are loaded whole. That takes seconds, and the
+result is kept on disk for later runs.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -11,49 +16,51 @@ from memtrace.model.perf.records import PROT_EXEC, Mmap, Record
 from memtrace.process import procfs
 from memtrace.process.binary import Binary
 from memtrace.symbolize.binaries.live import LiveBinaries
-from memtrace.unwind.live.rule_table import CodePages
-from memtrace.unwind.rules import PAGE, Rule, rule_from
-from memtrace.unwind.tables import Page, Tables, code_pages
+from memtrace.unwind.live.rule_cache import BpfRuleCache
+from memtrace.unwind.rules import PAGE, rule_from_json
+from memtrace.unwind.tables import RulePage, Tables, code_pages
 
 MAX_FILE_PAGES, MAX_PAGES, MAX_FILES = 1024, 2048, 32
-_FORMAT = "unwinding rules 2"  # change it with what is stored, or with how rules are worked out
+_FORMAT = "unwinding rules 3"  # Change this whenever the encoding or the computed rules change.
 _IN_EVERY_PROGRAM = ("libc.so", "ld-linux")
 
 
-def _packed(tables: Tables, pages: Page) -> list[object]:
-    """The distinct rules; and for each run of bytes with one rule, which it is and its length."""
+def _encode(tables: Tables, pages: RulePage) -> list[object]:
+    """Run-length encode pages as their distinct rules, each run's rule, and each run's length."""
     numbers = pages.ravel()
     starts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
-    distinct, choices = np.unique(numbers[starts], return_inverse=True)
-    rules: list[Rule] = [tables.rules[number] for number in distinct.tolist()]
-    return [rules, choices.tolist(), np.diff(starts, append=len(numbers)).tolist()]
+    distinct, indexes = np.unique(numbers[starts], return_inverse=True)
+    rules = [tables.rules[number] for number in distinct.tolist()]
+    return [rules, indexes.tolist(), np.diff(starts, append=len(numbers)).tolist()]
 
 
-def _unpacked(tables: Tables, packed: Any) -> Page:
-    rules, choices, lengths = packed
-    numbers = np.array([tables.number(rule_from(rule)) for rule in rules], np.uint16)
-    return np.repeat(numbers[choices], lengths).reshape(-1, PAGE)
+def _decode(tables: Tables, encoded: Any) -> RulePage:
+    rules, indexes, lengths = encoded
+    numbers = np.array([tables.intern(rule_from_json(rule)) for rule in rules], np.uint16)
+    return np.repeat(numbers[indexes], lengths).reshape(-1, PAGE)
 
 
-def _rules(
+def _load_or_compute(
     tables: Tables, binary: Binary, pages: list[int], is_stopped: Callable[[], bool]
-) -> Page | None:
-    """What an earlier run has worked out, if the file is still the same. None after a stop."""
-    assert binary.mapped
-    identity = disk_cache.identity(f"/proc/self/fd/{binary.mapped.fd}")
-    key = [_FORMAT, binary.mapped.status.st_dev, identity, pages[0], len(pages)]
-    if packed := disk_cache.fetch(key):
-        return _unpacked(tables, packed)
-    worked_out = [tables.page_of(binary, page) for page in pages if not is_stopped()]
-    if len(worked_out) < len(pages):
+) -> RulePage | None:
+    """Return the rules of these pages, from disk if possible, or None if the run was stopped."""
+    # The rules also depend on the debug files, which may have been installed since the last run.
+    debug_files = [each.file for each in binary.debug_files.local] if binary.debug_files else []
+    files = filter(None, [binary.mapped, *debug_files, tables.reader.debug_frame_file(binary)])
+    versions = [(*f.identity, f.status.st_size, f.status.st_ctime_ns) for f in files]
+    key = [_FORMAT, versions, pages[0], len(pages)]
+    if encoded := disk_cache.fetch(key):
+        return _decode(tables, encoded)
+    computed = [tables.page_of(binary, page) for page in pages if not is_stopped()]
+    if len(computed) < len(pages):
         return None
-    rules = np.stack(worked_out)
+    rules = np.stack(computed)
     if not tables.reader.notes:
-        disk_cache.keep(key, _packed(tables, rules))
+        disk_cache.keep(key, _encode(tables, rules))
     return rules
 
 
-def _likely_code(program: str | None, records: Iterable[Record]) -> Iterator[Mmap]:
+def _likely_mappings(program: str | None, records: Iterable[Record]) -> Iterator[Mmap]:
     own = procfs.mappings(os.getpid())
     yield from (each for each in own if os.path.basename(each.path).startswith(_IN_EVERY_PROGRAM))
     if program:
@@ -65,27 +72,22 @@ def _likely_code(program: str | None, records: Iterable[Record]) -> Iterator[Mma
 
 def preload(
     tables: Tables,
-    shared: CodePages,
+    cache: BpfRuleCache,
     program: str | None,
     records: Iterable[Record],
     is_stopped: Callable[[], bool],
 ) -> None:
-    """Load the C library, a program that is to run, and what `records` map, as far as they fit.
-
-    That can take seconds, so it ends as soon as the run `is_stopped`.
-    """
-    binaries, room = LiveBinaries(hold=True), MAX_PAGES
-    code = (each for each in _likely_code(program, records) if each.prot & PROT_EXEC and each.inode)
+    """Upload the C library, the program to be run and whatever `records` map, within the caps."""
+    binaries, budget = LiveBinaries(hold=True), MAX_PAGES
+    code = (m for m in _likely_mappings(program, records) if m.prot & PROT_EXEC and m.inode)
     for record in list({(each.path, each.inode): each for each in code}.values())[:MAX_FILES]:
         binary = binaries.of(record)
         extents = code_pages(binary) if binary and binary.mapped else []
-        if binary and 0 < sum(extent.stop - extent.start for extent in extents) <= min(
-            room, MAX_FILE_PAGES
-        ):
+        count = sum(extent.stop - extent.start for extent in extents)
+        if binary and 0 < count <= min(budget, MAX_FILE_PAGES):
             pages = [page for extent in extents for page in extent]
-            room -= len(pages)
-            of_pages = _rules(tables, binary, pages, is_stopped)
-            if of_pages is None:
+            budget -= count
+            if (rule_pages := _load_or_compute(tables, binary, pages, is_stopped)) is None:
                 return
-            for page, rules in zip(pages, of_pages, strict=True):
-                shared.add(binary, page, rules)
+            for page, rules in zip(pages, rule_pages, strict=True):
+                cache.add(binary, page, rules)

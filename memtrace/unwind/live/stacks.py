@@ -3,7 +3,8 @@
 import platform
 import select
 import struct
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
 from memtrace.kernel.bpf import features
 from memtrace.kernel.bpf.ringbuffer import RingBuffer
@@ -12,13 +13,17 @@ from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.structs import Struct
 from memtrace.model.text import FRAMES
 
-if TYPE_CHECKING:
-    from memtrace.unwind.live.unwinder import Unwinder
-
 MAX_STACKS = 500_000  # Past this many ids, new stacks are counted as lost.
 STACK = Struct("stack", id="u64", depth="u64", frames=("u64", 256))
 _IS_COPY = 1 << 62  # This bit is set in the id of a stack that is still to be unwound.
 _CONTEXT_MARKS = (1 << 64) - 4095  # PERF_CONTEXT_*, which a precise event's stack keeps
+
+
+class CopyUnwinder(Protocol):
+    """The part of `unwinder.Unwinder` that is used here. Runs that do not unwind never load it."""
+
+    def finish(self, messages: list[bytes], codes: Callable[[Column], Column]) -> dict[int, int]:
+        """Unwind some copies, and map the id of each to its code in FRAMES."""
 
 
 def can_unwind() -> bool:
@@ -32,10 +37,10 @@ class StackChannel:
     def __init__(self, rings: Rings) -> None:
         self._rings = rings
         self._codes: dict[int, int] = {}
-        self._unwinding: tuple[Unwinder, Rings] | None = None
+        self._unwinding: tuple[CopyUnwinder, Rings] | None = None
         self._uprobe_ring: RingBuffer | None = None
 
-    def finish_with(self, unwinder: "Unwinder", copies: Rings) -> None:
+    def finish_with(self, unwinder: CopyUnwinder, copies: Rings) -> None:
         """Also read the copies of stacks that BPF could not unwind, and have them unwound."""
         self._unwinding = unwinder, copies
 

@@ -1,12 +1,16 @@
-"""The Python end of unwind.c: it finishes the stacks that lacked rules, and supplies those."""
+"""The Python side of bpf/unwind.c during a live run.
+
+When BPF needs a page of rules that it does not have, it sends a copy of the rest of the stack.
+This module finishes that stack, and uploads the page so that later samples stay in the kernel.
+"""
 
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import numpy as np
 
-from memtrace.capture.sideband.reader import Sideband
 from memtrace.kernel.bpf.bcc import Module
 from memtrace.model.groupby import groups
 from memtrace.model.perf.records import KERNEL_PID, PROT_EXEC, Cgroup, Mmap, Record
@@ -20,124 +24,143 @@ from memtrace.process.spaces import AddressSpaces
 from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.unwind.live.layout import STACK_COPY
 from memtrace.unwind.live.preload import preload
-from memtrace.unwind.live.rule_table import CodePages
-from memtrace.unwind.rules import PAGE, Slot
-from memtrace.unwind.tables import Page, Tables
-from memtrace.unwind.walk import Walker, file_offsets
+from memtrace.unwind.live.rule_cache import BpfRuleCache
+from memtrace.unwind.rules import PAGE, FrameSlot
+from memtrace.unwind.tables import RulePage, Tables
+from memtrace.unwind.walk import StackWalker, file_offsets
 
-_COMMIT_NS = 1_000_000_000  # ample time for a copy to get from its timestamp into a ring
-_NOT_PROVED = (
+_MAX_COPY_DELAY_NS = 1_000_000_000  # A copy reaches its buffer well within this of its timestamp.
+_SELF_TEST_FAILED = (
     "call stacks follow frame pointers, and are short or wrong without them: this kernel's page "
     "tables or mappings are not laid out as memtrace expects"
 )
 
 
-def _is_code(record: Record) -> bool:
+class MappingFeed(Protocol):
+    """The source of the target's mmap, comm and task records. `capture` provides one."""
+
+    listener: Callable[[list[Record]], None] | None
+
+    def read_ahead(self) -> None:
+        """Pass the records up to now to `listener`."""
+
+    def snapshot(self, pid: int, at: int = 0) -> list[Record]:
+        """Make records, with the time `at`, from what /proc says of a process now."""
+
+
+def _is_user_code(record: Record) -> bool:
     return isinstance(record, Mmap) and bool(record.prot & PROT_EXEC) and record.pid != KERNEL_PID
 
 
 class Unwinder:
-    """It runs in the collector's thread, and so keeps its own view of the processes' code."""
+    """It runs in the collector's thread, so it tracks address spaces apart from the symbolizer."""
 
-    def __init__(self, module: Module, sideband: Sideband, walks_pages: bool) -> None:
+    def __init__(self, module: Module, feed: MappingFeed, can_walk_pages: bool) -> None:
         self._tables = Tables()
         self._tables.reader.start()
-        self._pages = CodePages(module, self._tables)
-        self._is_proved = walks_pages and self._pages.prove()
-        self._sideband = sideband
-        sideband.listener = self._learn
+        self._cache = BpfRuleCache(module, self._tables)
+        self._is_enabled = can_walk_pages and self._cache.self_test()
+        self._feed = feed
+        feed.listener = self._add_records
         self._spaces, self._binaries = AddressSpaces(), LiveBinaries(hold=True)
-        self._walker = Walker(self._spaces, self._tables, self._supply)
-        self._opened: dict[Mmap, Binary | None] = {}  # for the copies at hand
-        self._supplied: dict[tuple[Mmap, int], Page] = {}
-        self._latest = self._settled = 0  # the newest record's time: now, and at the last `finish`
+        self._walker = StackWalker(self._spaces, self._tables, self._find_and_upload)
+        # These two last for one call of `finish`.
+        self._opened: dict[Mmap, Binary | None] = {}
+        self._uploaded: dict[tuple[Mmap, int], RulePage] = {}
+        self._newest_time = self._newest_time_at_last_finish = 0  # Both are times of records.
 
     @property
     def notes(self) -> list[str]:
         """Warnings for the user."""
-        return self._tables.reader.notes if self._is_proved else [_NOT_PROVED]
+        return self._tables.reader.notes if self._is_enabled else [_SELF_TEST_FAILED]
 
     def close(self) -> None:
-        """End its worker."""
+        """End the worker process."""
         self._tables.reader.close()
 
     def preload(
         self, command: str | None, records: Iterable[Record], is_stopped: Callable[[], bool]
     ) -> None:
-        """Supply at once the rules that a command, or the processes of `records`, will need."""
+        """Upload the rules that a command, or the processes in `records`, are likely to need."""
         program = shutil.which(command) if command else None
-        preload(self._tables, self._pages, program, records, is_stopped)
+        preload(self._tables, self._cache, program, records, is_stopped)
 
-    def _learn(self, records: Iterable[Record]) -> None:
+    def _add_records(self, records: Iterable[Record]) -> None:
         for record in records:
-            self._latest = max(self._latest, record.time)
+            self._newest_time = max(self._newest_time, record.time)
             if isinstance(record, Mmap):
-                if _is_code(record):
+                if _is_user_code(record):
                     self._spaces.map(record, None)
             elif not isinstance(record, Cgroup):
                 self._spaces.follow(record)
 
-    def _supply(self, mapping: Mapping, page: int) -> Page:
-        """The rules of a page, which the program gets too."""
+    def _find_and_upload(self, mapping: Mapping, page: int) -> RulePage:
+        """Return the rules of a page, and give them to BPF too."""
         record = mapping.record
         if record not in self._opened:
             self._opened[record] = self._binaries.of(record)
-        if (record, page) not in self._supplied:
+        if (record, page) not in self._uploaded:
             binary = self._opened[record]
-            self._supplied[record, page] = self._tables.page(record, binary, page)
+            self._uploaded[record, page] = self._tables.page_of_mapping(record, binary, page)
             if binary:
-                self._pages.add(binary, page, self._supplied[record, page])
-        return self._supplied[record, page]
+                self._cache.add(binary, page, self._uploaded[record, page])
+        return self._uploaded[record, page]
 
-    def _mapping_of(self, head: Structs) -> Mapping | None:
-        """The mapping that a copy stopped in, if we know it as the program did."""
-        ip, time = head["registers"][:, Slot.IP], head["time"]
-        view = self._spaces.image(int(head["pid"][0]), int(time[0])).view
+    def _mapping_of(self, header: Structs) -> Mapping | None:
+        """Return the mapping in which BPF stopped, if our records agree with the VMA it saw."""
+        ip, time = header["registers"][:, FrameSlot.IP], header["time"]
+        view = self._spaces.image(int(header["pid"][0]), int(time[0])).view
         position = int(view.find(ip, time, time)[0])
-        if position >= 0 and file_offsets(view.mappings[position].record, ip) == head["offset"]:
+        if position >= 0 and file_offsets(view.mappings[position].record, ip) == header["offset"]:
             return view.mappings[position]
         return None
 
-    def _catch_up(self, heads: Structs) -> None:
-        """Learn the mappings of these copies. /proc stands in for records that were lost."""
-        self._sideband.read_ahead()
-        columns = {"pid": heads["pid"], "time": heads["time"], "ip": heads["registers"][:, Slot.IP]}
-        strays = heads[self._spaces.uncovered(Samples.single(columns, len(heads)), "ip")]
-        for pid, rows in groups(strays["pid"]):
-            found = self._sideband.snapshot(pid, int(strays["time"][rows].min()))
-            self._learn(filter(_is_code, found))
+    def _update_mappings(self, headers: Structs) -> None:
+        """Read the records that these copies need, and fall back on /proc for any that are lost."""
+        self._feed.read_ahead()
+        ips = headers["registers"][:, FrameSlot.IP]
+        samples = Samples.single(
+            {"pid": headers["pid"], "time": headers["time"], "ip": ips}, len(ips)
+        )
+        unmapped = headers[self._spaces.uncovered(samples, "ip")]
+        for pid, rows in groups(unmapped["pid"]):
+            records = self._feed.snapshot(pid, int(unmapped["time"][rows].min()))
+            self._add_records(filter(_is_user_code, records))
 
-    def _answer(self, heads: Structs) -> None:
-        """Supply each missing page by the program's own key, as we may not have its file."""
-        keys, firsts = np.unique(heads["page_key"], return_index=True)
-        for key, row in zip(keys.tolist(), firsts.tolist(), strict=True):
-            if mapping := self._mapping_of(heads[row : row + 1]):
-                rules = self._supply(mapping, int(heads["offset"][row]) // PAGE)
-                # The file of a process that has gone may yet be had through another.
-                if os.path.exists(procfs.folder(int(heads["pid"][row])) + "/exe"):
-                    self._pages.add_by_key(key, rules)
+    def _upload_missing_pages(self, headers: Structs) -> None:
+        """Upload each page under BPF's own key, which works even if we cannot open the file."""
+        keys, first_rows = np.unique(headers["page_key"], return_index=True)
+        for key, row in zip(keys.tolist(), first_rows.tolist(), strict=True):
+            if mapping := self._mapping_of(headers[row : row + 1]):
+                rules = self._find_and_upload(mapping, int(headers["offset"][row]) // PAGE)
+                # If the process has exited, do not cache a failure: another may still map the file.
+                if os.path.exists(procfs.folder(int(headers["pid"][row])) + "/exe"):
+                    self._cache.add_by_key(key, rules)
 
     def finish(self, messages: list[bytes], codes: Callable[[Column], Column]) -> dict[int, int]:
-        """The code in FRAMES for the id of each copy. `codes` gives those of their inner frames."""
-        self._spaces.forget_before(self._settled - _COMMIT_NS)
-        self._settled = self._latest
+        """Unwind some copies, and map the id of each to its code in FRAMES.
+
+        `codes` gives the codes of the inner frames that BPF had already unwound.
+        """
+        self._spaces.forget_before(self._newest_time_at_last_finish - _MAX_COPY_DELAY_NS)
+        self._newest_time_at_last_finish = self._newest_time
         if not messages:
             return {}
-        head_size = STACK_COPY.dtype.itemsize
-        heads = np.frombuffer(b"".join(each[:head_size] for each in messages), STACK_COPY.dtype)
+        header_size = STACK_COPY.dtype.itemsize
+        headers = np.frombuffer(b"".join(each[:header_size] for each in messages), STACK_COPY.dtype)
         words = np.frombuffer(b"".join(each[: len(each) & -8] for each in messages), np.uint64)
-        lengths = (heads["size"] // 8).astype(np.intp)
-        positions = np.cumsum(lengths + head_size // 8) - lengths
-        registers = {slot.name: heads["registers"][:, slot] for slot in Slot if slot < Slot.CFA}
-        inner = codes(heads["inner_frames"])
-        copies = StackCopies(registers, inner, heads["start"], positions, lengths, words)
+        lengths = (headers["size"] // 8).astype(np.intp)
+        positions = np.cumsum(lengths + header_size // 8) - lengths
+        registers = {s.name: headers["registers"][:, s] for s in FrameSlot if s < FrameSlot.CFA}
+        inner = codes(headers["inner_frames"])
+        copies = StackCopies(registers, inner, headers["start"], positions, lengths, words)
+        self._update_mappings(headers)
+        self._upload_missing_pages(headers)
         rows = np.flatnonzero(inner != NA)
-        self._catch_up(heads)
-        self._answer(heads)
-        heads = heads[rows]
-        found = self._walker.finish(
-            copies.take(rows), heads["pid"], heads["time"], heads["frames_left"]
+        headers = headers[rows]
+        found = self._walker.unwind(
+            copies.take(rows), headers["pid"], headers["time"], headers["frames_left"]
         )
         self._opened.clear()
-        self._supplied.clear()
-        return dict(zip(heads["id"].tolist(), found.tolist(), strict=True))
+        self._uploaded.clear()
+        return dict(zip(headers["id"].tolist(), found.tolist(), strict=True))
