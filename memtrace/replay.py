@@ -135,6 +135,8 @@ class Replay:
         self._query = query
         if "local_weight" not in sampled_inputs(query.all_fields):
             events = [replace(event, weight_unit=None) for event in events]
+        if target.drops_others:  # The file does not say whose its kernel samples were.
+            info = replace(info, kernel_functions=None)
         return replace(info, events=events)
 
     def batches(self) -> Iterator[Batch]:

@@ -16,7 +16,7 @@ from memtrace.model.resolver import resolve
 from memtrace.model.samples import Mask, Samples
 from memtrace.model.sources import Source
 from memtrace.model.stream import Accounting, Batch, Info
-from memtrace.model.waiting import PROBE_FIELDS, Waiting, waiting_of
+from memtrace.model.waiting import PROBE_FIELDS, Waiting, waiting_of_run
 from memtrace.sources.plan import Sampling
 from memtrace.symbolize.lookup import BatchLookup, ImageOfRows
 from memtrace.symbolize.symbolizer import Namer
@@ -136,11 +136,8 @@ class Run:
         """
         if not self.probes or (self._is_filtered and self.target.drops_others):
             return None  # In the second case, the target's total CPU time is unknown.
-        # The filtered samples are other programs'.
-        if accounting.filtered and not self._is_filtered:
-            return waiting_of(rows)
-        taken = Accounting(counted=accounting.seen - accounting.total_lost)
-        return replace(waiting_of(rows, taken), is_partial=self._is_filtered)
+        assert self._info
+        return waiting_of_run(rows, accounting, self._info)
 
     def start(self, query: Query) -> Info:
         """Start sampling or reading. A launched command is released by the iteration."""

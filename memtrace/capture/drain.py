@@ -207,6 +207,8 @@ class SampleDrain:
                 "ring_full": dispositions[Disposition.RING_FULL],
             },
             throttled=counts["throttled"],
+            in_kernel=counts["in_kernel"],
+            undecodable=sum(counts[name] for name in _UNDECODABLE),
         )
         if self._emitted:
             # The ring buffers are read after the counters, so they can be ahead of them. Count each

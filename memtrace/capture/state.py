@@ -9,6 +9,7 @@ import time
 from enum import IntEnum
 from typing import Any
 
+from memtrace.capture.kernel_time import KernelProfile
 from memtrace.kernel.barrier import memory_barrier
 from memtrace.kernel.bpf.bcc import Module
 from memtrace.kernel.proc import tasks
@@ -27,8 +28,10 @@ COUNTS = Struct(
     seen="u64",
     throttled="u64",
     duplicates="u64",  # occurrences that a second copy of the event also counted
-    in_32_bit_code="u64",  # This and the next are included in NOT_MEMORY.
+    in_32_bit_code="u64",  # This and the next two are included in NOT_MEMORY.
     in_unreadable_code="u64",
+    in_kernel="u64",
+    kernel_ips=("u64", 255),  # a reservoir of those samples' addresses; see kernel_time.py
 )
 CPU_STATE = Struct(
     "cpu_state",
@@ -65,6 +68,7 @@ class SharedState:
     """numpy views of the control block and of each CPU's state."""
 
     def __init__(self, module: Module, topology: Topology, cpus: frozenset[int]) -> None:
+        self.kernel_profile = KernelProfile()
         self.control = module.shared("controls", CONTROL)
         self.control["own_pid"] = os.getpid()
         self.control["pid_namespace"] = tasks.pid_namespace()
@@ -96,6 +100,9 @@ class SharedState:
     def take_counts(self, buffer: int) -> dict[str, Any]:
         """Return an inactive buffer's counters, summed over the CPUs, and reset them."""
         counts = self.cpus["counts"][:, buffer]
-        sums = {name: counts[name].sum(axis=0).tolist() for name in COUNTS.dtype.names or ()}
+        names = (name for name in COUNTS.dtype.names or () if name != "kernel_ips")
+        sums = {name: counts[name].sum(axis=0).tolist() for name in names}
+        target_samples = sums["seen"] - sums["dispositions"][Disposition.FILTERED]
+        self.kernel_profile.add(counts["in_kernel"], counts["kernel_ips"], target_samples)
         counts[:] = 0
         return sums

@@ -1,6 +1,6 @@
 """What a run yields, live or from a file: one `RunInfo`, and then a stream of `Batch` objects."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -38,6 +38,9 @@ class Info:
     is_filtered: bool = False  # whether a filter dropped some of the target's own samples
     allocations: Allocations | None = None  # for a run that tracks them, or a file that has them
     caches: Caches = field(default_factory=Caches)  # of the sampled machine, for recordings
+    # Gives the samples in each kernel function, after the last batch. It is None where the target's
+    # time in the kernel cannot be told, and `Accounting.in_kernel` then means nothing.
+    kernel_functions: Callable[[], dict[str, int]] | None = None
 
     def withdraw(self, names: frozenset[str], reason: str) -> None:
         """Record that some sampled fields have turned out to be unavailable."""
@@ -73,6 +76,8 @@ class Accounting:
     lost_records: int = 0  # mmap, comm and task records
     lost_stacks: int = 0  # counted samples whose call stack is N/A
     deferred: int = 0  # timer samples that BPF passed to Python to finish
+    in_kernel: int = 0  # the part of `not_memory` that is timer samples of kernel code
+    undecodable: int = 0  # the part that is timer samples of 32-bit or unreadable code
     time_enabled: int = 0  # nanoseconds for which hardware events were enabled, or 0 if unknown
     time_running: int = 0  # the part of that time for which they were on the PMU, on average
 
@@ -111,8 +116,9 @@ class Accounting:
         return part
 
     def as_json(self) -> dict[str, Any]:
-        """The `accounting` object of --json."""
-        return {**vars(self), "lost": dict(self.lost)}
+        """The `accounting` object of --json. It omits the counts that not every run has."""
+        counts = {k: v for k, v in vars(self).items() if k not in ("in_kernel", "undecodable")}
+        return counts | {"lost": dict(self.lost)}
 
 
 class TimedCounts(NamedTuple):

@@ -5,11 +5,11 @@ each row is given a `wait_ns`, and this module sums them into one estimate with 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from memtrace.model.samples import Samples
-from memtrace.model.stream import Accounting
+from memtrace.model.stream import Accounting, Info
 
 # The sampled fields that hold the probes, and what is needed to interpret them.
 PROBE_FIELDS = (
@@ -32,6 +32,7 @@ PROBED_KEYS = frozenset(
 )
 
 MIN_SAMPLES = 200
+NOTABLE_KERNEL_SHARE = 0.1  # Reports mention a larger share of the CPU time in the kernel.
 _MAX_ERROR = 0.3  # An estimate with a larger error is reported as unknown.
 _ERROR_FLOOR = 0.04  # for what probes miss, such as stalls that appear at other instructions
 
@@ -56,6 +57,9 @@ class Waiting:
     tlb_error: float | None = None
     is_partial: bool = False  # It covers only the samples that a filter kept.
     has_enough_samples: bool = True
+    kernel_share: float | None = None  # spent in the kernel, where waiting is not measured
+    examined_share: float = 1  # a lower bound on the share in which waiting would have been seen
+    cpu_ns: int = 0  # the CPU time that these are shares of
 
 
 def _share(
@@ -81,10 +85,37 @@ def waiting_of(rows: Samples, accounting: Accounting | None = None) -> Waiting:
     samples = max(total("cpu_ns") / period, total("samples"))
     if accounting:
         samples = max(samples, accounting.counted + accounting.not_memory)
+    cpu_ns = round(samples * period)
     if samples < MIN_SAMPLES:
-        return Waiting(has_enough_samples=False)
+        return Waiting(has_enough_samples=False, cpu_ns=cpu_ns)
     if total("samples") >= MIN_SAMPLES and "wait_ns" not in rows:
-        return Waiting()
+        return Waiting(cpu_ns=cpu_ns)
     wait = _share(total("wait_ns"), total("wait_error_ns"), samples * period, samples)
     tlb = _share(total("tlb_wait_ns"), total("tlb_error_ns"), samples * period, samples)
-    return Waiting("probe", *wait, *tlb)
+    return replace(Waiting("probe", *wait, *tlb), cpu_ns=cpu_ns)
+
+
+def waiting_of_run(rows: Samples, accounting: Accounting, info: Info) -> Waiting:
+    """Estimate the waiting from all rows of a run or an interval, and say what was examined."""
+    # Without a filter, the filtered samples are those of other programs.
+    others = 0 if info.is_filtered else accounting.filtered
+    samples = accounting.seen - others
+    if others and not info.kernel_functions:  # So may be those that are not memory.
+        waiting = waiting_of(rows)
+    else:
+        waiting = waiting_of(rows, Accounting(counted=samples - accounting.total_lost))
+
+    def share_of(count: int) -> float:
+        return min(count / max(samples, 1), 1)
+
+    if info.kernel_functions:
+        kernel_share = share_of(accounting.in_kernel)
+        unexamined = accounting.in_kernel + accounting.undecodable
+    else:
+        kernel_share, unexamined = None, accounting.not_memory
+    return replace(
+        waiting,
+        is_partial=info.is_filtered,
+        kernel_share=kernel_share,
+        examined_share=1 - share_of(unexamined),
+    )

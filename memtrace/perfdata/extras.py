@@ -66,6 +66,7 @@ def pack_info(info: Info) -> bytes:
         raw_fields=raw_fields(info),
         missing=info.missing,
         filtered=info.is_filtered,
+        kernel_time=bool(info.kernel_functions),
         cpu_nodes=sorted(info.topology.cpu_nodes.items()),
         memory=info.topology.memory,
         caches=info.caches.sizes,
@@ -79,8 +80,8 @@ def pack_accounting(accounting: Accounting, span: tuple[int, int] = (0, 0)) -> b
     `span` is the time in which the samples that are only counted, and not stored, were taken.
     """
     if span[1]:
-        return _pack_line(accounting=accounting.as_json(), span=span)
-    return _pack_line(accounting=accounting.as_json())
+        return _pack_line(accounting=vars(accounting), span=span)
+    return _pack_line(accounting=vars(accounting))
 
 
 def pack_sites(codes: Iterable[int]) -> bytes:
@@ -98,8 +99,10 @@ def pack_allocations(allocations: Allocations) -> bytes:
     return _pack_line(allocations=vars(allocations))
 
 
-def pack_end() -> bytes:
+def pack_end(info: Info) -> bytes:
     """Encode the last line, which distinguishes a complete recording from a truncated one."""
+    if info.kernel_functions:
+        return _pack_line(end=True, kernel_functions=info.kernel_functions())
     return _pack_line(end=True)
 
 
@@ -126,6 +129,7 @@ class Extras:
         self._sites: dict[int, int] = {}  # from the file's number for a site to its code in SITES
         self._allocations = Allocations()
         self.runtime_names = RuntimeNameReader()
+        self._kernel_functions: dict[str, int] = {}
         self.ended = False
         self.raw_fields: tuple[str, ...] = ()
 
@@ -160,6 +164,8 @@ class Extras:
             }
             begin, end = (abs(_checked_int(time)) for time in line.get("span", (0, 0)))
             self._pending_counts.append((Accounting(**counts), (begin, end) if end else None))
+        for name, samples in line.get("kernel_functions", {}).items():
+            self._kernel_functions[name] = abs(_checked_int(samples))
         if "site" in line:
             code, *texts = line["site"]
             site = Site(*(None if text is None else str(text) for text in texts[:3]))
@@ -186,6 +192,7 @@ class Extras:
                 {name: str(reason) for name, reason in line["missing"].items()},
                 Topology(cpus, tuple(sorted((start, end, node) for start, end, node in memory))),
                 is_filtered=bool(line.get("filtered")),
+                kernel_functions=self._kernel_functions.copy if line.get("kernel_time") else None,
                 caches=Caches(
                     {
                         level: abs(_checked_int(size))
@@ -209,6 +216,7 @@ class Extras:
             info.fields |= frozenset(raw_fields(self._info)) | self._info.fields & RUNTIME_FIELDS
             info.missing |= self._info.missing
             info.is_filtered, info.caches = self._info.is_filtered, self._info.caches
+            info.kernel_functions = self._info.kernel_functions
             info.missing = {k: why for k, why in info.missing.items() if k not in info.fields}
             if "alloc_size" in info.fields:
                 info.allocations = self._allocations

@@ -218,7 +218,7 @@ class PerfDataWriter:
 
     def finish(self) -> None:
         """Mark the recording as complete, and append the feature sections."""
-        self._append(extras.pack_accounting(self._pending_counts) + extras.pack_end())
+        self._append(extras.pack_accounting(self._pending_counts) + extras.pack_end(self._info))
         if self._is_stream:
             return
         sections = self._machine_features()

@@ -12,7 +12,7 @@ import memtrace as api
 from tests.support.harness import MEMTRACE, memtrace, memtrace_json, running, workload
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-HEADLINE = re.compile(r"Waits for memory (\d+)% ±\d+ of its CPU time")
+HEADLINE = re.compile(r"Waits for memory (\d+)% (?:±\d+|to (\d+)%) of its CPU time")
 
 
 def halves(seconds=2):
@@ -27,7 +27,8 @@ def recording(tmp_path_factory):
 
 
 def assert_is_about_half(text):
-    assert 25 <= int(HEADLINE.search(text)[1]) <= 65, text
+    low, high = HEADLINE.search(text).groups()
+    assert 25 <= (int(low) + int(high or low)) / 2 <= 65, text
 
 
 def test_the_rows_add_up_to_the_headline(recording):

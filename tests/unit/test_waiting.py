@@ -154,4 +154,4 @@ def test_what_cannot_be_told_is_null(waiting, words):
 
 def test_a_small_share_with_a_wide_error_is_not_called_none():
     assert headline(Waiting("probe", 0.01, 0.02)).startswith("Does not wait for memory")
-    assert headline(Waiting("probe", 0.01, 0.2)).startswith("Waits for memory 1% ±20")
+    assert headline(Waiting("probe", 0.01, 0.2)).startswith("Waits for memory 0% to 21%")
