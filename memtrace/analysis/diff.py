@@ -1,34 +1,94 @@
-"""Comparing two results row by row, for `memtrace diff`."""
+"""Comparing two results, for `memtrace diff`: their total waiting, and then row by row."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from memtrace.analysis.moved_lines import LINE_KEYS, follow_moved_lines
 from memtrace.analysis.result import EventRows, Result
-from memtrace.analysis.tally import group, overhead
+from memtrace.analysis.tally import overhead
 from memtrace.model.errors import MemtraceError
-from memtrace.model.samples import MEASURES, Samples, constant
+from memtrace.model.groupby import GroupBy
+from memtrace.model.samples import Column, Samples
 from memtrace.model.text import label
+from memtrace.model.waiting import Waiting
+
+# Two runs of one program wait for different times, because their pages land elsewhere and they
+# share the caches with other work. No single recording shows that, so this share of each run's
+# waiting is assumed, as half of a 95% interval. `tools/bench diff` checks that it is enough.
+_RUN_TO_RUN_ERROR = 0.1
+
+
+def wait_ns(waiting: Waiting) -> int | None:
+    """The waiting time of a whole run, if it is known."""
+    return None if waiting.wait_share is None else round(waiting.wait_share * waiting.cpu_ns)
+
+
+def _wait_and_error(waiting: Waiting) -> tuple[float, float]:
+    """A run's waiting time and its error. If that is unknown, any part of the CPU time is."""
+    if waiting.wait_share is None or waiting.wait_error is None:
+        return waiting.cpu_ns / 2, waiting.cpu_ns / 2
+    error = math.hypot(waiting.wait_error, _RUN_TO_RUN_ERROR * waiting.wait_share)
+    return waiting.wait_share * waiting.cpu_ns, error * waiting.cpu_ns
+
+
+@dataclass(frozen=True)
+class WaitChange:
+    """How the waiting time of the whole target changed."""
+
+    before: Waiting
+    after: Waiting
+
+    @property
+    def change_ns(self) -> float:
+        """Positive if the second run waited longer."""
+        return _wait_and_error(self.after)[0] - _wait_and_error(self.before)[0]
+
+    @property
+    def error_ns(self) -> float:
+        """Half of the change's 95% interval."""
+        return math.hypot(_wait_and_error(self.before)[1], _wait_and_error(self.after)[1])
+
+    @property
+    def is_significant(self) -> bool:
+        """Whether the change is larger than its error."""
+        return abs(self.change_ns) > self.error_ns
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether both runs have an estimate. One without still has its CPU time as a bound."""
+        return self.before.wait_share is not None and self.after.wait_share is not None
+
+    def exceeds(self, limit: float) -> bool | None:
+        """Whether waiting grew by more than its error, and than `limit` times the first CPU time.
+
+        It is None if a run has no estimate, and its bounds allow either answer.
+        """
+        allowed = limit * self.before.cpu_ns
+        if self.is_measured:
+            return self.change_ns > max(allowed, self.error_ns)
+        return None if abs(self.change_ns - allowed) <= self.error_ns else self.change_ns > allowed
 
 
 @dataclass(frozen=True)
 class EventDiff:
-    """One event's rows, the largest change first. Each array is indexed by side (before, after) and
-    row.
+    """One event's rows, the largest change first.
+
+    Each array is indexed by side (before, after) and then by row.
     """
 
     event: str
     basis: str  # what the shares are of: "weight" or "period"
     rows: Samples  # the keys, and `other`
-    samples: NDArray[np.uint64]
+    samples: NDArray[np.int64]
     shares: NDArray[np.float64]
+    wait_ns: NDArray[np.int64] | None  # None unless both recordings have probes
 
 
 def _pair_events(before: Result, after: Result) -> list[tuple[EventRows, EventRows]]:
-    """Match events by name. Two single events from the same source match even if their names
-    differ.
-    """
+    """Match events by name. Two single events of one source match whatever their names are."""
     sides = [
         {e.name: EventRows(e, r.rows.take(r.rows["event"] == label(e.name))) for e in r.info.events}
         for r in (before, after)
@@ -46,35 +106,50 @@ def _pair_events(before: Result, after: Result) -> list[tuple[EventRows, EventRo
     return [pair for pair in pairs if any(len(each.rows) for each in pair)]
 
 
-def _compare(old: EventRows, new: EventRows, keys: tuple[str, ...]) -> EventDiff:
+def _compare(old: EventRows, new: EventRows, keys: tuple[str, ...], by_wait: bool) -> EventDiff:
+    """An outer join of the two sides on `keys`."""
     weighted = old.goes_by_weight and new.goes_by_weight
-    parts = []
-    # This is an outer join. Aggregation sums four measures, so each side borrows two of them for
-    # its samples and its overhead, and leaves the other two at 0.
-    for each, names in ((old, ("samples", "period")), (new, ("weighted_samples", "weight"))):
-        part = each.rows.select((*keys, "other"))
-        figures = (each.rows["samples"], overhead(each.rows, weighted))
-        part.columns |= dict.fromkeys(MEASURES, constant(0, len(part)))
-        part.columns |= dict(zip(names, figures, strict=True))
-        parts.append(part)
-    rows = group(Samples.concatenate(parts), (*keys, "other"))
-    amounts = np.array([rows["period"], rows["weight"]], float)
+    both = Samples.concatenate([old.rows, new.rows])
+    joined = GroupBy(*(both[key] for key in (*keys, "other")))
+    is_after = np.arange(len(both)) >= len(old.rows)
+
+    def by_side(measure: Column) -> NDArray[np.int64]:
+        return np.array([joined.sum(measure * side) for side in (~is_after, is_after)], np.int64)
+
+    amounts = by_side(overhead(both, weighted))
     shares = amounts / np.maximum(amounts.sum(axis=1, keepdims=True), 1)
+    waits = by_side(both.get("wait_ns"))
     change = (shares[1] - shares[0]).round(12)
-    order = np.lexsort((-shares[1], -change, -abs(change)))
-    samples = np.array([rows["samples"], rows["weighted_samples"]])[:, order]
-    basis = "weight" if weighted else "period"
-    return EventDiff(old.event.name, basis, rows.take(order), samples, shares[:, order])
+    order = np.lexsort((-shares[1], -change, -abs(change), -abs(waits[1] - waits[0]) * by_wait))
+    return EventDiff(
+        old.event.name,
+        "weight" if weighted else "period",
+        both.select((*keys, "other")).take(joined.first_rows[order]),
+        by_side(both["samples"])[:, order],
+        shares[:, order],
+        waits[:, order] if by_wait else None,
+    )
 
 
 class ResultDiff:
-    """The changes between two results that have the same keys."""
+    """The changes between two results that have the same keys.
+
+    If both have probes, rows of a line key also need its function, from LINE_KEYS.
+    """
 
     def __init__(self, before: Result, after: Result) -> None:
         self.sides = {"before": before, "after": after}
         self.keys = tuple(key for key in before.keys if key != "event")
+        self.waiting = None
+        self.former_lines: dict[int, int] = {}  # where each line that has moved used to be
+        if before.waiting and after.waiting:
+            self.waiting = WaitChange(before.waiting, after.waiting)
+            for key in (key for key in self.keys if key in LINE_KEYS):
+                rows, former_lines = follow_moved_lines(before, after, key)
+                before = replace(before, rows=rows)
+                self.former_lines |= former_lines
         pairs = _pair_events(before, after)
-        self.events = [_compare(old, new, self.keys) for old, new in pairs]
+        self.events = [_compare(old, new, self.keys, bool(self.waiting)) for old, new in pairs]
         paired = {side.event.name for pair in pairs for side in pair}
         sampled = {side.event.name for result in (before, after) for side in result.events}
         self.unpaired = sorted(sampled - paired)  # the events that only one of them has

@@ -106,6 +106,13 @@ def ops(text: str) -> frozenset[str]:
     return chosen
 
 
+def percentage(text: str) -> float:
+    """Parse a percentage such as 10 or 2.5%, and return it as a fraction."""
+    if not (match := re.fullmatch(rf"({_DECIMAL})\s*%?", _numeric(text))):
+        raise ArgumentTypeError(f"expected a percentage such as 10 or 2.5%, not {text!r}")
+    return float(match[1]) / 100
+
+
 def seconds(text: str) -> float:
     """Parse a positive duration such as 2.5, 500ms, "10 seconds" or 1m30s."""
     rest, total = _numeric(text), 0.0
