@@ -6,6 +6,7 @@ that runs is imported. Every expected failure becomes one message on stderr and 
 
 import argparse
 import contextlib
+import copy
 import gc
 import importlib
 import os
@@ -32,17 +33,31 @@ COMMANDS = {
     "types": "print the hottest types, member by member",
     "heatmap": "draw address against time",
     "wss": "estimate how much of the memory is hot",
-    "diff": "show how shares moved between two recordings",
+    "diff": "compare the CPU time and the waiting of two recordings",
     "top": "watch processes, mappings and pages live",
     "serve": "publish counts for Prometheus",
     "doctor": "say which sources and fields work here",
     "help": "describe a subcommand; `help keys` lists the keys",
 }
+_EXAMPLES = """examples:
+  sudo memtrace -- ./program             does it wait for memory, and where?
+  sudo memtrace -p 1234 --duration 10    the same for a running process
+  sudo memtrace advise -- ./program      what to change, and the likely gain
+  sudo memtrace record -o a.data -- ./program
+  memtrace diff a.data b.data            did a change help?
+"""
 
 
 class _OptionParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see {self.prog} --help")
+
+    def format_help(self) -> str:
+        """Put the epilog, which has the examples, before the long list of options."""
+        reordered = copy.copy(self)
+        reordered.description = f"{self.description}\n\n{self.epilog or ''}".rstrip()
+        reordered.epilog = None
+        return argparse.ArgumentParser.format_help(reordered)
 
 
 def _parser(name: str | None) -> argparse.ArgumentParser:
@@ -64,9 +79,8 @@ def _parser(name: str | None) -> argparse.ArgumentParser:
     if not name:
         listing = "".join(f"\n  {command:9}{summary}" for command, summary in COMMANDS.items())
         parser.usage = "memtrace [OPTIONS] [-- COMMAND]\n       memtrace SUBCOMMAND [OPTIONS] ..."
-        parser.description = (
-            f"Sample memory accesses, then print a report.\n\nsubcommands:{listing}"
-        )
+        parser.description = "Show which code waits for memory, on which data, and what to change."
+        parser.epilog = f"{_EXAMPLES}\nsubcommands:{listing}"
         parser.add_argument("--version", action="store_true", help="print the version")
     return parser
 
@@ -184,7 +198,8 @@ def main(argv: list[str]) -> int:
             print("memtrace", importlib.import_module("importlib.metadata").version("memtrace"))
             return 0
         status: int = args.run(args)
-        sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):
+            sys.stdout.flush()
         return status
     except NotPrivileged as error:
         return _fail(f"{error}; run: {_sudo_command(argv)}", 1)

@@ -22,6 +22,7 @@ from memtrace.model.sources import event_choices
 from memtrace.sources.plan import Sampling
 
 DEFAULT_FILE = "perf.data"
+KEYS_HINT = "\n`memtrace help keys` lists the keys.\n"
 
 # fmt: off
 
@@ -151,7 +152,7 @@ def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> N
 
 
 def keys_help() -> str:
-    """Return the list of keys that ends --help."""
+    """Return the text of `memtrace help keys`."""
     lines = ["keys:"]
     for entry in FIELDS.values():
         if entry.title:

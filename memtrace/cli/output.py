@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from memtrace.cli.status import make_way_for
 from memtrace.files.destination import Destination, is_among
 from memtrace.kernel.privilege import sudo_user
 from memtrace.model.errors import MemtraceError, UsageError
@@ -48,6 +49,7 @@ class Output:
 
     def write(self, pieces: Iterable[str]) -> None:
         """Write pieces of text, and flush."""
+        make_way_for(self.stream)
         with self._reporting_errors():
             self.stream.writelines(pieces)
             self.stream.flush()

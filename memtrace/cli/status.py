@@ -1,9 +1,11 @@
 """Messages on stderr: notices, warnings, and the status line or progress bar of a run."""
 
 import contextlib
-import shutil
+import os
+import stat
 import sys
 import time
+from typing import TextIO
 
 from memtrace.model.stream import Accounting
 from memtrace.model.text import printable
@@ -19,8 +21,42 @@ def _write(text: str) -> None:
         print(text, end="", file=sys.stderr, flush=True)
 
 
+class _LastLine:
+    """The terminal's last line, which the status shares with messages and with the result."""
+
+    def __init__(self) -> None:
+        self.is_drawn = False
+        self.is_given_up = False
+
+    def draw(self, text: str) -> None:
+        """The cursor stays in the first column, so other programs' output starts a clean line."""
+        with contextlib.suppress(OSError):
+            width = (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
+            _write(f"\r{printable(text)[:width]}\x1b[K\r")
+            self.is_drawn = True
+
+    def erase(self) -> None:
+        if self.is_drawn:
+            self.is_drawn = False
+            _write("\r\x1b[K")
+
+
+_last_line = _LastLine()
+
+
+def make_way_for(stream: TextIO) -> None:
+    """Erase the status before a result is written to `stream`.
+
+    The reader of a pipe, such as tee, may print at any later time, so the status then stays away.
+    """
+    _last_line.erase()
+    with contextlib.suppress(OSError):
+        _last_line.is_given_up |= stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
+
+
 def say(message: str) -> None:
     """Print a message on stderr, with control characters escaped."""
+    _last_line.erase()
     _write(f"memtrace: {printable(message)}\n")
 
 
@@ -35,14 +71,14 @@ class StatusLine:
     def __init__(self, enabled: bool) -> None:
         self.is_shown = enabled and sys.stderr.isatty()
         self._start_time = time.monotonic()
-        self._last_drawn: float | None = None
+        self._last_drawn = 0.0
 
     def _draw(self, text: str) -> None:
         now = time.monotonic()
-        if self.is_shown and now - (self._last_drawn or 0) >= _REDRAW_SECONDS:
+        is_due = now - self._last_drawn >= _REDRAW_SECONDS or not _last_line.is_drawn
+        if self.is_shown and is_due and not _last_line.is_given_up:
             self._last_drawn = now
-            width = shutil.get_terminal_size().columns - 1
-            _write(f"\r{printable(text)[:width]}\x1b[K")
+            _last_line.draw(text)
 
     def sampling(self, description: str, counts: Accounting) -> None:
         """Show the elapsed time and the sample counts of a live run."""
@@ -60,6 +96,4 @@ class StatusLine:
 
     def clear(self) -> None:
         """Erase the line, so that other output can be printed."""
-        if self._last_drawn:
-            self._last_drawn = None
-            _write("\r\x1b[K")
+        _last_line.erase()

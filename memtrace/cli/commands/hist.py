@@ -23,7 +23,7 @@ _EXAMPLES = """examples:
 
 def configure(parser: ArgumentParser) -> None:
     """Add the command's options."""
-    parser.epilog = f"{_EXAMPLES}\n{options.keys_help()}"
+    parser.epilog = _EXAMPLES + options.KEYS_HINT
     add = parser.add_argument
     add("--by", action="append", required=True, metavar="KEY[,KEY]", help="what to count by")
     add("--interval", type=values.seconds, metavar="SECONDS", help="print one for each interval")
@@ -53,7 +53,6 @@ def run(args: Namespace) -> int:
         tally, counts, interval = Tally(fields, args.max_rows), Accounting(), 0
 
         def show() -> None:
-            current.status.clear()
             rows = grouped.histogram_rows(tally)
             result = grouped.result_of(args, current.run, info, keys, rows, counts)
             result = replace(result, interval=interval or None)

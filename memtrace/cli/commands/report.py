@@ -23,9 +23,10 @@ from memtrace.render.table import Style
 _LOAD_KEYS = parse_keys("weight,mem,sym,dso,data_sym,addr,mapping,snoop,tlb,locked,blocked")
 _STORE_KEYS = parse_keys("mem,sym,dso,data_sym,addr,mapping,tlb,locked")
 _EXAMPLES = """examples:
-  sudo memtrace --phys-data -p 1234 --duration 5
-  sudo memtrace -e faults --data-page-size -- ./program
-  memtrace report --sort sym,mapping -i perf.data
+  memtrace report -i perf.data
+  memtrace report --sort app_line,member --order wait
+  sudo memtrace report --phys-data -p 1234 --duration 5
+  sudo memtrace report -e faults --data-page-size -- ./program
   memtrace report -D -x, --phys-data
 """
 
@@ -36,7 +37,7 @@ class _DefaultTop(int):
 
 def configure(parser: ArgumentParser) -> None:
     """Add the command's options."""
-    parser.epilog = f"{_EXAMPLES}\n{options.keys_help()}"
+    parser.epilog = _EXAMPLES + options.KEYS_HINT
     add = parser.add_argument
     # fmt: off
     add("-s", "--sort", action="append", metavar="KEY[,KEY]",
