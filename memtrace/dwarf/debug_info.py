@@ -12,14 +12,14 @@ import numpy as np
 
 from memtrace.dwarf.worker.client import WorkerBinary, WorkerClient
 from memtrace.dwarf.worker.protocol import DwarfQuery, SampleSkid
+from memtrace.elf.demangle import demangle
 from memtrace.elf.file import Elf
 from memtrace.elf.headers import ElfError
 from memtrace.files.untrusted import File
 from memtrace.model.program.layouts import LAYOUTS, Layout, Part
 from memtrace.model.samples import NA, Column, Index
 from memtrace.model.text import LABELS, intern_evictable
-from memtrace.symbolize.binaries.binary import Binary
-from memtrace.symbolize.demangle import demangle
+from memtrace.process.binary import Binary
 
 MAX_CACHED = 1 << 20  # answers of one kind for one binary, beyond which that cache is emptied
 _STATICS_PER_REQUEST = 1 << 16
@@ -34,6 +34,7 @@ class Frame(NamedTuple):
 
     function: str  # empty if it has no name, as in assembly
     line: str | None  # "path:number"
+    declared_in: str = ""  # the function's own source file, if it is known
 
 
 class Signature(NamedTuple):
@@ -146,10 +147,12 @@ class Described:
 
         def fetch(missing: list[int]) -> list[tuple[Frame, ...]]:
             answers = [answer or () for answer in self._ask(DwarfQuery.FRAMES, missing)]
-            symbols = list({symbol for answer in answers for symbol, _ in answer})
+            symbols = list({symbol for answer in answers for symbol, _, _ in answer})
             names = dict(zip(symbols, map(_escaped, demangle(symbols)), strict=True))
             return [
-                tuple(Frame(names[symbol], line and _escaped(line)) for symbol, line in answer)
+                tuple(
+                    Frame(names[name], line and _escaped(line), file) for name, line, file in answer
+                )
                 for answer in answers
             ]
 

@@ -18,7 +18,7 @@ library = _lib = ctypes.PyDLL("libdw.so.1")
 for _name in ("attr", "attr_integrate", "formref_die", "addrdie", "diecu", "getsrc_die"):
     getattr(_lib, f"dwarf_{_name}").restype = c_void_p
 _lib.dwarf_begin_elf.restype = _lib.dwarf_onesrcline.restype = c_void_p
-for _name in ("diename", "formstring", "linesrc", "filesrc", "errmsg"):
+for _name in ("diename", "formstring", "linesrc", "filesrc", "decl_file", "errmsg"):
     getattr(_lib, f"dwarf_{_name}").restype = c_char_p
 for _name in ("ranges", "getlocations", "getfuncs"):
     getattr(_lib, f"dwarf_{_name}").restype = c_ssize_t
@@ -81,6 +81,11 @@ class Die:
     def linkage_name(self) -> str:
         """The name of its symbol, or an empty string if that is the same as `name`."""
         return self.string(DwAt.LINKAGE_NAME) or self.string(DwAt.MIPS_LINKAGE_NAME)
+
+    @property
+    def declaration_file(self) -> str:
+        """The source file that it is declared in, or an empty string."""
+        return _decode(_lib.dwarf_decl_file(self._handle))
 
     @property
     def unit(self) -> "Die":

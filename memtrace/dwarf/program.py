@@ -3,6 +3,7 @@
 Addresses are link-time addresses, before the load bias is added.
 """
 
+import os
 from functools import lru_cache
 
 from memtrace.dwarf.constants import DwAt
@@ -15,6 +16,12 @@ from memtrace.dwarf.units import UnitIndex
 from memtrace.elf.file import Elf
 
 CACHED_FUNCTIONS = 256
+
+
+def _frame(function: Die, line: str | None) -> tuple[str, str | None, str]:
+    if file := function.declaration_file:
+        file = os.path.join(function.abstract_origin.unit.string(DwAt.COMP_DIR), file)
+    return function.linkage_name or function.name, line, file
 
 
 class DebugInfo:
@@ -54,17 +61,18 @@ class DebugInfo:
             return self.folded.common_line(unit, address)
         return self._lines.line_at(unit, address)
 
-    def frames_at(self, address: int) -> list[tuple[str, str | None]] | None:
-        """The inline stack of an address: each function and the line in it, innermost first.
+    def frames_at(self, address: int) -> list[tuple[str, str | None, str]] | None:
+        """The inline stack of an address: each function, the line in it and its own file.
 
-        The last function is the one that the others were inlined into. Names are still mangled.
+        The innermost comes first, and the last is the one that the others were inlined into. Names
+        are still mangled.
         """
         line = self.line_at(address)
         if not (function := self.function_at(address)):
             is_unknown = self.folded.is_folded(address) or self.is_split(address)
-            return [("", line)] if line and not is_unknown else None
+            return [("", line, "")] if line and not is_unknown else None
         frames = []
         for call in function.inlined_at(address):
-            frames.append((call.linkage_name or call.name, line))
+            frames.append(_frame(call, line))
             line = call_site_line(call)
-        return [*frames, (function.die.linkage_name or function.die.name, line)]
+        return [*frames, _frame(function.die, line)]

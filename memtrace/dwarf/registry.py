@@ -5,7 +5,7 @@ samples. The symbolizer prints the warnings, but knows this package only as a so
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,8 +16,9 @@ from memtrace.dwarf.worker.client import WorkerClient
 from memtrace.dwarf.worker.protocol import DwarfQuery
 from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import Column, Index
-from memtrace.symbolize.binaries.binary import Binary
+from memtrace.process.binary import Binary
 from memtrace.symbolize.buildid import debuginfod
+from memtrace.symbolize.call_paths import CodeLocation
 from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.symbolizer import Namer
 
@@ -119,6 +120,24 @@ class Describer:
             for cause, count in zip(causes, by_ip.sum(samples).tolist(), strict=True):
                 if cause:
                     self._count((query, *cause, queries.path), count)
+
+    def count_app_frames(self, samples: int, lineless: Iterable[tuple[CodeLocation, int]]) -> None:
+        """Count the samples of `app_line`, and the causes for those whose frame has no line."""
+        self._samples[DwarfQuery.FRAMES] += samples
+        for (binary, address, _, _), count in lineless:
+            if not (binary and binary.path.startswith("/")):
+                continue
+            if queries := self.binary(binary):
+                (cause,) = queries.causes(DwarfQuery.WHY_NO_LINE, [address])
+            else:
+                cause = ("lines or types", why) if (why := _why_no_dwarf(binary)) else None
+            if cause:
+                self._count((DwarfQuery.FRAMES, *cause, binary.path), count)
+
+    def count_without_caller(self, binary: Binary, samples: int) -> None:
+        """Count samples in a library's function, in a recording that has no stacks."""
+        why = "the recording has no call stacks; record with -g to get the lines that call it"
+        self._count((DwarfQuery.FRAMES, "callers of library code", why, binary.path), samples)
 
     @property
     def notes(self) -> list[str]:

@@ -19,7 +19,7 @@ class DwarfQuery(IntEnum):
 
     OPEN = 0  # null -> null
     LINE = 1  # address -> "path:line"
-    FRAMES = 2  # address -> [function, line] for each function that holds it, innermost first
+    FRAMES = 2  # address -> [function, line, its file] for each frame, innermost first
     ACCESS = 3  # [address, SampleSkid] -> [type's fingerprint, type, offset, member, is_record]
     STATICS = 4  # [address, ...] -> a list of [rows, offsets, is_byte, answer as for ACCESS]
     ACCESS_LAYOUT = 5  # as for ACCESS -> the TypeLayout of that type
