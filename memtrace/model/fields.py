@@ -53,6 +53,12 @@ def _or_runtime(native: Named, function: str, column: str = "runtime_code") -> N
     return replace(native, optional=(*native.optional, column), overlay=overlay)
 
 
+def _by_app_frame(function: str) -> Named:
+    """A provider of the user's own frame. A live run takes call stacks for it, if it can."""
+    native = Named(_DWARF + function, ("pid", "ip"), optional=("image", "frames"), reads_files=True)
+    return _or_runtime(native, function)
+
+
 def _by_type(function: str) -> Named:
     """A provider of the type that an instruction accesses. Static variables also go by address."""
     native = Named(_TYPES + function, ("pid", "ip"), optional=("image", "addr"), reads_files=True)
@@ -111,6 +117,9 @@ _TABLE = (
           "Source:Line", Kind.PATH, "source file and line"),
     Field("inlined", _by_address("ip", _DWARF + "inlined", reads_files=True),
           "Inlined", Kind.STACK, "the functions inlined there, innermost first"),
+    Field("app_sym", _by_app_frame("app_sym"), "App Symbol", Kind.NAME,
+          "the innermost function of the program's own code, past inlined and called libraries"),
+    Field("app_line", _by_app_frame("app_line"), "App Line", Kind.PATH, "its source file and line"),
     Field("code_page_size", Sampled(bit=Sample.CODE_PAGE_SIZE, option="--code-page-size"),
           "Code Page Size", Kind.SIZE, "size of the code's page", aliases=("code_pgsz",)),
     Field("frames", Sampled(bit=Sample.CALLCHAIN, option="-g")),  # a code in RAW_STACKS
