@@ -1,4 +1,4 @@
-/* Notices CPUs that need events but have none, for capture/target/cpu_coverage.py to act on. */
+/* Notices CPUs that need events but have none, for capture/coverage.py to act on. */
 
 /* Runs at the tracepoint sched_switch, which is attached only if some CPUs have no events. Its
  * third argument is the task that runs next. */

@@ -377,7 +377,7 @@ static u64 user_stack(void *ctx, u64 ip, u64 sp, u64 bp, u32 limit)
 	return finish_stack(NULL, control, u);
 }
 
-/* unwind/rule_cache.py runs this on memtrace's own mappings, to learn the keys of files. */
+/* unwind/live/rule_cache.py runs this on memtrace's own mappings, to learn the keys of files. */
 int identify_mapping(void *ctx)
 {
 	u32 zero = 0;

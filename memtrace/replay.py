@@ -28,7 +28,7 @@ from memtrace.sources.plan import Sampling
 from memtrace.symbolize.binaries.recorded import RecordedBinaries
 from memtrace.symbolize.buildid.cache import caches
 from memtrace.symbolize.jit.clocks import Lead, SampleClock
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 if TYPE_CHECKING:
     from memtrace.unwind.recorded import RecordedUnwinder
@@ -68,7 +68,7 @@ class Replay:
             raise MemtraceError(f"--symfs {target.symfs} is not a folder")
         self._target, self._sampling = target, sampling
         self.reader = PerfDataReader(target.file)
-        self.namer = Namer((), self._find_binaries(perf_clock_lead))
+        self.namer = Symbolizer((), self._find_binaries(perf_clock_lead))
         self.attrs = [event.attr for event in self.reader.info.events]
         self.source = self.reader.info.source
         self._descendants = (
@@ -162,7 +162,7 @@ class Replay:
         if query.interval:
             batches = IntervalSplitter(query.interval, self.reader.notes).cut(batches)
         for batch in batches:
-            self.namer.learn(batch.records)
+            self.namer.apply_records(batch.records)
             if self._unwinder and self.reader.copies and "frames" in batch.samples:
                 self._unwinder.finish(
                     batch, self.reader.copies.take_copies(batch.samples["frames"])

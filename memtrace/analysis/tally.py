@@ -1,4 +1,4 @@
-"""Summing the rows of `Samples` by key: `aggregate` for one batch, `Tally` for a whole run."""
+"""Summing the rows of `Samples` by key: `group` for one batch, `Tally` for a whole run."""
 
 from collections.abc import Sequence
 
@@ -48,7 +48,7 @@ def group(samples: Samples, keys: Sequence[str]) -> Samples:
 def with_span(samples: Samples) -> Samples:
     """Add the columns `since` and `until`: the times of each row's first and last sample.
 
-    `aggregate` keeps them up to date as it merges rows.
+    `group` keeps them up to date as it merges rows.
     """
     first = samples["time"]
     return Samples(

@@ -21,7 +21,7 @@ from memtrace.model.text import CALLS, intern_evictable, label
 from memtrace.symbolize.call_paths import CallPath, call_paths
 from memtrace.symbolize.lookup import BatchLookup
 from memtrace.symbolize.source_text import SourceFiles
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 
 def _skid(source: Source, attr: Attr) -> SampleSkid:
@@ -53,7 +53,7 @@ def sampled_instructions(
 
     The samples are also counted for the warnings, under `query`.
     """
-    samples, registry, skids = lookup.samples, Describer.of(lookup.namer), _skids(lookup)
+    samples, registry, skids = lookup.samples, Describer.of(lookup.symbolizer), _skids(lookup)
     for rows, code in lookup.by_program("ip"):
         batch_rows = np.arange(len(samples))[rows]
         registry.count_samples(query, code, samples["samples"][rows])
@@ -69,7 +69,7 @@ def _code_column(
     lookup: BatchLookup, query: DwarfQuery, values_of: Callable[[Described, list[int]], list[int]]
 ) -> Column:
     """A column of what `values_of` says of each instruction. `query` explains any N/A."""
-    column, registry = np.full(len(lookup.samples), NA, np.uint64), Describer.of(lookup.namer)
+    column, registry = np.full(len(lookup.samples), NA, np.uint64), Describer.of(lookup.symbolizer)
     for (queries, rows, ips, inverse), skid in sampled_instructions(lookup, query):
         if skid is SampleSkid.TRAPPED:  # The byte before belongs to the instruction that trapped.
             ips = np.maximum(ips, np.uint64(1)) - np.uint64(1)
@@ -106,7 +106,7 @@ def sampled_paths(lookup: BatchLookup) -> tuple[list[CallPath], Index]:
     return call_paths(lookup, (_skids(lookup) == SampleSkid.TRAPPED).astype(np.uint64))
 
 
-def app_labels(symbolizer: Namer, frames: list[AppFrame]) -> tuple[Column, Column]:
+def app_labels(symbolizer: Symbolizer, frames: list[AppFrame]) -> tuple[Column, Column]:
     """The `app_sym` and `app_line` of some frames, whose lines can be quoted from now on."""
     sources = SourceFiles.of(symbolizer)
     for line, binary in {(frame.line, frame.location.binary) for frame in frames}:
@@ -118,7 +118,7 @@ def app_labels(symbolizer: Namer, frames: list[AppFrame]) -> tuple[Column, Colum
 
 
 def _count_missing(lookup: BatchLookup, frames: list[AppFrame], path_of_row: Index) -> None:
-    registry = Describer.of(lookup.namer)
+    registry = Describer.of(lookup.symbolizer)
     counts = np.bincount(path_of_row, lookup.samples["samples"].astype(float), len(frames))
     lacks_stacks, lineless = lookup.info and "frames" in lookup.info.missing, []
     for frame, count in zip(frames, counts.astype(int).tolist(), strict=True):
@@ -136,9 +136,9 @@ def _app_columns(lookup: BatchLookup) -> tuple[Column, Column]:
     """Both keys come from one search of each batch."""
     if lookup not in _APP_COLUMNS:
         paths, path_of_row = sampled_paths(lookup)
-        frames = AppFrameSearch(Describer.of(lookup.namer)).find(paths)
+        frames = AppFrameSearch(Describer.of(lookup.symbolizer)).find(paths)
         _count_missing(lookup, frames, path_of_row)
-        functions, lines = app_labels(lookup.namer, frames)
+        functions, lines = app_labels(lookup.symbolizer, frames)
         _APP_COLUMNS[lookup] = functions[path_of_row], lines[path_of_row]
     return _APP_COLUMNS[lookup]
 

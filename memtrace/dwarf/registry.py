@@ -20,7 +20,7 @@ from memtrace.process.binary import Binary
 from memtrace.symbolize.buildid import debuginfod
 from memtrace.symbolize.call_paths import CodeLocation
 from memtrace.symbolize.resolve import AddressLookup
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 _MIN_SHARE = 0.01  # of the samples, below which a file is not worth a warning
 _MAX_NAMED = 3  # files in one warning
@@ -68,7 +68,7 @@ class Describer:
         self._missing: Counter[tuple[DwarfQuery, str, str, str]] = Counter()
 
     @classmethod
-    def of(cls, symbolizer: Namer) -> "Describer":
+    def of(cls, symbolizer: Symbolizer) -> "Describer":
         """The registry of the run that a symbolizer serves, which is created on first use."""
         if symbolizer not in _BY_SYMBOLIZER:
             _BY_SYMBOLIZER[symbolizer] = registry = cls()
@@ -162,4 +162,4 @@ class Describer:
         return found
 
 
-_BY_SYMBOLIZER: WeakKeyDictionary[Namer, Describer] = WeakKeyDictionary()
+_BY_SYMBOLIZER: WeakKeyDictionary[Symbolizer, Describer] = WeakKeyDictionary()

@@ -1,4 +1,4 @@
-"""`ElfFile`, through which the symbolizer, the unwinder and the code analyses all read binaries.
+"""`Elf`, through which the symbolizer, the unwinder and the code analyses all read binaries.
 
 It adds look-ups by address to `ElfHeaders`: bytes, symbols, relocations and PLT stubs. Every
 address here is a link-time address, that is, one without the load bias of any process.

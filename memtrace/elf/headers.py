@@ -1,6 +1,6 @@
 """The structure of an ELF file: its header, segments, sections and notes.
 
-This is the lower half of `ElfFile`, which works with file offsets. It reads either class (32-bit
+This is the lower half of `Elf`, which works with file offsets. It reads either class (32-bit
 or 64-bit) in either byte order. The files belong to other people and may be damaged, so every size
 is checked before it is used, and any method may raise ElfError.
 """

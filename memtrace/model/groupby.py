@@ -1,7 +1,7 @@
 """Group-by over numpy columns: the one helper for "for each distinct key".
 
 `GroupBy` works on plain arrays, much as pandas' `groupby` does. To sum the measures of a whole
-`Samples` batch by key, use `aggregate` in analysis/tally.py, which is built on it.
+`Samples` batch by key, use `group` in analysis/tally.py, which is built on it.
 """
 
 from collections.abc import Iterator, Sequence

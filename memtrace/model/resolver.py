@@ -43,7 +43,7 @@ def resolve(
 
     A field is N/A if it depends on a sampled field that is not `available` in this run. A sampled
     field that is available but absent is a bug, and raises LookupError. `lookup` is passed to the
-    providers of `Symbolized` fields.
+    providers of `Named` fields.
     """
     for name in names:
         if name in samples:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from memtrace.model.fields import SAMPLED
 
-Structs = NDArray[np.void]  # a numpy array whose dtype is that of a SharedStruct
+Structs = NDArray[np.void]  # a numpy array whose dtype is that of a Struct
 
 _NUMPY_TYPES = {"u8": "u1", "u16": "u2", "s16": "i2", "u32": "u4", "s32": "i4", "u64": "u8"}
 

@@ -70,7 +70,7 @@ def mappings(pid: int) -> list[Mmap]:
     return []
 
 
-class Process(NamedTuple):
+class ProcessInfo(NamedTuple):
     """The facts about a process that are needed to find its JIT files and to check their owner."""
 
     pid: int
@@ -81,7 +81,7 @@ class Process(NamedTuple):
     fork_parent: int  # its parent, if it has not called exec since its fork; otherwise 0
 
 
-def process(pid: int) -> Process | None:
+def process(pid: int) -> ProcessInfo | None:
     """Read /proc/PID/status and /proc/PID/stat. Returns None if the process is gone."""
     try:
         status = Path(f"/proc/{pid}/status").read_bytes()
@@ -93,7 +93,7 @@ def process(pid: int) -> Process | None:
     suspended = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - kernel_time()
     born = max(ticks * 10**9 // os.sysconf("SC_CLK_TCK") - suspended, 0)
     fork_parent = parent if flags & _FORKED_WITHOUT_EXEC else 0
-    return Process(
+    return ProcessInfo(
         pid,
         int(last_values.get(b"NStgid", pid)),
         int(last_values[b"Uid"]),
@@ -103,7 +103,7 @@ def process(pid: int) -> Process | None:
     )
 
 
-def forked_from(child: Process) -> Process | None:
+def forked_from(child: ProcessInfo) -> ProcessInfo | None:
     """The parent, if both still run the program that they had at the fork."""
     parent = process(child.fork_parent) if child.fork_parent else None
     return parent if parent and parent.stack == child.stack != 0 else None

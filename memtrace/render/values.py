@@ -1,4 +1,4 @@
-"""Formatting the values of fields for people to read. `json_value` is the counterpart
+"""Formatting the values of fields for people to read. `value_of` is the counterpart
 for programs.
 """
 

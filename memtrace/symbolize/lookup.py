@@ -18,7 +18,7 @@ from memtrace.process.image import Image
 from memtrace.process.spaces import time_ranges
 from memtrace.symbolize.fork_groups import ForkGroup, ImageRows, find_fork_groups
 from memtrace.symbolize.resolve import AddressLookup
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 ImageOfRows = tuple[int, Image]  # the pid and the image that all rows of some samples belong to
 # The signature of Run.resolve, which adds the columns of some fields to samples.
@@ -50,19 +50,20 @@ class BatchLookup:
 
     def __init__(
         self,
-        symbolizer: Namer,
+        symbolizer: Symbolizer,
         samples: Samples,
         info: Info | None = None,
         image: ImageOfRows | None = None,
     ) -> None:
         """Give `image` for rows that were held back, whose process may have been evicted since."""
-        self.namer, self.samples, self.info = symbolizer, samples, info
+        self.symbolizer, self.samples, self.info = symbolizer, samples, info
+        self.namer = symbolizer  # OBSOLETE
         self._image = image
         self._cache: dict[tuple[str, Image], AddressLookup] = {}
 
     def take(self, rows: Mask) -> "BatchLookup":
         """A lookup of only some of the rows."""
-        return BatchLookup(self.namer, self.samples.take(rows), self.info, self._image)
+        return BatchLookup(self.symbolizer, self.samples.take(rows), self.info, self._image)
 
     @property
     def data(self) -> str:
@@ -73,7 +74,7 @@ class BatchLookup:
     def _images(self) -> list[ImageRows]:
         if self._image:
             return [(*self._image, slice(None))]
-        return list(self.namer.spaces.by_image(self.samples))
+        return list(self.symbolizer.spaces.by_image(self.samples))
 
     @cached_property
     def _fork_groups(self) -> tuple[list[ForkGroup], list[ImageRows]]:
@@ -86,14 +87,16 @@ class BatchLookup:
             began = first[rows]
             ended = began if last is first else last[rows]  # One object for both is a fast path.
             values = self.samples[column][rows]
-            self._cache[column, image] = self.namer.addresses(pid, image, values, began, ended)
+            self._cache[column, image] = self.symbolizer.addresses(pid, image, values, began, ended)
         return rows, self._cache[column, image]
 
     def _look_up_group(self, column: str, group: ForkGroup) -> tuple[Index, AddressLookup]:
         if (column, group.image) not in self._cache:
             first, last = (times[group.rows] for times in time_ranges(self.samples))
             values = self.samples[column][group.rows]
-            found = self.namer.addresses(group.pid, group.image, values, group.forked, group.forked)
+            found = self.symbolizer.addresses(
+                group.pid, group.image, values, group.forked, group.forked
+            )
             found.sampled = last
             found.jit = found.jit.parent if found.jit else None  # They run only inherited code.
             if column != "frames":
@@ -142,7 +145,9 @@ class BatchLookup:
         sites = np.array([site for stack in stacks for site in _call_addresses(stack)], np.uint64)
         depths = list(map(len, stacks))
         row_of_site = np.repeat(rows, depths)
-        code = self.namer.addresses(frames.pid, image, sites, first[row_of_site], last[row_of_site])
+        code = self.symbolizer.addresses(
+            frames.pid, image, sites, first[row_of_site], last[row_of_site]
+        )
         code.jit = frames.jit
         if frames.sampled is not None:
             code.sampled = frames.sampled[row_of_site]
@@ -150,7 +155,7 @@ class BatchLookup:
 
     def archive_sampled_files(self) -> None:
         """If a recording is being made, archive the files that the batch's addresses lie in."""
-        archiver, samples = self.namer.keeper, self.samples
+        archiver, samples = self.symbolizer.archiver, self.samples
         if not (archiver and len(samples)):
             return
         for _, code in self.by_program("ip") if "ip" in samples else ():

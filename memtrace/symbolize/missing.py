@@ -134,6 +134,3 @@ class MissingSymbols:
                 why = f"its perf map {jit.refusal}" if jit.refusal else how
                 found[remedy] = f"{what} of process {jit.pid} has no names: {why}"
         return found
-
-
-Gaps = MissingSymbols  # OBSOLETE

@@ -152,6 +152,3 @@ def placements_of(objects: SharedObjectNames, data: AddressLookup) -> Column:
         differs = (_placements_at(objects, data, earlier[moved]) != placements[moved]).any(axis=1)
         placements[moved[differs]] = ObjectPlacement(label(AMBIGUOUS), NA, NA)
     return placements
-
-
-Objects = SharedObjectNames  # OBSOLETE

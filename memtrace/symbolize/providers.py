@@ -18,17 +18,17 @@ from memtrace.symbolize.resolve import AddressLookup
 
 def comm(lookup: BatchLookup) -> Column:
     """The name of the thread."""
-    return lookup.namer.threads.column(lookup.samples["tid"], lookup.samples["time"])
+    return lookup.symbolizer.threads.column(lookup.samples["tid"], lookup.samples["time"])
 
 
 def process_comm(lookup: BatchLookup) -> Column:
     """The name of the process, which is that of its main thread."""
-    return lookup.namer.threads.column(lookup.samples["pid"], lookup.samples["time"])
+    return lookup.symbolizer.threads.column(lookup.samples["pid"], lookup.samples["time"])
 
 
 def cgroup(lookup: BatchLookup) -> Column:
     """The path of the task's cgroup."""
-    return map_distinct(lookup.samples["cgroup_id"], lookup.namer.cgroups.label)
+    return map_distinct(lookup.samples["cgroup_id"], lookup.symbolizer.cgroups.label)
 
 
 def _functions(code: AddressLookup) -> Column:
@@ -38,14 +38,14 @@ def _functions(code: AddressLookup) -> Column:
 def sym(lookup: BatchLookup) -> Column:
     """The function that holds the instruction."""
     for _, code in lookup.by_program("ip"):
-        lookup.namer.gaps.note_code(code)
+        lookup.symbolizer.missing_symbols.note_code(code)
     return lookup.program_column("ip", _functions)
 
 
 def sym_or_place(lookup: BatchLookup) -> Column:
     """The function or, if it has no symbol, the file and the offset of the instruction."""
     for _, code in lookup.by_program("ip"):
-        lookup.namer.gaps.note_code(code)
+        lookup.symbolizer.missing_symbols.note_code(code)
     return lookup.program_column("ip", AddressLookup.places)
 
 
@@ -85,7 +85,7 @@ def map_time(lookup: BatchLookup) -> Column:
 
 
 def _placement_column(lookup: BatchLookup, member: str) -> Column:
-    index, objects = ObjectPlacement._fields.index(member), lookup.namer.objects
+    index, objects = ObjectPlacement._fields.index(member), lookup.symbolizer.objects
     return lookup.column(lookup.data, lambda data: placements_of(objects, data)[:, index])
 
 
@@ -107,7 +107,7 @@ def object_is_shared(lookup: BatchLookup) -> Column:
 def data_sym(lookup: BatchLookup) -> Column:
     """The static variable that holds the data."""
     for _, data in lookup.by_program("addr"):
-        lookup.namer.gaps.note_data(data)
+        lookup.symbolizer.missing_symbols.note_data(data)
     return lookup.program_column("addr", lambda data: data.variables[0])
 
 
@@ -132,7 +132,7 @@ def _named_stacks(
     lookup: BatchLookup, frames: AddressLookup, name: Callable[[AddressLookup], Column]
 ) -> Column:
     code, depths, stack_of_row = lookup.call_sites(frames)
-    lookup.namer.gaps.note_code(code)
+    lookup.symbolizer.missing_symbols.note_code(code)
     labels = np.where(code.values == CUT_FRAME, np.uint64(label(CUT)), name(code))
     names = (UNKNOWN if each == NA else LABELS[each] for each in labels.tolist())
     stacks = [

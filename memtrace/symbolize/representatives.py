@@ -15,7 +15,7 @@ from memtrace.process.binary import Binary
 from memtrace.process.image import Image
 from memtrace.symbolize.lookup import BatchLookup, Resolve
 from memtrace.symbolize.resolve import AddressLookup
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 MAX_BINARIES = 64
 # The number of the reference image, and the relocated addresses of the instruction and of any
@@ -37,7 +37,7 @@ class _ReferenceImage(NamedTuple):
 class ReferenceImages:
     """The reference images of one run. None is kept for a binary without debug information."""
 
-    def __init__(self, symbolizer: Namer, resolve: Resolve) -> None:
+    def __init__(self, symbolizer: Symbolizer, resolve: Resolve) -> None:
         self._symbolizer, self._resolve = symbolizer, resolve
         self._references: dict[Binary, _ReferenceImage] = {}
         self.lacking: set[str] = set()  # the paths of the binaries without DWARF

@@ -267,6 +267,3 @@ class AddressLookup:
             linked = self.values[data.rows] - np.uint64(data.bias)
             names[data.rows], offsets[data.rows] = data.binary.symbols.find(linked)
         return names, offsets
-
-
-Addresses = AddressLookup  # OBSOLETE

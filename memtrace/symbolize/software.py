@@ -142,7 +142,7 @@ def _traits(view: MappingView) -> _ProcessTraits:
 
 def _column(lookup: BatchLookup, trait: str) -> Column:
     column = np.full(len(lookup.samples), NA, np.uint64)
-    for _, image, rows in lookup.namer.spaces.by_image(lookup.samples):
+    for _, image, rows in lookup.symbolizer.spaces.by_image(lookup.samples):
         if image.view not in _TRAITS_CACHE:
             _TRAITS_CACHE[image.view] = _traits(image.view)
         column[rows] = int(getattr(_TRAITS_CACHE[image.view], trait))

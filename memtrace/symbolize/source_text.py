@@ -20,7 +20,7 @@ from memtrace.kernel.privilege import sudo_user
 from memtrace.model.text import printable
 from memtrace.process import procfs
 from memtrace.process.binary import Binary
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 MAX_FILES = 16384  # whose origin is remembered
 MAX_FILE_BYTES = 16 << 20
@@ -85,7 +85,7 @@ class SourceFiles:
         self._lines = lru_cache(_CACHED_FILES)(self._read_lines)
 
     @classmethod
-    def of(cls, symbolizer: Namer) -> "SourceFiles":
+    def of(cls, symbolizer: Symbolizer) -> "SourceFiles":
         """The source files of the run that a symbolizer serves."""
         if symbolizer not in _BY_SYMBOLIZER:
             _BY_SYMBOLIZER[symbolizer] = cls()
@@ -142,4 +142,4 @@ class SourceFiles:
         return (text if len(text) <= MAX_LINE else f"{text[: MAX_LINE - 3]}...") or None
 
 
-_BY_SYMBOLIZER: WeakKeyDictionary[Namer, SourceFiles] = WeakKeyDictionary()
+_BY_SYMBOLIZER: WeakKeyDictionary[Symbolizer, SourceFiles] = WeakKeyDictionary()

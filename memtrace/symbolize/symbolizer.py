@@ -26,7 +26,7 @@ from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.warning_log import WarningLog
 
 
-class Namer:
+class Symbolizer:
     """Symbolizes each address as of the time at which it was sampled."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Namer:
     ) -> None:
         """Prepare to provide `fields`.
 
-        `recorded` finds the files of a recording, and is None in a live run. `archive` says that
+        `recorded` finds the files of a recording, and is None in a live run. `gather` says that
         a recording is being made, whose files must be copied to the build-id cache.
         """
         is_live = recorded is None
@@ -47,21 +47,23 @@ class Namer:
         self.objects = SharedObjectNames()
 
         # Where symbols come from.
-        self.remains = RecentExecSnapshots() if is_live and reads_files else None
-        self._binaries = recorded or LiveBinaries(reads_files, self.remains)
+        self.exec_snapshots = RecentExecSnapshots() if is_live and reads_files else None
+        self._binaries = recorded or LiveBinaries(reads_files, self.exec_snapshots)
         self._kernel = KernelSymbols(recorded.build_ids if recorded else None)
         self._jit_registry = (
-            JitRegistry(recorded, self.remains) if recorded or self.remains else None
+            JitRegistry(recorded, self.exec_snapshots) if recorded or self.exec_snapshots else None
         )
-        self.keeper = None
+        self.archiver = None
         if gather:
             from memtrace.symbolize.buildid.archiver import BuildIdArchiver
 
-            self.keeper = BuildIdArchiver()
+            self.archiver = BuildIdArchiver()
+
+        self.keeper, self.remains = self.archiver, self.exec_snapshots  # OBSOLETE
 
         # Why symbols are missing.
-        self.gaps = MissingSymbols()
-        self.diagnostics = WarningLog(self.gaps)
+        self.missing_symbols = MissingSymbols()
+        self.diagnostics = WarningLog(self.missing_symbols)
 
         self._is_live = is_live
         self._has_kernel_mappings = gather or not is_live  # A recording has records of them.
@@ -69,7 +71,7 @@ class Namer:
     @property
     def notes(self) -> list[str]:
         """Warnings for the user, which say why some names are missing."""
-        archiving = self.keeper.notes if self.keeper else []
+        archiving = self.archiver.notes if self.archiver else []
         return [*self._kernel.notes, *self.diagnostics.messages(), *archiving]
 
     @property
@@ -77,7 +79,7 @@ class Namer:
         """Whether any process so far may have JIT code."""
         return bool(self._jit_registry and self._jit_registry.has_any)
 
-    def learn(self, records: Iterable[Record]) -> list[Record]:
+    def apply_records(self, records: Iterable[Record]) -> list[Record]:
         """Apply records, which should be in time order.
 
         Returns the same records, with each Remap replaced by the Mmap records that it amounts to.
@@ -85,7 +87,7 @@ class Namer:
         applied: list[Record] = []
         for record in records:
             if isinstance(record, Remap):
-                applied += self.learn(self.spaces.resolve_remap(record))
+                applied += self.apply_records(self.spaces.resolve_remap(record))
                 continue
             applied.append(record)
             if isinstance(record, Mmap):
@@ -100,6 +102,8 @@ class Namer:
                     self.threads.follow(record)
         return applied
 
+    learn = apply_records  # OBSOLETE
+
     def _add_mapping(self, record: Mmap) -> None:
         is_anonymous_data = record.path == "//anon" and not record.prot & PROT_EXEC
         if is_anonymous_data or record.pid == KERNEL_PID:  # Most mappings take this fast path.
@@ -109,8 +113,8 @@ class Namer:
         image = self.spaces.map(record, binary)
         if self._jit_registry:
             self._jit_registry.map(record, binary, image)
-        if self.keeper and binary:
-            self.keeper.map(record, binary)
+        if self.archiver and binary:
+            self.archiver.map(record, binary)
 
     def forget_before(self, time: int) -> None:
         """Evict the state that no sample from `time` on can need."""
@@ -124,7 +128,10 @@ class Namer:
         """Start a look-up of addresses in one image, each used from time `first` to `last`."""
         if not self._has_kernel_mappings and ((values >> 63 == 1) & (values != NA)).any():
             self._has_kernel_mappings = True
-            self.learn(kernel_mappings())
+            self.apply_records(kernel_mappings())
         kernel_view = self.spaces.image(KERNEL_PID, NA).view
         jit = self._jit_registry.of(image) if self._jit_registry else None
         return AddressLookup(pid, image, self._kernel, kernel_view, values, first, last, jit)
+
+
+Namer = Symbolizer  # OBSOLETE

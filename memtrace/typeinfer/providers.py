@@ -42,7 +42,7 @@ class _BatchAccesses:
     """What each row of a batch touched. The four providers share one of these for each batch."""
 
     def __init__(self, lookup: BatchLookup) -> None:
-        samples, registry = lookup.samples, Describer.of(lookup.namer)
+        samples, registry = lookup.samples, Describer.of(lookup.symbolizer)
         # Each row holds an index in `_accesses`, in which 0 stands for an unknown access.
         self._accesses: list[tuple[Described, TypedAccess] | None] = [None]
         self._indexes: Index = np.zeros(len(samples), np.intp)

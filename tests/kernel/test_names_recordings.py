@@ -23,7 +23,7 @@ from memtrace.model.perf.records import PROT_EXEC
 from memtrace.model.samples import NA
 from memtrace.model.text import LABELS
 from memtrace.process import procfs
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 from tests.support.faults import IN_REGION
 from tests.support.harness import memtrace, memtrace_json, running, samples_by, workload
 from tests.support.perf import script_lines
@@ -114,28 +114,30 @@ def test_what_is_gone_before_its_mappings_are_read(tmp_path, end):
     if end == "the namespace ends":
         mounts = "mount -t tmpfs none /mnt; cp work /mnt; cd /mnt; mount -t tmpfs none /tmp"
         script = shlex.join(("exec", "unshare", "--mount", "sh", "-ec", f"{mounts}; {script}"))
-    namer = Namer(["sym"])
+    symbolizer = Symbolizer(["sym"])
     with running("sh", "-c", f"echo; read line; {script}", cwd=tmp_path) as process:
         process.stdout.readline()
-        with contextlib.closing(ExecWatcher(online_cpus(), process.pid, namer.remains)):
+        with contextlib.closing(ExecWatcher(online_cpus(), process.pid, symbolizer.exec_snapshots)):
             print(file=process.stdin, flush=True)
             assert process.stdout.readline() == "ready\n"
             program, deadline = os.stat(f"/proc/{process.pid}/exe"), time.monotonic() + 30
             while not any(
                 it.program and os.path.samestat(it.program.status, program)
-                for it in namer.remains.all()
+                for it in symbolizer.exec_snapshots.all()
             ):
                 assert time.monotonic() < deadline
                 time.sleep(0.01)
             mappings = [it for it in procfs.mappings(process.pid) if it.prot & PROT_EXEC]
             process.communicate("\n")
             (tmp_path / "work").unlink()
-            namer.learn(mappings)
+            symbolizer.apply_records(mappings)
     (code,) = (it for it in mappings if it.path.endswith("/work"))
     (jitted,) = (it for it in mappings if it.path == "//anon")
     values = np.array([*range(code.start, code.start + code.length), jitted.start], np.uint64)
     times = np.full(len(values), kernel_time(), np.uint64)
-    found = namer.addresses(process.pid, namer.spaces.image(process.pid, NA), values, times, times)
+    found = symbolizer.addresses(
+        process.pid, symbolizer.spaces.image(process.pid, NA), values, times, times
+    )
     names = {LABELS[each] for each in found.functions[0].tolist() if each != NA}
     Path(f"/tmp/perf-{process.pid}.map").unlink(missing_ok=True)
     assert {"main", "add"} <= names

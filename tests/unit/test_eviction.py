@@ -10,7 +10,7 @@ from memtrace.model.text import LABELS, evict_names
 from memtrace.process import cgroups as cgroup_paths
 from memtrace.process import sweep
 from memtrace.process.threads import ThreadNames
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 STEP = 10_000_000  # nanoseconds between two short-lived things
 ROUNDS = range(1000, 21_000)
@@ -25,11 +25,11 @@ def clock(monkeypatch):
 
 def test_removed_cgroups_are_evicted_and_idle_ones_are_not(monkeypatch, clock):
     monkeypatch.setattr(cgroups, "paths_by_id", lambda: {1: "/idle"})
-    symbolizer, labels_before = Namer(["cgroup"]), len(LABELS)
-    symbolizer.learn([Cgroup(0, 1, "/idle")])
+    symbolizer, labels_before = Symbolizer(["cgroup"]), len(LABELS)
+    symbolizer.apply_records([Cgroup(0, 1, "/idle")])
     for number in ROUNDS:
         clock[0] = number * STEP
-        symbolizer.learn([Cgroup(clock[0], number, f"/container-{number}")])
+        symbolizer.apply_records([Cgroup(clock[0], number, f"/container-{number}")])
         symbolizer.forget_before(clock[0] - 50 * STEP)
         if (pending := number - 50) in ROUNDS:  # Its samples are read half a second late.
             assert LABELS[symbolizer.cgroups.label(pending)] == f"/container-{pending}"
@@ -49,11 +49,13 @@ def test_a_recording_keeps_the_cgroups_that_were_used_last(monkeypatch):
 
 
 def test_processes_whose_exit_was_lost_are_evicted(clock):
-    symbolizer, pids = Namer(()), range(5_000_000, 5_020_000)  # above any pid_max
-    symbolizer.learn([Mmap(0, 1, 1, 0, 4096, 0, "[heap]"), Mmap(0, KERNEL_PID, 0, 0, 1, 0, "[m]")])
+    symbolizer, pids = Symbolizer(()), range(5_000_000, 5_020_000)  # above any pid_max
+    symbolizer.apply_records(
+        [Mmap(0, 1, 1, 0, 4096, 0, "[heap]"), Mmap(0, KERNEL_PID, 0, 0, 1, 0, "[m]")]
+    )
     for pid in pids:
         clock[0] = pid * STEP
-        symbolizer.learn([Fork(clock[0], pid, 1, pid, 1)])
+        symbolizer.apply_records([Fork(clock[0], pid, 1, pid, 1)])
         symbolizer.forget_before(clock[0])
     assert sum(bool(symbolizer.spaces.image(pid, NA).born) for pid in pids) < 1000
     for pid in (1, KERNEL_PID):

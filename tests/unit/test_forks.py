@@ -12,7 +12,7 @@ from memtrace.model.text import AMBIGUOUS, LABELS
 from memtrace.process import image
 from memtrace.symbolize import providers
 from memtrace.symbolize.lookup import BatchLookup
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 PAGE = 4096
 
@@ -21,10 +21,10 @@ def mapped(time, pid, page, pages, path, prot=PROT_READ):
     return Mmap(time, pid, pid, page * PAGE, pages * PAGE, 0, path, prot)
 
 
-def lookup_of(namer, rows):
+def lookup_of(symbolizer, rows):
     columns = np.array(rows, np.uint64).T
     named = dict(zip(("pid", "addr", "time", "last_time"), columns, strict=True))
-    return BatchLookup(namer, Samples.single(named, len(rows)))
+    return BatchLookup(symbolizer, Samples.single(named, len(rows)))
 
 
 def names(lookup):
@@ -41,7 +41,7 @@ def expected(mappings, address, first, last):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_against_a_copy_for_each_process(seed):
-    dice, namer = random.Random(seed), Namer(())
+    dice, symbolizer = random.Random(seed), Symbolizer(())
     copies, born, time = {1: []}, {1: 0}, 0
     for _ in range(4):
         began = time
@@ -61,30 +61,30 @@ def test_against_a_copy_for_each_process(seed):
                     path, prot = "[vsyscall]", PROT_EXEC
                 record = mapped(time, pid, dice.randrange(60), dice.randint(1, 4), path, prot)
                 copies[pid].append(record)
-            namer.learn([record])
+            symbolizer.apply_records([record])
         rows = []
         for pid in dice.choices([*copies], k=400):
             first = dice.randint(max(began, born[pid]), time)
             last = dice.choice([first, dice.randint(first, time)])
             rows.append((pid, dice.randrange(64 * PAGE), first, last))
         wanted = [expected(copies[pid], *rest) for pid, *rest in rows]
-        assert names(lookup_of(namer, rows)) == wanted
-        alone = lookup_of(namer, rows).column("addr", lambda data: data.mappings())
+        assert names(lookup_of(symbolizer, rows)) == wanted
+        alone = lookup_of(symbolizer, rows).column("addr", lambda data: data.mappings())
         assert [None if code == NA else LABELS[code] for code in alone.tolist()] == wanted
-        namer.forget_before(time)
+        symbolizer.forget_before(time)
 
 
 def forking_parent(size, places, own_prot):
-    """A namer, and a row for each child at its parent's latest mapping."""
-    namer, rows = Namer(()), []
+    """A symbolizer, and a row for each child at its parent's latest mapping."""
+    symbolizer, rows = Symbolizer(()), []
     for time in range(10, 10 * size + 10, 10):
         page, child = time // 10 % places, time
-        namer.learn([mapped(time, 1, page, 1, f"[{time % 7}]")])
+        symbolizer.apply_records([mapped(time, 1, page, 1, f"[{time % 7}]")])
         if time % 100 == 0:
             own = mapped(time + 2, child, 1 << 20, 1, "[vsyscall]", own_prot)
-            namer.learn([Fork(time + 1, child, 1, child, 1), own])
+            symbolizer.apply_records([Fork(time + 1, child, 1, child, 1), own])
             rows.append((child, page * PAGE, 10 * size + 5, 10 * size + 5))
-    return namer, rows
+    return symbolizer, rows
 
 
 @pytest.mark.parametrize(
@@ -99,18 +99,18 @@ def test_work_and_memory_grow_with_the_records(places, own_prot, monkeypatch):
     for size in (1000, 4000):
         viewed.clear()
         tracemalloc.start()
-        namer, rows = forking_parent(size, places, own_prot)
-        assert names(lookup_of(namer, rows)) == [f"[{pid % 7}]" for pid, *_ in rows]
+        symbolizer, rows = forking_parent(size, places, own_prot)
+        assert names(lookup_of(symbolizer, rows)) == [f"[{pid % 7}]" for pid, *_ in rows]
         costs.append(np.array([sum(viewed), tracemalloc.get_traced_memory()[1]]))
         tracemalloc.stop()
     assert (costs[1] < 5 * costs[0]).all()
 
 
 def test_a_daemon_that_forks_itself_for_ever():
-    namer = Namer(())
-    namer.learn([mapped(0, 1, 0, 1, "[first]")])
+    symbolizer = Symbolizer(())
+    symbolizer.apply_records([mapped(0, 1, 0, 1, "[first]")])
     for pid in range(1, 40):
-        namer.learn(mapped(2 * pid, pid, 1 + page, 1, "[own]") for page in range(70))
-        namer.learn([Fork(2 * pid + 1, pid + 1, pid, pid + 1, pid)])
-    assert namer.spaces.image(40, 100).history.ancestors < 10
-    assert names(lookup_of(namer, [(40, 0, 100, 100)])) == ["[first]"]
+        symbolizer.apply_records(mapped(2 * pid, pid, 1 + page, 1, "[own]") for page in range(70))
+        symbolizer.apply_records([Fork(2 * pid + 1, pid + 1, pid, pid + 1, pid)])
+    assert symbolizer.spaces.image(40, 100).history.ancestors < 10
+    assert names(lookup_of(symbolizer, [(40, 0, 100, 100)])) == ["[first]"]

@@ -11,7 +11,7 @@ from memtrace.model.samples import NA, Samples
 from memtrace.model.text import AMBIGUOUS, LABELS
 from memtrace.symbolize import objects, providers
 from memtrace.symbolize.lookup import BatchLookup
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 FILE = Mmap(0, 5, 5, 0x10000, 0x8000, 0, "/no/such/file", 3, mmap.MAP_SHARED, (8, 1), 99, 7)
 SEGMENT = replace(FILE, path="/dev/zero (deleted)", device=(0, 1))
@@ -47,8 +47,8 @@ def test_only_so_many_names_are_remembered(monkeypatch):
 
 
 def test_a_row_that_spans_two_segments_at_one_address_is_ambiguous():
-    namer = Namer(())
-    namer.learn([SEGMENT, replace(SEGMENT, time=10, inode=100)])
+    symbolizer = Symbolizer(())
+    symbolizer.apply_records([SEGMENT, replace(SEGMENT, time=10, inode=100)])
     columns = {
         "pid": [5] * 4,
         "small_page": [0x11000, 0x11000, 0x11000, 0x90000],
@@ -56,10 +56,10 @@ def test_a_row_that_spans_two_segments_at_one_address_is_ambiguous():
         "last_time": [9, 11, 12, 2],
     }
     samples = Samples.single({name: np.array(it, np.uint64) for name, it in columns.items()}, 4)
-    *names, unmapped = providers.object_name(BatchLookup(namer, samples)).tolist()
+    *names, unmapped = providers.object_name(BatchLookup(symbolizer, samples)).tolist()
     assert [LABELS[name] for name in names] == ["shared_anon#99", AMBIGUOUS, "shared_anon#100"]
     assert unmapped == NA
-    assert providers.object_start(BatchLookup(namer, samples)).tolist() == [
+    assert providers.object_start(BatchLookup(symbolizer, samples)).tolist() == [
         0x10000,
         NA,
         0x10000,

@@ -2,7 +2,7 @@
 
 Most pages get no sample, so this is an unseen-species problem: the number of pages that were
 visited once, twice and so on shows how many were never visited. The pages are sorted into *levels*
-of equal heat. Heavily sampled pages are measured directly, and for the rest `visit_rates` draws
+of equal heat. Heavily sampled pages are measured directly, and for the rest `repeats` draws
 possible populations from a posterior. Each draw gives a curve, and their quantiles give the
 interval.
 """

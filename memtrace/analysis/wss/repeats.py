@@ -1,7 +1,7 @@
 """Inferring how many pages have each visit rate, from how many got 1, 2, 3 or more visits.
 
 A page's visits are modelled as Poisson with an unknown rate, so the counts are a Poisson mixture.
-Rarely visited pages are fitted with the parametric candidates in priors.py, which also predict the
+Rarely visited pages are fitted with the parametric candidates in prior.py, which also predict the
 pages with no visit. Frequently visited pages need no prior.
 """
 

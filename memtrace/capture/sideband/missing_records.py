@@ -12,7 +12,7 @@ from memtrace.model.perf.records import Cgroup, Mmap, Record
 from memtrace.model.samples import NA, Samples
 from memtrace.process.cgroups import CgroupPaths
 from memtrace.process.spaces import AddressSpaces
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 _REREAD_SECONDS = 0.5
 
@@ -77,7 +77,7 @@ class MissingRecords:
                         if len(hits := times[slice(*np.searchsorted(addresses, bounds))]):
                             yield replace(record, time=int(hits.min()))
 
-    def find(self, samples: Samples, symbolizer: Namer) -> list[Record]:
+    def find(self, samples: Samples, symbolizer: Symbolizer) -> list[Record]:
         """The records that `samples` need and that the symbolizer has not had."""
         spaces = symbolizer.spaces
         mappings = (*self._unreported_mappings(samples, spaces), *_initial_heaps(samples, spaces))

@@ -27,7 +27,7 @@ class ExecSnapshot:
     program: File | None = None
     namespace: File | None = None  # holding it open keeps the mounts below `root` in place
     root: OpenDirectory | None = None
-    process: procfs.Process | None = None
+    process: procfs.ProcessInfo | None = None
 
 
 class RecentExecSnapshots:
@@ -63,6 +63,3 @@ class RecentExecSnapshots:
     def container_of(self, pid: int) -> ExecSnapshot | None:
         """The snapshot of a process's latest exec in another mount namespace than ours."""
         return next((each for each in self.all() if each.pid == pid and each.root), None)
-
-
-LatestRemains = RecentExecSnapshots  # OBSOLETE

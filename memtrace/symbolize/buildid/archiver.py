@@ -101,7 +101,7 @@ class BuildIdArchiver:
             build_id = _identify(binary) or UNKNOWN_BUILD
             self._with_build_id[record] = replace(record, build_id=build_id)
 
-    def restate(self, records: list[Record]) -> list[Record]:
+    def add_build_ids(self, records: list[Record]) -> list[Record]:
         """Return the records to store, with a build id in each mmap record that needs its own."""
         if not self._with_build_id:
             return records
@@ -144,6 +144,8 @@ class BuildIdArchiver:
             if binary.elf.is_stripped and binary.debug_files:
                 for debug in binary.debug_files.local[:1]:
                     self._copy_file(_CacheEntry(binary.path, build_id, "debug"), debug.file)
+
+    restate = add_build_ids  # OBSOLETE
 
     def archive_code(self, lookup: AddressLookup) -> None:
         """Archive the files that name these instructions."""
@@ -199,6 +201,3 @@ class BuildIdArchiver:
         """Archive the perf maps and jitdump files, now that the recording has ended."""
         self._archive_jits(self._pending_jits)
         self._pending_jits.clear()
-
-
-Keeper = BuildIdArchiver  # OBSOLETE

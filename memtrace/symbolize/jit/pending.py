@@ -17,7 +17,7 @@ from memtrace.model.stream import Batch
 from memtrace.process.image import Image, MappingView
 from memtrace.symbolize.lookup import BatchLookup, Resolve
 from memtrace.symbolize.resolve import AddressLookup
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 MAX_ROWS = 500_000
 _OVERHEAD_ROWS = 16  # the fixed cost of one group of pending rows, counted in rows
@@ -45,7 +45,7 @@ def _may_get_name(code: AddressLookup) -> Mask:
 class DeferredJitRows:
     """The pending rows of a run that aggregates. Past MAX_ROWS, the oldest are released early."""
 
-    def __init__(self, symbolizer: Namer, fields: Iterable[str], resolve: Resolve) -> None:
+    def __init__(self, symbolizer: Symbolizer, fields: Iterable[str], resolve: Resolve) -> None:
         self._symbolizer, self._fields, self._resolve = symbolizer, tuple(fields), resolve
         self._jit_fields = _JIT_FIELDS.intersection(named_inputs(self._fields))
         self._other_fields = [

@@ -54,7 +54,7 @@ class _LiveJit(JitSymbols):
     def __init__(
         self,
         pid: int,
-        process: procfs.Process | None,
+        process: procfs.ProcessInfo | None,
         born: int,
         snapshots: RecentExecSnapshots | None,
     ) -> None:
@@ -111,7 +111,7 @@ class _RecordedJit(JitSymbols):
         return next((file for file in copies if file and file.digest == digest), None)
 
     @cached_property
-    def _running(self) -> procfs.Process | None:
+    def _running(self) -> procfs.ProcessInfo | None:
         """The process, if it still runs: its pid maps two of the same files at the same places."""
         with contextlib.suppress(PermissionError):
             mapped = {(each.start, each.inode) for each in procfs.mappings(self.pid)}
@@ -194,7 +194,9 @@ class JitRegistry:
         """The JIT symbols of an image, or None if it has no JIT code."""
         return self._by_image.get(image.key)
 
-    def _create_live(self, pid: int, process: procfs.Process | None, ancestors: int) -> JitSymbols:
+    def _create_live(
+        self, pid: int, process: procfs.ProcessInfo | None, ancestors: int
+    ) -> JitSymbols:
         jit = _LiveJit(pid, process, self._fork_times.get(pid, 0), self._snapshots)
         if process:
             self._running[pid, process.stack] = jit

@@ -1,7 +1,7 @@
 """The symbols of a process's JIT code, from its perf map and its jitdump file.
 
 A forked child runs the code that its parent had compiled, so a look-up falls back on the files of
-the process's ancestors. `discovery.py` finds the files, in a live run or for a recording.
+the process's ancestors. `registry.py` finds the files, in a live run or for a recording.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class PerfMapFile:
 
     @classmethod
     def of_running(
-        cls, process: procfs.Process, held_root: OpenDirectory | None = None
+        cls, process: procfs.ProcessInfo, held_root: OpenDirectory | None = None
     ) -> PerfMapFile:
         """The perf map of a running process.
 

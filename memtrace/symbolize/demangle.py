@@ -1,1 +1,0 @@
-from memtrace.elf.demangle import demangle as demangle  # OBSOLETE
