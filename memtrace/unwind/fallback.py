@@ -35,6 +35,9 @@ _SIGNAL_FRAME = UnwindRule(
     FrameKind.SIGNAL, *(RegisterRule(FrameSlot.SP, offset, True) for offset in (160, 168, 120, 128))
 )
 _GO_FRAME = BY_FRAME_POINTER._replace(kind=FrameKind.GO)
+# Go sets up a frame with `lea rbp, [rsp + N]` or, from Go 1.21, with `push rbp` and `mov rbp, rsp`.
+_GO_PROLOGUE = re.compile(rb"\x48\x8d[\x2c\x6c\xac]\x24|\x55\x48\x89\xe5")
+_MAX_GO_PROLOGUE_BYTES = 64
 _MAX_FUNCTION_BYTES = 1 << 20
 _HAS_DECODER = bool(find_spec("iced_x86"))  # It is installed only on x86-64 machines.
 _MAX_START_BYTES, _HLT = 128, b"\xf4"
@@ -88,6 +91,21 @@ def _start_size(code: bytes) -> int:
     return code.find(_HLT, 0, _MAX_START_BYTES // 2) + 1
 
 
+def _is_frameless_go_leaf(elf: Elf, extent: range) -> bool:
+    """Whether a Go function has no frame, like runtime.memmove, and leaves rbp to its caller.
+
+    Those with no frame that make calls are the ones that switch stacks, and need the frame pointer.
+    """
+    if _GO_PROLOGUE.search(elf.read(extent.start, min(len(extent), _MAX_GO_PROLOGUE_BYTES))):
+        return False
+    from iced_x86 import Mnemonic  # It loads slowly.
+
+    from memtrace.x86.decode import decode_all
+
+    code = decode_all(elf.read, extent.start, min(len(extent), _MAX_FUNCTION_BYTES))
+    return not any(each.mnemonic in (Mnemonic.CALL, Mnemonic.PUSH) for each in code)
+
+
 def rules_in_gap(elf: Elf, symbols: Elf, gap: CfiGap) -> Iterator[tuple[Mask | slice, UnwindRule]]:
     """Yield parts of a gap with their rules. A later part overrides an earlier one.
 
@@ -95,6 +113,9 @@ def rules_in_gap(elf: Elf, symbols: Elf, gap: CfiGap) -> Iterator[tuple[Mask | s
     """
     if elf.is_go:
         yield slice(None), _GO_FRAME
+        for extent, name in _functions(symbols, gap) if _HAS_DECODER else ():
+            if name and _is_frameless_go_leaf(elf, extent):
+                yield gap.select(extent.start, extent.stop), FRAMELESS
         return
     code, functions = elf.read(gap.origin, gap.end - gap.origin), list(_functions(symbols, gap))
     if _PROLOGUE.search(code):
