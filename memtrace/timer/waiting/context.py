@@ -26,6 +26,7 @@ _SAMPLES_TO_CALIBRATE = (50, 400, 1000, 2000, 4000)
 _SAMPLES_TO_BENCHMARK = (200, 600, 1500)
 MAX_BENCHMARKS, BENCHMARK_INTERVAL = 12, 60  # After the first few, one runs in so many seconds.
 _KEPT_ADDRESSES = 64
+_FEWEST_ROWS = 8  # Of a shorter column, as in a stencil, the outer loops decide what stays cached.
 
 
 def _reaches(before: int, after: int, thresholds: Sequence[int]) -> bool:
@@ -51,7 +52,7 @@ class _AccessSite:
     model: LoopModel | None = None
 
 
-def _with_columns(model: LoopModel, addresses: list[int]) -> LoopModel:
+def _with_columns(model: LoopModel, addresses: list[int]) -> LoopModel | None:
     """Complete the model of a loop that walks down the columns of a matrix.
 
     A loop over an array of structs stays at one offset within its stride. A walk down columns is
@@ -61,6 +62,8 @@ def _with_columns(model: LoopModel, addresses: list[int]) -> LoopModel:
     if stride <= 2 * LINE or len(set(known % stride)) < len(known) / 8 or not len(known):
         return model._replace(trip_count=None)
     rows = min(int(np.ptp(known)) // stride + 1, model.trip_count or 1 << 30)
+    if rows < _FEWEST_ROWS:
+        return None
     step = int(np.gcd.reduce(known - known[0], initial=LINE))
     return model._replace(trip_count=1 << round(np.log2(rows)), column_step=step)
 

@@ -18,6 +18,7 @@ from memtrace.timer.waiting.words import (
 )
 
 _LOOP_BYTES = 1024  # Accesses with one shape that are so close together are in the same loop.
+_HOT = 1 / 5  # of the samples of a process
 
 
 def thread_samples(samples: Samples) -> Floats:
@@ -34,6 +35,8 @@ class Evidence:
         pid, ip, data_src = samples["pid"], samples["ip"], samples["data_src"]
         self.has_address: Mask = samples["addr"] != NA
         self.is_write: Mask = data_src & np.uint64(datasrc.STORE) != 0
+        self.is_read: Mask = data_src & np.uint64(datasrc.LOAD) != 0
+        self.is_locked: Mask = datasrc.LOCK_PART.evaluate(data_src) == datasrc.LOCKED
         self.is_prefetch: Mask = data_src & np.uint64(datasrc.PREFETCH) != 0
         self.processes, self.sites = Peers(pid), Peers(pid, ip)
 
@@ -51,25 +54,58 @@ class Evidence:
         self.pile_up = pile_up(samples["addr"], self.sites, self.shape.stride)
         self.ticks = self.loops.mean(thread_samples(samples))  # per sample of the loop
         self.transfer_ns, self.write_rate = self._contention()
-        self.misses = self._or_of_peers(1 - self.data.in_l1)
+        # Whether no sample of the site, or of its loop, has an address that could be probed.
+        self.is_unseen: Mask = self.loops.sum(self.has_address) < FEWEST_PROBES
+        self.misses = self._or_of_peers(self._misses())
         self.latency_ns = self._or_of_peers(self._latency_ns())
+        self.walk_ns = self._or_of_peers(self.misses * self.data.walk_ns)
+        self.density = self._density()
+        self.on_small_page = self._or_of_peers(self.data.on_small_page.astype(np.float64))
+        # What the rest of a process does says nothing of an access that takes much of its time.
+        self.is_hot_and_unseen = self.is_unseen & (self.sites.size > _HOT * self.processes.size)
+        # The relative error that comes from having few probes, which matters only in short runs.
+        probes = self.processes.sum(self.readings.is_valid)
+        self.doubt: Floats = np.where(self.is_hot_and_unseen, 0, 1 / (1 + probes / FEWEST_PROBES))
 
     def _or_of_peers(self, values: Floats) -> Floats:
         """A sample whose address was lost gets the mean of the nearest peers that have one."""
-        filled = known = only(self.has_address, values)
+        known = only(self.has_address, values)
+        # The samples of a chain name the node after the one that they waited for, which may be any.
+        filled = only(self.shape.names_next_node == 0, known)
         for peers in (self.sites, self.loops, self.processes):
             filled = np.where(np.isnan(filled), peers.mean(known), filled)
         return np.nan_to_num(filled)
+
+    def _misses(self) -> Floats:
+        """The probability that the access missed the L1 cache."""
+        misses = 1 - self.data.in_l1
+        # The samples of `rep movs` name its source and its destination in turn. If one of those is
+        # cached, the other accounts for the time of both.
+        is_copy = self.shape.instructions == 1
+        usual = self.sites.mean(only(self.has_address, misses))
+        return np.where(is_copy, misses * np.minimum(misses / usual, 2), misses)
 
     def _latency_ns(self) -> Floats:
         """What a load from the sample's data costs, beyond a hit in the L1 cache."""
         data = self.data
         scattered_ns = data.late_ns + data.walk_ns + data.second_tlb_ns
-        latency = (1 - data.in_l1) * np.where(data.has_locality, data.beside_ns, scattered_ns)
-        # The samples of a chain name the node after the one that they waited for, which may be any.
-        of_site = self.sites.mean(only(self.has_address, latency))
-        latency = np.where(self.shape.names_next_node, of_site, latency)
+        # The interrupt evicts some of L1, so a probe cannot tell a tile in L1 from one in L2.
+        tile_ns = data.beside_ns * ~self.is_in_small_tile
+        latency = (1 - data.in_l1) * np.where(data.has_locality, tile_ns, scattered_ns)
         return np.where(self.transfer_ns > 0, self.transfer_ns, latency)
+
+    @property
+    def is_in_small_tile(self) -> Mask:
+        """Whether the data near the sample are in L1 or L2, though earlier ones are not."""
+        return self.data.has_locality & (self.data.beside_ns < 2 * self.machine.l2_ns)
+
+    def _density(self) -> Floats:
+        """The share of time at accesses that may miss, in the phases in which the site runs."""
+        samples = self.samples
+        order = np.lexsort((samples["time"], samples["tid"]))
+        before = np.empty(len(order))
+        before[order] = np.roll(np.where(self.is_unseen, 1, np.minimum(self.misses, 1))[order], 1)
+        return self.sites.sum(before) / self.sites.sum(thread_samples(samples))
 
     def _latest(self, name: str) -> Column:
         words = self.samples.get(name)

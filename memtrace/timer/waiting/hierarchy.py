@@ -70,13 +70,12 @@ class Hierarchy:
         earlier = readings.earlier_row
         self.probes = self._loop.count(readings.late, earlier)
         self.from_ram, self.late_ns = self._split(readings.late, earlier)
-        self.beside_from_ram, self.beside_ns = self._split(readings.beside)
 
         # In a stream or a tile, a line beside the address is cached, and those of long ago are not.
         sides = (readings.above, readings.below)
-        has_both = np.minimum(*map(self._loop.count, sides)) >= 2 * FEWEST_PROBES
-        nearer = np.maximum(np.minimum(*map(self._loop.mean, sides)), self._l2_ns)
-        self.has_locality: Mask = has_both & (self.late_ns > 3 * nearer)
+        has_both = np.minimum(*map(self._process.count, sides)) >= 2 * FEWEST_PROBES
+        self.beside_ns: Floats = np.maximum(np.minimum(*map(self._mean, sides)), self._l2_ns)
+        self.has_locality: Mask = has_both & (self.late_ns > 3 * self.beside_ns)
         self.points_near: Mask = self._loop.mean(readings.points_near) > SURE
 
         walk = np.mean([self._mean(each, earlier) for each in readings.walk_by_order], axis=0)

@@ -34,14 +34,17 @@ def measures_of(samples: Samples) -> dict[str, Column]:
         return columns
     evidence = Evidence(samples, machine)
     patterns = classify(evidence)
-    waiting, translating, error = map(np.nan_to_num, estimate(evidence, patterns, FITTED))
-    translating = np.minimum(translating, waiting) * evidence.data.on_small_page
+    waiting, error, translating = estimate(evidence, patterns, FITTED)
+    # The page size of an access whose address was never recovered is unknown.
+    translation_error = FITTED.translation_error * np.where(
+        evidence.is_unseen, waiting, translating
+    )
     is_probed = evidence.readings.is_valid & ~evidence.data.has_locality
     nanoseconds = {
         "wait_ns": waiting * period,
         "wait_error_ns": error * period,
         "tlb_wait_ns": translating * period,
-        "tlb_error_ns": translating * FITTED.error_of_translation * period,
+        "tlb_error_ns": translation_error * period,
         "probe_ns": np.where(is_probed, evidence.latency_ns + machine.l1_ns, 0),
         "probed_samples": is_probed,
     }

@@ -10,23 +10,36 @@ from typing import NamedTuple
 class Parameters(NamedTuple):
     """The defaults are the fitted values."""
 
-    # The cycles of an access's time that would remain if it hit, because they pay for the work
-    # and the mispredicted branches that its miss overlaps.
-    chain_cycles: float = 4
-    dependent_cycles: float = 28
-    independent_cycles: float = 28
-    store_cycles: float = 130
-    prefetch_cycles: float = 350
-    stream_cycles: float = 300
-    # How much of a microbenchmark's slowdown the real loop has, for cached data and for RAM.
-    cached_transfer: float = 0.7
-    ram_transfer: float = 1
-    # The share of a page walk that 2M pages save when the host maps them as 4K.
-    nested_walk_saving: float = 0.5
-    # The half-width of the interval, as a share of the time at an access that misses.
-    error_of_measured: float = 0.2
-    error_of_modelled: float = 0.3
-    error_of_translation: float = 0.4
+    # H in L / (L + H): the cycles of other work and of mispredicted branches that a miss overlaps.
+    chain_cycles: float = 3.8  # in a loop that does nothing but follow a chain
+    dependent_cycles: float = 14.2
+    locked_cycles: float = 2.77
+    store_cycles: float = 200
+    prefetch_cycles: float = 1200
+    strided_cycles: float = 130
+    iterations_ahead: float = 12  # In a loop of independent accesses, H is so many iterations.
+    # Elsewhere H grows from the first value by the second, as misses come within the third.
+    lone_load_cycles: float = 3.78
+    crowded_load_cycles: float = 31.1
+    crowded_within: float = 75
+
+    most_lines_in_flight: float = 25  # at which a stream has used up its bandwidth
+    hit_to_other_time: float = 1.23  # the time at an access that hits, over that at no access
+    # What a real loop waits, over what its microbenchmark or its piled-up samples show.
+    cached_scale: float = 0.236
+    ram_scale: float = 1.48
+    pile_up_scale: float = 0.9
+
+    nested_walk_saving: float = 0.575  # the share of a walk that 2M pages save on a host's 4K ones
+    exposed_walk: float = 0.45  # the share of that saving that a stream would gain
+    most_walking: float = 0.32  # the largest share of a stream's waiting that is translation
+
+    # The half-width of the interval, as the logarithm of a factor on the time that is waited.
+    latency_error: float = 1.4
+    microbenchmark_error: float = 0.522
+    pile_up_error: float = 0.6
+    miss_error: float = 0.0225  # This share of the time at any access that misses is added to it.
+    translation_error: float = 0.5  # relative to the estimate of translation
 
 
 FITTED = Parameters()

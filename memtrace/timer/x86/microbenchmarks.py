@@ -29,6 +29,8 @@ _PAGES = MAX_BYTES // PAGE  # No TLB has so many entries.
 _PAGES_PER_TABLE_LINE = 8  # the page-table entries in one cache line
 _ITERATIONS = 8192  # at least, in one timed run
 _TRIALS = 7
+# Prefetchers and replacement policies adapt, and take tens of passes to reach their steady state.
+_WARM_UP_NS = 4e6
 
 
 class _Experiment(NamedTuple):
@@ -63,7 +65,11 @@ def _flush_tlb() -> None:
 
 
 def _trials(
-    experiment: _Experiment, memory: int, is_cold: bool = False, keeps_tlb: bool = False
+    experiment: _Experiment,
+    memory: int,
+    is_cold: bool = False,
+    keeps_tlb: bool = False,
+    warms_up: bool = False,
 ) -> Iterator[float]:
     """Nanoseconds per iteration, for each of several runs.
 
@@ -72,6 +78,9 @@ def _trials(
     loop, table, lines = experiment.loop, padded(experiment.offsets), padded(experiment.lines)
     flush = TimedLoop(one_per_entry("clflush [rdx+rax+N]"))
     empty = TimedLoop([])
+    warm_up_ns = 0.0
+    while warms_up and warm_up_ns < _WARM_UP_NS:
+        warm_up_ns += loop.run(experiment.repetitions, table, memory)
     for _ in range(_TRIALS):
         if is_cold:
             flush.run(len(experiment.lines), lines, memory)
@@ -192,9 +201,8 @@ def measure_slowdowns(model: LoopModel) -> Slowdowns:
     # Each run is paired with one on little data, because a shared core's speed drifts.
     def slowdown(experiment: _Experiment, advice: int, is_cold: bool = False) -> float:
         with _memory(np.concatenate([cached[0].lines, experiment.lines]), advice) as memory:
-            pairs = zip(
-                _trials(experiment, memory, is_cold), _trials(cached[0], memory), strict=True
-            )
+            trials = _trials(experiment, memory, is_cold, warms_up=not is_cold)
+            pairs = zip(trials, _trials(cached[0], memory), strict=True)
             return statistics.median(large / small for large, small in pairs)
 
     return Slowdowns(
