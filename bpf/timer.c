@@ -148,6 +148,19 @@ static enum disposition defer(struct invocation *inv, struct sample *s, struct s
 	return DEFERRED;
 }
 
+/* Count a sample of kernel code, and keep its address by reservoir sampling: once the slots are
+ * full, the n-th sample replaces a random one with a probability of slots / n. */
+static void count_kernel_sample(struct counts *counts, u64 ip)
+{
+	u64 slots = sizeof(counts->kernel_ips) / sizeof(u64), slot = counts->in_kernel++;
+
+	if (slot >= slots)
+		slot = bpf_get_prandom_u32() % (slot + 1);
+	asm volatile("" : "+r"(slot)); /* The verifier must see the check on this very register. */
+	if (slot < slots)
+		counts->kernel_ips[slot] = ip;
+}
+
 static enum disposition read_access(struct invocation *inv, struct sample *s)
 {
 	u32 zero = 0;
@@ -156,6 +169,8 @@ static enum disposition read_access(struct invocation *inv, struct sample *s)
 	/* Skip memtrace itself: the work of decoding its samples would cause more samples. */
 	if (EVENTS_PER_CPU && !FILTER_BY_ID && current_pid() == inv->control->own_pid)
 		return FILTERED;
+	if (in_kernel(s->ip))
+		count_kernel_sample(inv->counts, s->ip);
 	if ((u16)CTX_FIELD(inv->ctx, 8 * REG_CS) == USER_32_CS)
 		inv->counts->in_32_bit_code++;
 	/* Only 64-bit user code is decoded. This also avoids reading user memory when kernel code

@@ -112,6 +112,8 @@ class Capture:
         module = Module(program.program_text(plan, target, query, layout, info.topology, entries))
         stack.callback(module.close)
         state = SharedState(module, info.topology, target.cpus)
+        if plan.source.shares_of == "time" and self._sampling.kernel:
+            info.kernel_functions = state.kernel_profile.functions
         needed = program.needed_fields(plan, query, layout)
         can_walk = self._enable_page_walk(module, state, plan, needed)
         info.require(filtered_by)  # The page walk may have turned out not to work.
