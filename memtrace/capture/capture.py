@@ -37,7 +37,7 @@ from memtrace.model.sources import PAGE_FIELDS
 from memtrace.model.stream import Batch, Info
 from memtrace.sources.choose import make_plan
 from memtrace.sources.plan import Plan, Sampling
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 if TYPE_CHECKING:
     from memtrace.unwind.live.unwinder import Unwinder
@@ -76,7 +76,7 @@ class Capture:
         self._thread_period = 0  # the events' period, if each thread counts it separately
         self.attrs: list[Attr] = []
         self.exit_status = 0
-        self.namer = Namer(())
+        self.namer = Symbolizer(())
         self.followed: tuple[int, ...] = ()
         self.selects_by: tuple[str, ...] = ()
         privilege.require_sampling()
@@ -149,7 +149,7 @@ class Capture:
         self._collector.interval = query.interval
         stack.callback(self._collector.close)
 
-        self.namer = Namer(query.fields, gather=query.recording)
+        self.namer = Symbolizer(query.fields, gather=query.recording)
         if self._records:
             self._records.start(self.namer)
             if unwinder and plan.samples_all:

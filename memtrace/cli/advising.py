@@ -3,20 +3,21 @@
 import contextlib
 from argparse import Namespace
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from memtrace.analysis.advice.advisor import fields_for
-from memtrace.analysis.advice.collector import AdviceCollector
+from memtrace.analysis.advice.advisor import Advice, Advisor, fields_for
+from memtrace.analysis.advice.collector import DRAIN_SECONDS, AdviceCollector
+from memtrace.analysis.advice.finding import Finding
 from memtrace.cli import options
+from memtrace.cli.companion import may_add_source, needs_timer, start_companion
 from memtrace.cli.session import Session
-from memtrace.cli.status import warn
-from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Query
-from memtrace.model.stream import Info
-from memtrace.render.heading import loss_warnings
+from memtrace.model.sources import Source
+from memtrace.model.stream import Accounting, Info
 from memtrace.run import Run
-from memtrace.sources.plan import Sampling
+
+# The hardware source sees snoops and nodes directly, where the timer has to infer them.
+_MEASURED_BY_HARDWARE = ("contended_line", "remote_node")
 
 
 def fields_of(args: Namespace, run: Run) -> tuple[str, ...]:
@@ -28,38 +29,80 @@ def fields_of(args: Namespace, run: Run) -> tuple[str, ...]:
     return fields_for(run.source, args.stacks, args.probe, allocations)
 
 
+def _with_hardware(timer: Advice, hardware: Advice) -> Advice:
+    """Add to the timer's advice what only the hardware source can tell."""
+
+    def covers(one: Finding, other: Finding) -> bool:
+        is_alike = (one.kind, one.pid) == (other.kind, other.pid)
+        return is_alike and one.start < other.end and other.start < one.end
+
+    kinds = {*_MEASURED_BY_HARDWARE, *timer.not_checked}
+    added = [finding for finding in hardware.findings if finding.kind in kinds]
+    for finding in added:  # Only the timer knows how much time a remedy would save.
+        finding.saving = next((f.saving for f in timer.findings if covers(f, finding)), None)
+    kept = [f for f in timer.findings if not any(covers(f, finding) for finding in added)]
+    return replace(timer, findings=kept).merged(replace(hardware, findings=added))
+
+
 class Advising(AdviceCollector):
     """An AdviceCollector for a session that has started but has not been iterated yet."""
 
     def __init__(self, args: Namespace, session: Session, info: Info) -> None:
         super().__init__(session.run, info, session.accounting)
         self._args = args
+        self._timer_advice: Advice | None = None
+        self._fault_advice: Advice | None = None
+        self.fault_accounting: Accounting | None = None
+
+    def _query_for(self, source: Source) -> Query:
+        args = self._args
+        fields, selection = fields_for(source, args.stacks, args.probe), options.filter_of(args)
+        query = Query(fields, selection, weight=True, places=not args.json)
+        return replace(query, interval=DRAIN_SECONDS, probe=True) if source.has_probes else query
+
+    @contextlib.contextmanager
+    def _sampling_faults(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            faults = start_companion(self._args, self._run, "faults", self._query_for, stack)
+            if not faults:
+                yield
+                return
+            advisor = Advisor(faults.info, churn_only=True)
+            with faults.feeding(advisor.add):
+                yield
+            self._fault_advice, self.fault_accounting = advisor.advice(None), faults.accounting
+
+    @contextlib.contextmanager
+    def _sampling_timer(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            timer = start_companion(self._args, self._run, "timer", self._query_for, stack)
+            if not timer:
+                yield
+                return
+            collector = AdviceCollector(*timer)
+            collector.read_targets()
+            with timer.feeding(collector.add):
+                yield
+            self._timer_advice = collector.advice()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Iterate over the session inside this context.
 
-        Unless the user chose the source, it samples page faults too, since only they show churn.
+        Unless the user chose the source, it also samples page faults, which alone show churn, and
+        beside the hardware source it runs the timer, which alone measures waiting.
         """
         self.read_targets()
-        args, target, source = self._args, self._run.target, self._run.source
-        if target.file or options.sampling_of(args).event != "auto" or source.shows_faults:
+        with contextlib.ExitStack() as stack:
+            if may_add_source(self._args, self._run) and not self._run.source.shows_faults:
+                stack.enter_context(self._sampling_faults())
+            if needs_timer(self._args, self._run):
+                stack.enter_context(self._sampling_timer())
             yield
-            return
-        pids = self._run.origin.followed or target.pids
-        target = replace(target, pids=pids, command=(), duration=None)
-        sampling = Sampling("faults", user=not args.all_kernel, kernel=not args.all_user)
-        with Run(target, sampling, options.limits_of(args)) as run, ThreadPoolExecutor(1) as pool:
-            fields = fields_for(run.source, args.stacks)
-            query = Query(fields, options.filter_of(args), weight=True, places=not args.json)
-            try:
-                faults = pool.submit(self.add_faults, run, run.start(query))
-            except MemtraceError as error:  # For example, the filter uses a field that faults lack.
-                warn(f"faults are not sampled: {error}")
-                faults = None
-            try:
-                yield
-            finally:
-                run.stop()
-            for message in loss_warnings(faults.result()) if faults else ():
-                warn(f"faults: {message}")
+
+    def advice(self) -> Advice:
+        """Return the advice of all the sources, after the run has ended."""
+        advice = super().advice()
+        if self._timer_advice:
+            advice = _with_hardware(self._timer_advice, advice)
+        return advice.merged(self._fault_advice) if self._fault_advice else advice

@@ -22,6 +22,7 @@ from memtrace.render.heading import accounting_line
 from memtrace.render.shades import SHADES, levels
 
 _COLOURS = ("bright_black", "blue", "cyan", "yellow", "red")
+_NAME_WIDTH = 15  # the room that is set aside for a name that may be truncated
 
 
 def header(frame: MemtopFrame, source: Source, target: str, is_batch: bool) -> list[Text]:
@@ -57,7 +58,11 @@ def columns_that_fit(
     """The columns that fit in `width`. `keep` and those with a drop order of 0 always stay."""
     columns = list(table.columns)
     widths = {c: max([len(c.title), *(len(c.cell(row)) for row in rows)]) for c in columns}
-    widths = {c: 15 if c.is_text else max(needed, 4) for c, needed in widths.items()}
+    for column, needed in widths.items():
+        if column.is_text and not column.is_whole:
+            widths[column] = _NAME_WIDTH
+        else:
+            widths[column] = max(needed, 4)
     for column in sorted(columns, key=lambda column: column.drop_order)[::-1]:
         is_too_wide = width and sum(widths[c] + 1 for c in columns) > width
         if is_too_wide and column.drop_order and column != keep:
@@ -73,14 +78,16 @@ def table_lines(
     selected: ViewRow | None = None,
 ) -> list[Text]:
     """A line of titles, in which the sort column is marked, and a line for each of `rows`."""
+    columns = columns_that_fit(table, rows, width and width - 2, sort)
+    has_room = any(column.drop_order and column != sort for column in columns)
     cells = [
         TextColumn(
             f"{c.title}*" if c == sort else c.title,
             list(map(c.cell, rows)),
             not c.is_text,
-            c.is_text,
+            c.is_text and not (c.is_whole and has_room),
         )
-        for c in columns_that_fit(table, rows, width and width - 2, sort)
+        for c in columns
     ]
     titles, lines = lay_out(cells, width and width - 1)
     drawn = [Text(f" {titles[0]}".ljust(width or 0), "reverse")]

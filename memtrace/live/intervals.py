@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memtrace.analysis.program_names import with_invoked_names
 from memtrace.analysis.tally import Tally
 from memtrace.model import fields
 from memtrace.model.machine.topology import Topology
@@ -22,13 +23,14 @@ TABLES = {
     "functions": ("pid", "map_start", "sym", "dso", *_PLACEMENT),
     "pages": ("pid", "map_start", "page", "phys_page", "node", "sym", *_PLACEMENT),
     "physical": ("pid", "node", "block"),
-    "lines": ("pid", "srcline", "member", "sym", *_PLACEMENT),
+    "lines": ("pid", "app_line", "member", "app_sym", "sym", "pattern", *_PLACEMENT),
 }
-_LINE_FIELDS = ("srcline", "member")  # These need DWARF, so they are resolved only on demand.
+# These need DWARF, so they are resolved only on demand.
+_LINE_FIELDS = ("app_line", "app_sym", "member")
 _NOT_QUERIED = ("block", *_LINE_FIELDS)
 # The fields that memtop's query asks for.
 FIELDS = (
-    "process_comm",
+    *("process_comm", "runtime_line", "runtime_member"),
     *{k: 0 for keys in TABLES.values() for k in keys if k not in _NOT_QUERIED},
 )
 
@@ -79,7 +81,7 @@ def intervals(batches: Iterable[Batch], topology: Topology) -> Iterator[Interval
             # The batches' own times keep the rates right even if memtop falls behind.
             span += batch.span[1] - batch.span[0]
             accounting.add(batch.accounting)
-            if len(samples := batch.samples):
+            if len(samples := with_invoked_names(batch.samples)):
                 physical = samples["phys_page"]
                 samples["block"] = np.where(physical == NA, physical, physical & mask)
                 has_lines = all(name in samples for name in _LINE_FIELDS)

@@ -71,6 +71,7 @@ class MemtopScreen:
         self.shows_help = False
         self.page_rows = 1  # the number of visible rows
         self.estimate: Callable[[Samples, Accounting], Waiting | None] = lambda *_: None
+        self.source_text: Callable[[str], str | None] = lambda _: None  # of an `app_line`
         self._footer = _HINTS
 
     @property
@@ -78,15 +79,19 @@ class MemtopScreen:
         """Whether the view by line and member is open."""
         return self.view_stack[0].view == "lines"
 
-    def _header(self, is_batch: bool) -> list[Text]:
-        lines = draw.header(self.frame, self.info.source, self._target, is_batch)
+    def _header(self, width: int | None) -> list[Text]:
+        """The top lines. There is no `width` in batch mode."""
+        lines = draw.header(self.frame, self.info.source, self._target, is_batch=not width)
         accounting = Accounting()
         for interval in self.frame.window:
             accounting.add(interval.accounting)
         waiting = self.estimate(self.frame.table("processes"), accounting)
         headline = head_lines(waiting)[:1] if self.frame.window else []
         # "address translation" is shortened, so that the line fits in 80 columns.
-        return [*lines, *(Text(text.replace("address ", ""), "bold") for text in headline)]
+        headline = [text.replace("address ", "") for text in headline]
+        if headline and width:
+            headline = textwrap.wrap(headline[0], width, max_lines=2, placeholder=" …")
+        return [*lines, *(Text(text, "bold") for text in headline)]
 
     def _scope(self, event: Event) -> ViewScope:
         current = self.view_stack[-1]
@@ -151,6 +156,9 @@ class MemtopScreen:
             code = views.functions(scope)
             below = [Text(), *draw.table_lines(code, code.rows[: max(height // 4, 1)], width)]
         table, sort = self.table()
+        if current.view == "lines" and table.rows:
+            line = table.rows[self.position(table.rows)]["source"]
+            below = [Text(f" | {text}" if (text := line and self.source_text(line)) else "")]
         self.page_rows = room = max(height - len(above) - len(below) - 1, 1)
         at = self.position(table.rows)
         current.top_row = max(min(current.top_row, at, len(table.rows) - room), at - room + 1, 0)
@@ -165,7 +173,7 @@ class MemtopScreen:
 
     def lines(self, width: int, height: int, state: str, prompt: str | None) -> list[Text]:
         """Exactly `height` lines. `state` is shown at the top right, `prompt` at the bottom."""
-        head = self._header(is_batch=False)
+        head = self._header(width)
         head[0].truncate(max(width - len(state) - 1, 1), overflow="ellipsis", pad=True)
         head[0].append(f" {state}", "bold yellow" if state.isupper() else "")
         for warning in self.warnings()[-_WARNINGS_SHOWN:]:
@@ -180,7 +188,7 @@ class MemtopScreen:
 
     def plain(self, top: int = 0) -> list[str]:
         """The frame in batch mode: a table for each event, with all columns and `top` rows."""
-        lines = self._header(is_batch=True)
+        lines = self._header(None)
         view = self.view_stack[0].view
         for event in self.info.events:
             scope = replace(self._scope(event), pid=None, map_start=None, filter="", limit=None)

@@ -17,7 +17,7 @@ from memtrace.live.intervals import TABLES
 from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Column, Mask, Samples, map_distinct
 from memtrace.model.stream import Event
-from memtrace.model.text import label
+from memtrace.model.text import LABELS, label
 from memtrace.model.units import format_count, format_duration, format_size
 from memtrace.model.waiting import waiting_of
 from memtrace.render.values import text_of, weight_text
@@ -39,6 +39,7 @@ class ColumnSpec:
     format: Callable[[Any], str] = str
     drop_order: int = 0
     is_text: bool = False  # Text is left-aligned, truncated to fit, sorted ascending and filtered.
+    is_whole: bool = False  # The text is truncated only once every optional column has gone.
 
     def cell(self, row: ViewRow) -> str:
         """The text of this column in a row. It is safe to print on a terminal."""
@@ -290,26 +291,34 @@ def functions(scope: ViewScope) -> ViewTable:
 
 
 def lines(scope: ViewScope) -> ViewTable:
-    """A row for each source line and member that it accesses, since this view was opened."""
+    """A row for each of the program's own lines and each member, since this view was opened."""
     everything = scope.select(scope.frame.table("lines"))
-    rows = scope.matching(scope.rows_of("lines"), "srcline", "member", "sym")
+    rows = scope.rows_of("lines")
+    rows["sym"] = np.where(rows["app_sym"] == NA, rows["sym"], rows["app_sym"])
+    rows = scope.matching(rows, "app_line", "member", "sym")
     # Code that has no lines gets a row for each function.
-    code = np.where(rows["srcline"] == NA, rows["sym"], rows["srcline"])
+    code = np.where(rows["app_line"] == NA, rows["sym"], rows["app_line"])
     rows["line"] = code << np.uint64(32) ^ rows["member"] & np.uint64(0xFFFFFFFF)
     rows = rows.take(np.argsort(rows["period"])[::-1])
     listed, unlisted = scope.summarize(rows, "line")
     # Lines are resolved only while this view is open, so it may cover only part of the window.
     covered = (everything.total("period") or 1) / scope.total_period
     for row in listed:
-        for name in ("srcline", "member", "sym"):
+        for name in ("app_line", "member", "sym", "pattern"):
             value = int(rows[name][row["first"]])
             row[name] = None if value == NA else text_of(name, value)
         row |= {name: row[name] / covered for name in ("share", "wait") if name in row}
-    names = (
-        ColumnSpec("srcline", "LINE", is_text=True),
-        ColumnSpec("member", "MEMBER", is_text=True),
+        line = int(rows["app_line"][row["first"]])
+        row["source"] = None if line == NA else LABELS[line]
+    pattern = ColumnSpec("pattern", "PATTERN", drop_order=2, is_text=True, is_whole=True)
+    columns = (
+        *(_SHARE, replace(_SAMPLES, drop_order=3)),
+        *(replace(c, drop_order=c.drop_order and 3) for c in scope.latency_columns),
+        ColumnSpec("app_line", "LINE", is_text=True, is_whole=True),
+        ColumnSpec("member", "MEMBER", is_text=True, is_whole=True),
+        replace(_FUNCTION, drop_order=1),
+        *((pattern,) if scope.is_probed else ()),
     )
-    columns = (_SHARE, _SAMPLES, *scope.latency_columns, *names, replace(_FUNCTION, drop_order=1))
     return ViewTable(columns, listed, unlisted)
 
 

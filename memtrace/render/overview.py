@@ -1,16 +1,41 @@
-"""The overview that opens a report on a terminal, as text: a headline and two short lists."""
+"""The overview that opens the default report, as text: a headline and a few short lists."""
 
+import re
 from dataclasses import replace
 
-from memtrace.analysis.overview import DATA_KEYS, LEAST_SHARE, Answer, Ranking, leading_event, waits
+from rich.cells import cell_len, set_cell_size
+
+from memtrace.analysis.overview import (
+    DATA_KEYS,
+    LEAST_SHARE,
+    Answer,
+    Ranking,
+    leading_event,
+    waits,
+)
 from memtrace.analysis.result import Result
 from memtrace.model.samples import NA, Samples
-from memtrace.model.text import UNKNOWN
+from memtrace.model.text import LABELS, UNKNOWN, printable
 from memtrace.render import waiting
 from memtrace.render.grid import TextColumn, lay_out
 from memtrace.render.values import text_of, weight_text
 
-_MIN_WIDTH_FOR_DATA = 60  # In a narrower terminal, the list of code has no "Mostly on" column.
+# In a narrower terminal, the list of code has no "Mostly on" or no "Pattern" column.
+_MIN_WIDTH_FOR_DATA, _MIN_WIDTH_FOR_PATTERN = 60, 76
+_GENERIC_MAPPING = re.compile(r" in (anon|\[heap\])$")
+# What the kernel functions that move or map memory are doing, by a search of their names.
+_KERNEL_ACTIVITIES = {
+    r"rep_movs|copy_(to_|from_)?user|copy_\w*(to|from)_iter|^_*mem(cpy|move)": "copying data",
+    r"clear_user|rep_stos|^_*memset": "zeroing memory",
+    r"clear_(huge_|high)?page|folio_zero|kernel_init_pages": "zeroing new pages",
+    r"copy_(user_)?(high)?page|wp_page": "copying pages",
+    r"_fault$|do_anonymous_page|filemap_map_pages": "page faults",
+    r"alloc_(frozen_)?pages|rmqueue|get_page_from_freelist|charge_memcg": "allocating pages",
+    r"zap_|unmap_|free_unref|free_p(cp)?ages|release_pages|folios_put": "freeing pages",
+    r"flush_tlb|smp_call_function": "TLB flushes",
+    r"do_syscall|entry_SYSCALL|syscall_(enter|exit)": "system calls",
+    r"finish_task_switch|schedule$": "context switches",
+}
 
 
 def headline(result: Result) -> str:
@@ -46,44 +71,87 @@ def _data_texts(rows: Samples) -> list[str]:
     return [_data_text(dict(zip(DATA_KEYS, row, strict=True))) for row in values]
 
 
-def _percentages(ranking: Ranking) -> list[str]:
-    return [f"{share:.0%}" if share >= LEAST_SHARE else "<1%" for share in ranking.shares]
+def _percentage(share: float) -> str:
+    return f"{share:.0%}" if share >= LEAST_SHARE else "<1%"
 
 
-def _list_lines(
-    result: Result, ranking: Ranking, columns: list[TextColumn], width: int
-) -> list[str]:
-    """Lay out a ranking. The titles are passed as a row, so that they are never wrapped."""
-    title = "Of wait" if waits(result) else "Overhead"
-    columns = [TextColumn(title, _percentages(ranking), right=True), *columns]
+def _lay_out_list(columns: list[TextColumn], width: int | None) -> list[str]:
+    """The titles are passed as a row, so that they are never wrapped."""
     return lay_out([replace(c, title="", texts=[c.title, *c.texts]) for c in columns], width)[1]
 
 
-def code_list(overview: Answer, count: int, width: int) -> list[str]:
-    """A title line, and a line for each of the top `count` pieces of code."""
-    code = overview.code(count)
+def _share_column(result: Result, ranking: Ranking) -> TextColumn:
+    title = "Of wait" if waits(result) else "Overhead"
+    return TextColumn(title, list(map(_percentage, ranking.shares)), right=True)
+
+
+def _code_columns(overview: Answer, code: Ranking, width: int | None) -> list[TextColumn]:
     rows = code.rows
-    functions = [text_of("sym", name) for name in rows["sym"].tolist()]
     locations = [
-        text_of("dso", file) if line == NA else text_of("srcline", line)
-        for line, file in zip(rows["srcline"].tolist(), rows["dso"].tolist(), strict=True)
+        text_of("dso", file) if line == NA else text_of("app_line", line)
+        for line, file in zip(rows["app_line"].tolist(), rows["dso"].tolist(), strict=True)
     ]
+    functions = [text_of("app_sym", name) for name in rows["app_sym"].tolist()]
     columns = [
+        _share_column(overview.result, code),
         TextColumn("Function", functions, elastic=True),
         TextColumn("Where", locations, elastic=True),
     ]
-    top_data = (overview.data(1, rows.take(slice(row, row + 1))) for row in range(len(rows)))
-    data = ["".join(_data_texts(ranking.rows)) or UNKNOWN for ranking in top_data]
-    if width >= _MIN_WIDTH_FOR_DATA and set(data) - {UNKNOWN}:
-        columns.append(TextColumn("Mostly on", data, elastic=True))
-    return _list_lines(overview.result, code, columns, width)
+    each = [rows.take(slice(row, row + 1)) for row in range(len(rows))]
+    texts = ["".join(_data_texts(overview.data(1, row).rows)) or UNKNOWN for row in each]
+    data = TextColumn("Mostly on", texts, elastic=True)
+    if (not width or width >= _MIN_WIDTH_FOR_DATA) and set(texts) - {UNKNOWN}:
+        columns.append(data)
+    patterns = [overview.pattern(row) for row in each] if waits(overview.result) else []
+    if (not width or width >= _MIN_WIDTH_FOR_PATTERN) and set(patterns) - {NA}:
+        texts = ["" if pattern == NA else text_of("pattern", pattern) for pattern in patterns]
+        columns.append(TextColumn("Pattern", texts))
+    if width and sum(max(column.needed, len(column.title)) + 2 for column in columns) - 2 > width:
+        data.texts = [_GENERIC_MAPPING.sub("", text) for text in data.texts]
+    return columns
 
 
-def data_list(overview: Answer, count: int, width: int) -> list[str]:
-    """The same for the top pieces of data. It is empty if none is known."""
+def _truncated(line: str, width: int | None) -> str:
+    return set_cell_size(line, width - 1) + "…" if width and cell_len(line) > width else line
+
+
+def code_list(overview: Answer, count: int, quoted: int, width: int | None) -> list[str]:
+    """A title line and the top `count` pieces of code, the first `quoted` with their text."""
+    code = overview.code(count)
+    if not len(code.rows):
+        return ["No code has enough samples to be ranked."] if len(overview.rows) else []
+    title, *rows = _lay_out_list(_code_columns(overview, code, width), width)
+    lines, indent = [title], " " * title.find("Funct")
+    for rank, (row, line) in enumerate(zip(rows, code.rows["app_line"].tolist(), strict=True)):
+        lines.append(row)
+        if rank < quoted and line != NA and (text := overview.source_text(LABELS[line])):
+            lines.append(_truncated(f"{indent}| {text}", width))
+    return lines
+
+
+def data_list(overview: Answer, count: int, width: int | None) -> list[str]:
+    """A title line and the top pieces of data. It is empty if none is known."""
     data = overview.data(count)
     column = TextColumn("Data", _data_texts(data.rows), elastic=True)
-    return _list_lines(overview.result, data, [column], width) if column.texts else []
+    columns = [_share_column(overview.result, data), column]
+    return _lay_out_list(columns, width) if column.texts else []
+
+
+def _kernel_activity(function: str) -> str:
+    found = (text for names, text in _KERNEL_ACTIVITIES.items() if re.search(names, function))
+    return next(found, "")
+
+
+def kernel_list(overview: Answer, count: int, width: int | None) -> list[str]:
+    """The same for the top kernel functions. It is empty unless the kernel's share is notable."""
+    if not (top := overview.kernel[:count]):
+        return []
+    columns = [
+        TextColumn(" Of CPU", [_percentage(share) for _, share in top], right=True),
+        TextColumn("Kernel function", [printable(name) for name, _ in top], elastic=True),
+        TextColumn("", [_kernel_activity(name) for name, _ in top], elastic=True),
+    ]
+    return _lay_out_list(columns, width)
 
 
 def page_size_line(overview: Answer) -> str:
@@ -91,5 +159,5 @@ def page_size_line(overview: Answer) -> str:
     sizes = overview.page_sizes()
     if (sizes.rows["page_size"] == NA).all():
         return ""
-    pairs = zip(sizes.rows["page_size"].tolist(), _percentages(sizes), strict=True)
+    pairs = zip(sizes.rows["page_size"].tolist(), map(_percentage, sizes.shares), strict=True)
     return "Page sizes: " + ", ".join(f"{text_of('page_size', n)} {share}" for n, share in pairs)

@@ -3,19 +3,34 @@
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from memtrace.analysis.overview import Answer, leading_event
-from memtrace.analysis.result import EventRows
+from memtrace.analysis.overview import Answer, heavy_rows, leading_event
+from memtrace.analysis.result import EventRows, Result
 from memtrace.model.text import printable
 from memtrace.render.heading import accounting_line, comment, event_line, source_line
-from memtrace.render.overview import code_list, data_list, headline, page_size_line
+from memtrace.render.overview import code_list, data_list, headline, kernel_list, page_size_line
 from memtrace.render.table import Style, event_table
 
-_MAX_LIST_LENGTH = 5
-# The layouts to try, best first: the length of each list, and the fewest table rows to accept.
-_LAYOUTS = ((_MAX_LIST_LENGTH, 5), (4, 4), (3, 1), (2, 1), (3, 0), (2, 0), (1, 0))
+
+class _ScreenLayout(NamedTuple):
+    code: int  # the length of the list of code
+    quoted: int  # how many of its rows get their source text
+    others: int  # the length of the other lists
+    table_rows: int = 0  # the fewest rows of the table to accept, if so many matter
+
+
+# The layouts to try, best first.
+_LAYOUTS = [
+    _ScreenLayout(*sizes)
+    for sizes in (
+        *((5, 5, 5, 5), (5, 5, 5, 1), (5, 5, 3, 1), (5, 3, 3, 1), (4, 3, 3, 1), (3, 3, 3, 1)),
+        *((3, 2, 2, 1), (5, 3, 3), (4, 3, 3), (3, 3, 3), (3, 2, 2), (3, 1, 2), (2, 1, 2)),
+        *((2, 0, 2), (2, 0, 1), (1, 0, 1)),
+    )
+]
 # The columns that the table drops, in this order, until it fits the terminal's width.
 _DROPPABLE_COLUMNS = (
     *("Blocked", "Locked", "Latency", "Snoop", "Shared Object", "Samples", "TLB access"),
@@ -33,76 +48,82 @@ class Screen:
     """The first screen. `next_step` is not wrapped, so that it can be copied as one command."""
 
     overview: Answer
+    table: Result  # It differs from the overview's result if the timer ran beside its source.
     next_step: str
-    width: int
+    width: int | None  # None for a pipe or a file
 
     def _wrapped(self, text: str) -> list[str]:
+        if not (self.width and text):
+            return [printable(text)] if text else []
         return textwrap.wrap(printable(text), self.width, break_on_hyphens=False)
 
-    def opening(self, list_length: int = _MAX_LIST_LENGTH) -> list[str]:
-        """The overview, with lists of the given length. Short lists also get less spacing."""
-        overview = self.overview
-        parts = [
-            self._wrapped(headline(overview.result)),
-            code_list(overview, list_length, self.width),
-            data_list(overview, list_length, self.width),
-            [*self._wrapped(page_size_line(overview)), *filter(None, [self.next_step])],
+    def opening(self, layout: _ScreenLayout = _LAYOUTS[0]) -> list[str]:
+        """The overview. Shorter lists also get less spacing."""
+        overview, waiting = self.overview, self.overview.result.waiting
+        lists = [
+            code_list(overview, layout.code, layout.quoted, self.width),
+            data_list(overview, layout.others, self.width),
         ]
-        if list_length < _MAX_LIST_LENGTH:
+        if waiting and (waiting.kernel_share or 0) > 0.5:
+            lists.insert(0, kernel_list(overview, layout.code, self.width))
+        else:
+            lists.insert(1, kernel_list(overview, layout.others, self.width))
+        ending = [*self._wrapped(page_size_line(overview)), *filter(None, [self.next_step])]
+        parts = [self._wrapped(headline(overview.result)), *lists, ending]
+        if layout.others < _LAYOUTS[0].others:
             parts[-2:] = [parts[-2] + parts[-1]]
         return [line for part in parts if part for line in (*part, "")]
 
+    @property
+    def origin_remarks(self) -> list[str]:
+        """Say where the overview comes from, if that is not the table's source."""
+        if self.overview.result is self.table:
+            return []
+        count = self.overview.result.accounting.seen
+        return [f"The waiting and the lists are probed by the timer, from {count:,} samples."]
+
     def _header(self, remarks: list[str]) -> list[str]:
         """The header lines of other reports, condensed into one paragraph."""
-        result = self.overview.result
-        source = source_line(result.info)
-        if result.waiting:
-            source = (
-                f"Source: {result.info.source.name}; shares are of time, and waiting is probed."
-            )
-        sentences = [source, accounting_line(result.accounting) + ".", *remarks]
-        return comment(" ".join(sentences), self.width)
+        info, source = self.table.info, source_line(self.table.info)
+        if self.table.waiting:
+            source = f"Source: {info.source.name}; shares are of time, and waiting is probed."
+        counts = accounting_line(self.table.accounting) + "."
+        return comment(" ".join([*self.origin_remarks, source, counts, *remarks]), self.width)
 
-    def _table(self, event: EventRows, style: Style) -> tuple[list[str], list[str]]:
-        """Return an event's table as its heading lines and its row lines."""
-        result = self.overview.result
+    def _event_table(self, event: EventRows, style: Style) -> list[str]:
+        result = self.table
         lines = list(event_table(result, event, style))
-        count = min(len(event.rows), style.top)
-        lines = lines[:-1] if count < len(event.rows) else lines  # Drop the "more rows" line.
         is_plain = len(result.events) == 1 and result.info.source.shares_of == "time"
         header = [] if is_plain else comment(event_line(result.info, event), self.width)
-        return [*header, *lines[:-count]], lines[-count:]
+        # The screen has its own note in the place of the "more rows" line.
+        return [*header, *(lines[:-1] if style.top < len(event.rows) else lines)]
 
     def _table_variants(self, style: Style) -> list[tuple[int, list[str]]]:
-        """The ways to print the table, fullest first, each with its number of rows per event."""
-        result, narrow = self.overview.result, replace(style, spare=_DROPPABLE_COLUMNS)
-        tables = {event.event.name: self._table(event, narrow) for event in result.events}
-        usual = f"--top {style.top} prints it as usual."
-        variants = []
-        if all(len(event.rows) <= style.top for event in result.events):
-            whole = [self._table(event, style) for event in result.events]
-            if whole == [*tables.values()]:
-                variants.append(
-                    (style.top, [line for head, rows in whole for line in (*head, *rows)])
+        """The ways to print the rows that matter, fullest first, each with its number of rows."""
+        result, narrow = self.table, replace(style, spare=_DROPPABLE_COLUMNS)
+        heavy = [(event, heavy_rows(event, result.keys, style.top)) for event in result.events]
+        heavy = [(event, count) for event, count in heavy if count]
+        usual = f"--top {style.top} prints perf mem's table."
+        if not heavy:
+            return [(0, comment(f"No single address stands out; {usual}", self.width))]
+        leading = [pair for pair in heavy if pair[0].event == leading_event(result).event]
+        footer, variants = comment(f"Only the top addresses are shown; {usual}", self.width), []
+        for chosen in filter(None, (heavy, leading if len(heavy) > 1 else [])):
+            for most in range(max(count for _, count in chosen), 0, -1):
+                tables = (
+                    self._event_table(e, replace(narrow, top=min(n, most))) for e, n in chosen
                 )
-        footer = comment(f"The table is cut to fit; {usual}", self.width)
-        for chosen in ([*tables.values()], [tables[leading_event(result).event.name]]):
-            for count in range(style.top, 0, -1):
-                body = [line for head, rows in chosen for line in (*head, *rows[:count])]
-                variants.append((count, [*body, *footer]))
-        return [*variants, (0, comment(f"No room for the table; {usual}", self.width))]
+                variants.append((most, [*(line for table in tables for line in table), *footer]))
+        return [*variants, (0, comment(f"No room for single addresses; {usual}", self.width))]
 
-    def fitted(self, style: Style, height: int, remarks: list[str]) -> list[str]:
+    def fitted(self, style: Style, width: int, height: int, remarks: list[str]) -> list[str]:
         """The whole screen, in at most `height` lines if that is possible."""
-        header, variants = (
-            self._header(remarks),
-            self._table_variants(replace(style, width=self.width)),
-        )
-        for list_length, min_rows in _LAYOUTS:
-            opening = self.opening(list_length)
+        header, variants = self._header(remarks), self._table_variants(replace(style, width=width))
+        for layout in _LAYOUTS:
+            opening, min_rows = self.opening(layout), min(layout.table_rows, variants[0][0])
             for count, table in variants:
                 lines = [*opening, *header, *table]
-                if count >= min_rows and height_of(lines, self.width) <= height:
+                if count >= min_rows and height_of(lines, width) <= height:
                     return lines
         # Nothing fits. Print the overview last, so that it is what stays on the screen.
-        return [*header, *filter(None, self.opening(1))]
+        return [*header, *filter(None, self.opening(_LAYOUTS[-1]))]

@@ -17,7 +17,7 @@ from tests.support.tmux import Tmux
 FAULTS = ("-e", "faults", "-c", 1, "--no-weight")
 SOURCE = (ROOT / "tests" / "workloads" / "orders.c").read_text().splitlines()
 FIRST, SECOND = (number for number, line in enumerate(SOURCE, 1) if line.endswith(" line */"))
-HEADLINE = r"(?m)^(Waits for|Does not wait for|(Cannot|Too few samples to) tell whether it waits)"
+HEADLINE = r"(?m)^(Spends \d+%|Waits for|Does not wait|(Cannot|Too few samples to) tell whether)"
 
 
 @pytest.fixture
@@ -58,10 +58,11 @@ def test_redis_under_load(terminal, tmp_path):
     with redis(tmp_path, keys=500_000) as pid:
         screen = screen_after(terminal, "-e", "timer", "-p", pid, "--duration", 3)
     assert re.search(HEADLINE, screen), screen
-    assert re.search(r"(?m)^ +\d+%  dictFind(ByHash)? +\S+ +.*anon$", screen), screen
+    assert re.search(r"(?m)^ +\d+%  dictFind(ByHash)? +redis-server +anon", screen), screen
     assert re.search(r"(?m)^Page sizes: (4K|2M) \d+%", screen)
     assert f" -p {pid} -e timer --duration " in next_of(screen)
-    assert re.search(r"(?m)^Overhead .*Data Symbol.*\n +\d+\.\d\d% ", screen), screen
+    assert "redis-check-rdb" not in screen[re.search(HEADLINE, screen).start() :], screen
+    assert all(float(share) >= 2 for share in re.findall(r"(?m)^ +(\d+\.\d\d)% ", screen)), screen
 
 
 @pytest.mark.parametrize("way", ["live", "file"])
@@ -78,6 +79,7 @@ def test_lines_and_members(terminal, orders, way):
         assert f"{share} {code} {data}".split() in rows, screen
         assert f"{share} {data}".split() in rows, screen
     assert "Page sizes: 4K " in screen
+    assert f"| {SOURCE[FIRST - 1].strip()}" in screen
 
 
 def test_the_code_is_ranked_by_its_waiting(terminal):
@@ -147,7 +149,7 @@ def test_too_few_samples_lead_to_a_longer_run(terminal):
     with running("sh", "-c", "while :; do :; done") as busy:
         screen = screen_after(terminal, "-e", "timer", "-p", busy.pid, "--duration", 0.05)
     if "no samples" not in screen:  # as on a machine that is too busy to run it meanwhile
-        assert "Too few samples to tell" in screen and "Overhead  Function" in screen
+        assert "Too few samples to tell" in screen
         assert next_of(screen).endswith(f"memtrace -p {busy.pid} -e timer --duration 10")
 
 

@@ -32,8 +32,6 @@ class AdviceCollector:
         self._first_batch_time: float | None = None  # Starting a run can take seconds.
         self._next_reading = self._next_extra_reading = 0.0
         self._newest_map_time = -1  # of the mappings that have caused an extra reading
-        self._fault_advice: Advice | None = None
-        self.fault_accounting: Accounting | None = None
 
     def _read_smaps(self, pids: Iterable[int]) -> None:
         if self._history:
@@ -62,20 +60,10 @@ class AdviceCollector:
         self._read_smaps(self.advisor.pids_needing_smaps())
         self._next_extra_reading = now + (time.thread_time() - started) / _EXTRA_READING_BUDGET
 
-    def add_faults(self, run: Run, info: Info) -> Accounting:
-        """Consume a second run, of page faults, to look for churn. Call it in another thread."""
-        advisor, self.fault_accounting = Advisor(info, churn_only=True), Accounting()
-        for batch in run:
-            advisor.add(batch.samples)
-            self.fault_accounting.add(batch.accounting)
-        self._fault_advice = advisor.advice(None)
-        return self.fault_accounting
-
     def advice(self) -> Advice:
         """Return the advice, after the run has ended."""
         self._read_smaps(self.advisor.pids_needing_smaps())
         accounting = self._accounting
         waiting = self._run.waiting(group(self.advisor.pages(), ["event"]), accounting)
         taken = None if self._run.target.drops_others else accounting.seen - accounting.total_lost
-        advice = self.advisor.advice(self._history, waiting, taken)
-        return advice.merged(self._fault_advice) if self._fault_advice else advice
+        return self.advisor.advice(self._history, waiting, taken)

@@ -33,6 +33,7 @@ examples:
 def configure(parser: ArgumentParser) -> None:
     """Add the command's options."""
     parser.epilog = _EXAMPLES + options.KEYS_HINT
+    parser.usage = "%(prog)s [OPTIONS] BEFORE AFTER"
     add = parser.add_argument
     add("before", type=values.word, metavar="BEFORE", help="a perf.data file")
     add("after", type=values.word, metavar="AFTER", help="another")

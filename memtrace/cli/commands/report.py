@@ -1,21 +1,32 @@
 """memtrace report, and plain `memtrace`: prints a table of samples like that of `perf mem report`.
 
-In a terminal, the default report opens with an overview (see first_screen.py).
+The default report opens with an overview (see first_screen.py).
 """
 
 import importlib
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
 
+from memtrace.analysis.hot_instructions import HotInstructions, overview_fields
+from memtrace.analysis.program_names import with_invoked_names
+from memtrace.analysis.result import Result
 from memtrace.analysis.summary import TopLists
 from memtrace.analysis.tally import Tally
 from memtrace.cli import grouped, options, values
+from memtrace.cli.first_screen import FirstScreen, TimerBeside
 from memtrace.cli.output import Output, open_output, refuse_partial
-from memtrace.cli.session import session
+from memtrace.cli.session import Session, session
 from memtrace.model.errors import UsageError
 from memtrace.model.fields import parse_keys, sampled_inputs
+from memtrace.model.filter import Filter
 from memtrace.model.filter_parser import parse_filter
+from memtrace.model.perf.attr import Sample
 from memtrace.model.query import Query
+from memtrace.model.samples import Samples
 from memtrace.model.sources import Source
+from memtrace.model.stream import Info
 from memtrace.render.summary import summary_lines
 from memtrace.render.table import Style
 
@@ -77,10 +88,104 @@ def _requested_keys(args: Namespace) -> tuple[str, ...]:
     return (*(key for key in flags if flags[key]), *stack)
 
 
-def _shows_overview(args: Namespace, output: Output) -> bool:
-    """Whether this is the default report in a terminal. --phys-data selects perf mem's layout."""
-    is_default = not (args.sort or args.phys_data or grouped.is_for_programs(args))
-    return is_default and output.stream.isatty()
+@dataclass
+class _Report:
+    """The report of one session, by `keys`. Columns of `defaults` are dropped if they are N/A."""
+
+    args: Namespace
+    session: Session
+    output: Output
+    defaults: tuple[str, ...]
+    requested: tuple[str, ...]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (*self.defaults, *self.requested)
+
+    @property
+    def _counted(self) -> tuple[str, ...]:
+        is_table = self.defaults and not grouped.is_for_programs(self.args)
+        return (*self.keys, "data_symoff") if is_table and self.args.data else self.keys
+
+    def _start(self, selection: Filter, more_fields: tuple[str, ...]) -> tuple[Query, Info]:
+        args = self.args
+        query = Query(
+            tuple(dict.fromkeys((*self._counted, *more_fields))),
+            selection,
+            args.weight or "local_weight" in self.keys,
+            args.bucket,
+            places=grouped.shows_places(args),
+            probe=grouped.probes(args, (*self.requested, *selection.fields)),
+        )
+        info = self.session.start(query, self.requested)
+        grouped.check_order(args, self.session.run)
+        return query, info
+
+    def _count(self, info: Info, visit: Callable[[Samples], Samples]) -> Result:
+        """Run to the end. `visit` sees each batch, and returns the samples to count."""
+        args, run = self.args, self.session.run
+        tally = Tally(self._counted, args.max_rows)
+        for batch in self.session:
+            tally.add(visit(batch.samples))
+        if self.output.replaces and run.is_cut_short:
+            raise refuse_partial(args.output)
+        return grouped.result_of(args, run, info, self.keys, tally.rows(), self.session.accounting)
+
+    def print_rows(self, selection: Filter) -> None:
+        """Print only the rows, in any format."""
+        query, info = self._start(selection, ())
+        with ExitStack() as stack:
+            timer = None
+            if self.args.json and not (self.args.sort or self.args.phys_data):
+                timer = TimerBeside.start(self.args, self.session, query, stack)
+            with timer.feeding() if timer else nullcontext():
+                result = self._count(info, lambda samples: samples)
+            result = replace(result, waiting=timer.result().waiting) if timer else result
+        grouped.show(self.args, result, self.output, Style())
+
+    def print_with_top_lists(self, selection: Filter) -> None:
+        """Print perf mem's layout for --phys-data, after lists of the top functions and pages."""
+        args = self.args
+        lists = TopLists(self.session.run.source, args.data, args.phys_data, args.max_rows)
+
+        def visit(samples: Samples) -> Samples:
+            lists.add(samples)
+            return samples
+
+        _, info = self._start(selection, lists.fields)
+        result, style = self._count(info, visit), Style(optional=frozenset(self.defaults))
+        grouped.show(
+            args, result, self.output, style, summary_lines(lists, info, self.output.width)
+        )
+
+    def print_with_overview(self, selection: Filter) -> None:
+        """Print the default report."""
+        args, current = self.args, self.session
+        recorded = current.run.origin.attrs if current.run.target.file else ()
+        has_stacks = args.stacks or any(attr.sample_type & Sample.CALLCHAIN for attr in recorded)
+        query, info = self._start(selection, overview_fields(args.data, has_stacks))
+        with ExitStack() as stack:
+            timer = TimerBeside.start(args, current, query, stack)
+            hottest = timer.instructions if timer else HotInstructions(current.run, args.max_rows)
+
+            def visit(samples: Samples) -> Samples:
+                samples = with_invoked_names(samples)
+                if not timer:
+                    hottest.add(samples)
+                return samples
+
+            with timer.feeding() if timer else nullcontext():
+                table = self._count(info, visit)
+            ranked, style = (
+                timer.result() if timer else table,
+                Style(optional=frozenset(self.defaults)),
+            )
+            if not (ranked.events or (ranked.waiting and ranked.waiting.has_enough_samples)):
+                grouped.show(args, replace(table, waiting=ranked.waiting), self.output, style)
+                return
+            is_short = isinstance(args.top, _DefaultTop) and "stack" not in self.keys
+            screen = FirstScreen(args, current, table, ranked, hottest)
+            screen.show(self.output, style, is_short and self.output.stream.isatty())
 
 
 def run(args: Namespace) -> int:
@@ -99,39 +204,12 @@ def run(args: Namespace) -> int:
         source = current.run.source
         grouped.check_weight_key(requested, source)
         defaults = () if args.sort or args.folded else _default_keys(args, source)
-        keys = counted = (*defaults, *requested)
-        is_table = bool(defaults) and not grouped.is_for_programs(args)
-        counted += ("data_symoff",) if is_table and args.data else ()
-        has_overview, summary, fields = _shows_overview(args, output), None, counted
-        if has_overview:
-            fields += ("page_size",) if args.data else ()
-        elif is_table:
-            summary = TopLists(source, args.data, args.phys_data, args.max_rows)
-            fields += summary.fields
-        weight = args.weight or "local_weight" in keys
-        places = grouped.shows_places(args)
-        probe = grouped.probes(args, (*requested, *selection.fields))
-        query = Query(fields, selection, weight, args.bucket, places=places, probe=probe)
-        info = current.start(query, requested)
-        grouped.check_order(args, current.run)
-        tally, screen = Tally(counted, args.max_rows), None
-        if has_overview:
-            from memtrace.cli.first_screen import FirstScreen  # Output to a pipe never needs it.
-
-            screen = FirstScreen(args, current)
-        for batch in current:
-            tally.add(batch.samples)
-            if overview := screen or summary:
-                overview.add(batch.samples)
-        if output.replaces and current.run.is_cut_short:
-            raise refuse_partial(args.output)
-        result = grouped.result_of(args, current.run, info, keys, tally.rows(), current.accounting)
-        style = Style(optional=frozenset(defaults))
-        if screen and result.events:
-            fits_screen = isinstance(args.top, _DefaultTop) and "stack" not in keys
-            screen.show(result, output, style, fits_screen)
+        report = _Report(args, current, output, defaults, requested)
+        if args.sort or grouped.is_for_programs(args):
+            report.print_rows(selection)
+        elif args.phys_data:
+            report.print_with_top_lists(selection)
         else:
-            summaries = summary_lines(summary, info, output.width) if summary else {}
-            grouped.show(args, result, output, style, summaries)
+            report.print_with_overview(selection)
         output.publish()  # Do it now, because a launched command may be slow to exit.
     return current.run.exit_status

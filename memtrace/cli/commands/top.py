@@ -20,6 +20,7 @@ from memtrace.live.terminal import Terminal
 from memtrace.live.watch import watch
 from memtrace.model.errors import UsageError
 from memtrace.model.query import Query
+from memtrace.symbolize.source_text import SourceFiles
 
 _EXAMPLES = """Press h on the screen for the keys.
 
@@ -87,6 +88,7 @@ def run(args: Namespace) -> int:
         screen = MemtopScreen(info, target.describe(), args.view, lambda: processes.obstacles)
         screen.warnings = lambda: current.run.notes
         screen.estimate = current.run.waiting
+        screen.source_text = SourceFiles.of(current.run.origin.namer).text
         batches = intervals.with_lines(current, current.run.resolve, lambda: screen.shows_lines)
         stream = itertools.islice(intervals.intervals(batches, info.topology), args.frames)
         controls = Controls(screen, args.delay, current.run.origin.set_interval)
