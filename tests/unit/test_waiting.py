@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from memtrace.model.fields import PATTERNS
 from memtrace.model.perf import datasrc
 from memtrace.model.samples import NA, Samples, constant
 from memtrace.model.stream import Accounting
 from memtrace.model.waiting import PROBE_INPUTS, ProbeFlag, Waiting, waiting_of
 from memtrace.render.waiting import as_json, headline
 from memtrace.timer.waiting.evidence import Evidence
+from memtrace.timer.waiting.measures import measures_of
 from memtrace.timer.waiting.motion import pile_up
 from memtrace.timer.waiting.peers import Peers
 from memtrace.timer.waiting.popularity import Popularity
@@ -111,6 +113,18 @@ def test_a_line_that_often_changes_is_contended_however_fast_it_reads(one_in, la
     samples = near_probes(0, 0)
     samples["probe_addr"][::one_in] |= np.uint64(ProbeFlag.CHANGED)
     assert transfer_ns(samples)[0] == latency
+
+
+@pytest.mark.parametrize(("operation", "waiting"), [(datasrc.LOAD, 0.05), (datasrc.STORE, 0.96)])
+def test_a_load_that_polls_a_line_waits_only_when_the_line_is_written(operation, waiting):
+    samples = near_probes(130, 0)
+    samples["probe_addr"][::20] |= np.uint64(ProbeFlag.CHANGED)
+    words = dict(zip(("calibration_low", "calibration_high"), MACHINE.pack(), strict=True))
+    words |= {"data_src": operation, "thread_samples": 1, "period": 1000}
+    samples.columns |= {name: constant(word, COUNT) for name, word in words.items()}
+    measures = measures_of(samples)
+    assert (measures["pattern_code"] == PATTERNS["contended"]).all()
+    assert measures["wait_ns"].mean() / 1000 == pytest.approx(waiting, abs=0.03)
 
 
 def test_a_calibration_comes_back_from_its_words():
