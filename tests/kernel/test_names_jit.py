@@ -71,8 +71,9 @@ TURNS = {"reused": (), "truncated": ("truncate",), "replaced": ("replace",)}
 @pytest.fixture(scope="module", params=WAYS)
 def result(request, tmp_path_factory):
     steps = {name: case[0] for name, case in CASES.items()}
+    wait = () if request.param == "perf record" else ("await_read",)  # perf never reads the map.
     for name, turn in TURNS.items():
-        before, after = (*line("old"), *run(7), *DRAIN), (*line("new"), *run(5))
+        before, after = (*line("old"), *run(7), *wait, *DRAIN), (*line("new"), *run(5))
         steps[name] = ("anon", *before, *turn, *after)
     script = side_by_side((workload("compiler"), name, *steps[name]) for name in steps)
     return request.param, sampled(request.param, tmp_path_factory.mktemp("jit"), script)
@@ -88,9 +89,8 @@ def test_an_address_that_gets_other_code(result, turn):
     way, names = result
     counts = names.count(turn, "sym")
     if way != "perf record":
-        # On a busy machine, memtrace may first look at the map when it has changed.
-        assert counts in ({"old": 7, "new": 5}, {AMBIGUOUS: 7, "new": 5})
-    elif turn == "reused":
+        assert counts == {"old": 7, "new": 5}
+    elif turn == "reused":  # Read after the run, the map cannot say when each line was written.
         assert counts == {AMBIGUOUS: 7, "new": 5}
     else:  # nothing is left of the first map
         assert counts["new"] >= 5

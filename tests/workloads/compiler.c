@@ -6,11 +6,14 @@
  *   load NAME, move          log the code in a jitdump file, or log that it came from elsewhere
  *   flush                    write out the jitdump file
  *   run COUNT                touch that many new pages of the region
+ *   await_read               wait until another process has read the perf map
  *   fork                     go on in a child
  *   sleep MS, go             wait; for a line on stdin
  */
 #include <fcntl.h>
+#include <poll.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -21,6 +24,7 @@
 
 static char *code, map_path[64];
 static FILE *map, *dump;
+static int map_reads = -1; /* an inotify descriptor, in a run that has an await_read step */
 
 static void make_code(int fd)
 {
@@ -38,6 +42,7 @@ static void start_map(void)
 	sprintf(map_path, "/tmp/perf-%d.map", getpid());
 	CHECK(map = fopen(map_path, "w"));
 	setbuf(map, NULL);
+	CHECK(map_reads < 0 || inotify_add_watch(map_reads, map_path, IN_ACCESS) >= 0);
 	fprintf(stderr, "map %s\n", map_path);
 }
 
@@ -72,6 +77,9 @@ int main(int argc, char **argv)
 	uint64_t index = 0, ids = (uint64_t)gettid() << 32 | getpid();
 
 	prctl(PR_SET_NAME, argv[1]);
+	for (char **word = argv + 2; *word; word++)
+		if (!strcmp(*word, "await_read"))
+			CHECK((map_reads = inotify_init()) >= 0);
 	for (char **word = argv + 2; *word; word++) {
 		const char *step = *word;
 		uint64_t here = (uint64_t)code, elsewhere = here + SMALL;
@@ -100,6 +108,8 @@ int main(int argc, char **argv)
 		} else if (!strcmp(step, "run")) {
 			for (int count = atoi(*++word); count; count--, page += SMALL)
 				((void (*)(char *))(code + ENTRY))(page);
+		} else if (!strcmp(step, "await_read")) {
+			CHECK(poll(&(struct pollfd){map_reads, POLLIN}, 1, 60000) == 1);
 		} else if (!strcmp(step, "fork")) {
 			if (fork())
 				return wait(NULL) < 0;
