@@ -13,9 +13,11 @@ large and often installed, is not read for a sample in memcpy whose caller is kn
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
+
+import numpy as np
 
 from memtrace.dwarf.debug_info import Frame
 from memtrace.dwarf.registry import Describer
@@ -30,6 +32,8 @@ from memtrace.symbolize.library_code import (
 
 # Paths are searched together up to each of these depths, because a query has a high fixed cost.
 _DEPTHS = (1, 4, 16, None)
+# Where to look, in bytes from an instruction that has no line: first ahead, and then behind.
+_NEIGHBORS = (*range(2, 34, 2), *range(-2, -34, -2))
 # The C library calls main and each thread's function from these, which say nothing of a sample.
 _THREAD_ENTRIES = ("start_thread", "__libc_start", "_start", "clone", "__clone", "__GI___clone")
 
@@ -60,19 +64,26 @@ def _own_frame(location: CodeLocation, frames: Iterable[Frame]) -> AppFrame | No
     return None
 
 
-class AppFrameSearch:
-    """One search of some call paths. `may_read` can exclude binaries that are not worth reading."""
+def _neighbors(location: CodeLocation) -> list[CodeLocation]:
+    """The places around a location that are in the same symbol, nearest following ones first."""
+    assert location.binary
+    addresses = [max(location.address + step, 0) for step in (0, *_NEIGHBORS)]
+    own, *names = location.binary.symbols.find(np.array(addresses, np.uint64))[0].tolist()
+    pairs = zip(addresses[1:], names, strict=True)
+    return [location._replace(address=address) for address, name in pairs if name == own]
 
-    def __init__(
-        self, registry: Describer, may_read: Callable[[Binary], bool] = lambda _: True
-    ) -> None:
-        self._registry, self._may_read = registry, may_read
+
+class AppFrameSearch:
+    """One search of some call paths, which reads each of their locations at most once."""
+
+    def __init__(self, registry: Describer) -> None:
+        self._registry = registry
         self._frames: dict[CodeLocation, tuple[Frame, ...]] = {}
         self._own: dict[CodeLocation, AppFrame | None] = {}
         self._described: set[CodeLocation] = set()  # those whose inlined frames are known
 
     def _read_binary(self, binary: Binary, locations: list[CodeLocation]) -> None:
-        if not (self._may_read(binary) and (queries := self._registry.binary(binary))):
+        if not (queries := self._registry.binary(binary)):
             return
         stacks = queries.frames([each.address for each in locations])
         for location, frames in zip(locations, stacks, strict=True):
@@ -122,6 +133,25 @@ class AppFrameSearch:
                     return AppFrame(function, line, location, False)
         return AppFrame(without_clone_suffix(path[0].symbol), None, path[0], False)
 
+    def _with_nearby_lines(self, found: dict[int, AppFrame]) -> dict[int, AppFrame]:
+        """Give each frame of a described function that has no line the nearest one in it.
+
+        LLVM removes the line of an instruction that it has merged or hoisted, as it often does to
+        the load of a list's next node. The instructions that use the value keep theirs.
+        """
+        neighbors = {
+            frame: _neighbors(at)
+            for frame in set(found.values())
+            if not frame.line and (at := frame.location) in self._described
+        }
+        self._read(at for locations in neighbors.values() for at in locations)
+        lined = {}
+        for frame, locations in neighbors.items():
+            nearby = filter(None, map(self._own.get, locations))
+            lines = (each.line for each in nearby if each.function == frame.function and each.line)
+            lined[frame] = frame._replace(line=next(lines, None))
+        return {key: lined.get(frame, frame) for key, frame in found.items()}
+
     def find(self, paths: Sequence[CallPath]) -> list[AppFrame]:
         """The frame for each path."""
         pending, found = dict(enumerate(paths)), {}
@@ -134,6 +164,7 @@ class AppFrameSearch:
                     del pending[key]
                 else:
                     pending[key] = path
+        found = self._with_nearby_lines(found)
         for key, (first, *callers) in pending.items():
             inner = takewhile(lambda at: not at.symbol.startswith(_THREAD_ENTRIES), callers)
             pending[key] = (first, *inner)

@@ -70,6 +70,8 @@ class FoldedCode:
             return 1
         if not (unit := self._units.unit_at(address)):
             return 1
+        if unit.constant(DwAt.LANGUAGE) == DwLang.ASSEMBLY:  # gas writes an entry for each alias.
+            return 1
         sharing = self._lines.units_with_shared_sequence(address)[:MAX_UNITS]
         if len(names) > 1:
             defined = unit.functions()

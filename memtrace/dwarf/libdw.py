@@ -85,6 +85,9 @@ class Die:
     @property
     def declaration_file(self) -> str:
         """The source file that it is declared in, or an empty string."""
+        # In DWARF 5, file 0 is the unit's own. Old versions of libdw take it to mean no file.
+        if self.constant(DwAt.DECL_FILE) == 0:
+            return self.abstract_origin.unit.name
         return _decode(_lib.dwarf_decl_file(self._handle))
 
     @property

@@ -135,6 +135,33 @@ def test_an_alias_is_not_folded_code(build, describe):
     assert describe(build("shop.c", text, "gcc"), "stock") == STOCK
 
 
+def test_aliases_in_assembly_are_not_folded_code(build, describe):
+    """This is how glibc defines memcpy and memmove."""
+    text = """.globl main, stock; .type main, @function; .type stock, @function
+    main: stock:
+    mov %esi, 12(%rdi); ret
+    .size main, . - main; .size stock, . - stock"""
+    assert describe(build("shop.s", text, "gcc -gdwarf-5 -z noexecstack"), "stock")[0] == "shop.s:3"
+
+
+def test_an_instruction_with_no_line_has_the_app_line_that_follows(build, report):
+    """clang merges the two stores, which are on different lines, into one on line 0."""
+    text = """void rare(void);
+    void stock(int *count, int v) {
+        if (v > 9) { rare();
+            *count = v;
+        } else
+            *count = v;
+        rare(); rare();
+    }
+    __attribute__((weak)) void rare(void) {} int main(void) {}"""
+    program = build("shop.c", text, "clang")
+    ip = first_store(program, symbol(program, "stock"))
+    (row,) = report(program, "hist --by srcline,app_sym,app_line", ip)[0]["rows"]
+    assert (row["srcline"], row["app_sym"]) == (None, "stock")
+    assert row["app_line"].endswith("shop.c:7")
+
+
 def members_of_task(build, report, declarations, command):
     text = f"""{declarations}
     extern "C" void finish(Task *t, long v) {{ t->done = v; }}
