@@ -18,7 +18,10 @@ from memtrace.model.waiting import Waiting
 # Two runs of one program wait for different times, because their pages land elsewhere and they
 # share the caches with other work. No single recording shows that, so this share of each run's
 # waiting is assumed, as half of a 95% interval. `tools/bench diff` checks that it is enough.
-_RUN_TO_RUN_ERROR = 0.1
+_RUN_TO_RUN_ERROR = 0.12
+# Most of an estimate's error is the model's bias for this code on this machine, which two runs
+# share and which largely cancels in their difference. This correlation is assumed too.
+_ERROR_CORRELATION = 0.75
 
 
 def wait_ns(waiting: Waiting) -> int | None:
@@ -27,11 +30,10 @@ def wait_ns(waiting: Waiting) -> int | None:
 
 
 def _wait_and_error(waiting: Waiting) -> tuple[float, float]:
-    """A run's waiting time and its error. If that is unknown, any part of the CPU time is."""
+    """A run's waiting time and its error. With no estimate, it is any part of the CPU time."""
     if waiting.wait_share is None or waiting.wait_error is None:
         return waiting.cpu_ns / 2, waiting.cpu_ns / 2
-    error = math.hypot(waiting.wait_error, _RUN_TO_RUN_ERROR * waiting.wait_share)
-    return waiting.wait_share * waiting.cpu_ns, error * waiting.cpu_ns
+    return waiting.wait_share * waiting.cpu_ns, waiting.wait_error * waiting.cpu_ns
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ class WaitChange:
     @property
     def error_ns(self) -> float:
         """Half of the change's 95% interval."""
-        return math.hypot(_wait_and_error(self.before)[1], _wait_and_error(self.after)[1])
+        (old, old_error), (new, new_error) = map(_wait_and_error, (self.before, self.after))
+        shared = 2 * _ERROR_CORRELATION * old_error * new_error if self.is_measured else 0
+        noise = _RUN_TO_RUN_ERROR * math.hypot(old, new)
+        return math.sqrt(old_error**2 + new_error**2 - shared + noise**2)
 
     @property
     def is_significant(self) -> bool:

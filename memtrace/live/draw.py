@@ -85,7 +85,8 @@ def table_lines(
             f"{c.title}*" if c == sort else c.title,
             list(map(c.cell, rows)),
             not c.is_text,
-            c.is_text and not (c.is_whole and has_room),
+            elastic=c.is_text and not (c.is_whole and has_room),
+            keeps_ends=c.is_whole,
         )
         for c in columns
     ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
 
-from memtrace.render.shorten import shortened
+from memtrace.render.shorten import shortened, with_end_kept
 
 _MIN_NAME_WIDTH = 9  # A name is never truncated to fewer cells than this.
 
@@ -18,6 +18,7 @@ class TextColumn:
     texts: list[str]
     right: bool = False
     elastic: bool = False
+    keeps_ends: bool = False  # Members and line numbers are the last part to be truncated.
 
     @property
     def needed(self) -> int:
@@ -34,6 +35,7 @@ class TextColumn:
     def pad(self, text: str, width: int) -> str:
         """Pad or truncate `text` to exactly `width` terminal cells."""
         text = shortened(text, width) if self.elastic else text
+        text = with_end_kept(text, width) if self.keeps_ends else text
         spare = width - cell_len(text)
         if spare < 0:
             return set_cell_size(text, width - 1) + "…"

@@ -22,6 +22,7 @@ from memtrace.render.values import text_of, weight_text
 
 # In a narrower terminal, the list of code has no "Mostly on" or no "Pattern" column.
 _MIN_WIDTH_FOR_DATA, _MIN_WIDTH_FOR_PATTERN = 60, 76
+_READABLE_WIDTH = 28  # the width at which a truncated name is still readable
 _GENERIC_MAPPING = re.compile(r" in (anon|\[heap\])$")
 # What the kernel functions that move or map memory are doing, by a search of their names.
 _KERNEL_ACTIVITIES = {
@@ -95,18 +96,19 @@ def _code_columns(overview: Answer, code: Ranking, width: int | None) -> list[Te
     columns = [
         _share_column(overview.result, code),
         TextColumn("Function", functions, elastic=True),
-        TextColumn("Where", locations, elastic=True),
+        TextColumn("Where", locations, elastic=True, keeps_ends=True),
     ]
     each = [rows.take(slice(row, row + 1)) for row in range(len(rows))]
     texts = ["".join(_data_texts(overview.data(1, row).rows)) or UNKNOWN for row in each]
-    data = TextColumn("Mostly on", texts, elastic=True)
+    data = TextColumn("Mostly on", texts, elastic=True, keeps_ends=True)
     if (not width or width >= _MIN_WIDTH_FOR_DATA) and set(texts) - {UNKNOWN}:
         columns.append(data)
     patterns = [overview.pattern(row) for row in each] if waits(overview.result) else []
     if (not width or width >= _MIN_WIDTH_FOR_PATTERN) and set(patterns) - {NA}:
         texts = ["" if pattern == NA else text_of("pattern", pattern) for pattern in patterns]
         columns.append(TextColumn("Pattern", texts))
-    if width and sum(max(column.needed, len(column.title)) + 2 for column in columns) - 2 > width:
+    needed = sum(min(max(c.needed, len(c.title)), _READABLE_WIDTH) + 2 for c in columns) - 2
+    if width and needed > width:  # The list of data names the mapping too.
         data.texts = [_GENERIC_MAPPING.sub("", text) for text in data.texts]
     return columns
 
@@ -132,7 +134,7 @@ def code_list(overview: Answer, count: int, quoted: int, width: int | None) -> l
 def data_list(overview: Answer, count: int, width: int | None) -> list[str]:
     """A title line and the top pieces of data. It is empty if none is known."""
     data = overview.data(count)
-    column = TextColumn("Data", _data_texts(data.rows), elastic=True)
+    column = TextColumn("Data", _data_texts(data.rows), elastic=True, keeps_ends=True)
     columns = [_share_column(overview.result, data), column]
     return _lay_out_list(columns, width) if column.texts else []
 

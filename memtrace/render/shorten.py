@@ -1,14 +1,17 @@
-"""Shortening a demangled function name by eliding its template arguments and parameters."""
+"""Shortening names for narrow columns, by eliding the parts that say the least."""
 
 import re
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 _CLOSING_BRACKETS = {"<": ">", "(": ")", "[": "]"}
 # Operator names and arrows contain brackets. They match as one token, and so are skipped.
 _TOKEN = re.compile(r"operator ?(?:<=>|<<=?|>>=?|[<>]=?|\(\)|\[\]|->\*?)|->| <- |[<>()\[\]]")
 # An argument list directly follows a name, unlike Rust's `<T as Trait>::f` or Go's `main.(*T).f`.
 _BEFORE_ARGUMENTS = re.compile(r"(?:[\w>)\]]|[<>=] )$")
+# The end that tells a name from its neighbours: a member or a line number, and what follows it.
+_TELLING_END = re.compile(r"(\.[\w\[\]]+|:\d+)( (in|from) .*)?$")
+_MIN_START = 4
 
 
 def _is_arguments(name: str, position: int) -> bool:
@@ -47,3 +50,16 @@ def shortened(name: str, width: int) -> str:
         if cell_len(text := "".join([*pieces, name[position:]])) <= width:
             break
     return text
+
+
+def with_end_kept(name: str, width: int) -> str:
+    """Shorten "Type.member" or "file.c:12" by eliding the end of the type or of the file."""
+    if cell_len(name) <= width or not (end := _TELLING_END.search(name)):
+        return name
+    for ending in (end[0], end[1]):
+        start, room = name[: end.start()], width - cell_len(ending)
+        if cell_len(start) <= room:
+            return start + ending
+        if room > _MIN_START and ending == end[1]:
+            return f"{set_cell_size(start, room - 1)}…{ending}"
+    return name

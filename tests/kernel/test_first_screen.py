@@ -127,7 +127,8 @@ def test_other_forms_are_as_in_a_pipe(orders, options):
 def test_a_stated_number_of_rows_gets_the_usual_table(terminal, orders):
     screen = screen_after(terminal, "-i", orders, "--top", 20, size=(120, 70))
     piped = memtrace("-i", orders, env=os.environ | {"COLUMNS": "120"}).stdout
-    table = piped[piped.index("\nOverhead") :]
+    table = piped[piped.rindex("\nOverhead") :]
+    assert piped.index(" samples of faults") < piped.index("Next: ") < piped.index(table)
     assert screen.index("Next: ") < screen.index(table.rstrip()) and table.count("%  ") == 20
 
 

@@ -52,10 +52,11 @@ def document(before, after):
     [
         (waiting(1000, 0.3), waiting(14000, 0.95), True),
         (waiting(1000, 0.8), waiting(1300, 0.85), True),
+        (waiting(1000, 0.7, 0.2), waiting(1300, 0.77, 0.2), True),
         (waiting(14000, 0.95), waiting(1000, 0.3), False),
         (waiting(1000, 0.9), waiting(1120, 0.91), False),  # Two runs can differ by this much.
         (waiting(1000, 0.01, 0.01), waiting(1000, 0.08, 0.01), False),  # certain, but under 10%
-        (waiting(1000, 0.3, 0.2), waiting(1000, 0.5, 0.2), False),  # over 10%, but uncertain
+        (waiting(1000, 0.3, 0.25), waiting(1000, 0.45, 0.25), False),  # over 10%, but uncertain
         (waiting(1000, 0.01), waiting(3000, 0.01), False),  # slower for another reason
         (waiting(100, None), waiting(2000, 0.9), True),  # The first cannot have waited over 100 ms.
         (waiting(2000, 0.9), waiting(100, None), False),

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from dataclasses import replace
 
@@ -14,6 +15,10 @@ from memtrace.analysis.result import Result
 from memtrace.capture.kernel_time import KernelProfile
 from memtrace.cli import status
 from memtrace.cli.main import main
+from memtrace.live import draw, views
+from memtrace.live.frames import MemtopFrame
+from memtrace.live.intervals import IntervalSummary
+from memtrace.live.views import ViewScope
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting
 from memtrace.model.text import LABELS, label
@@ -120,6 +125,22 @@ def test_a_row_has_its_line_data_pattern_and_text():
     rows = rows_of(BFS | {"samples": 900, "pattern": "dependent"}, BFS | {"samples": 100})
     shown = screen_of(rows, source_text={"/src/graph.py:14": "if not node.seen:" + "x" * 99}.get)
     assert "100% bfs graph.py:14 Node.seen dependent\n| if not node.seen:x" in shown
+
+
+def test_a_long_type_or_file_gives_way_to_its_member_or_line():
+    long = {"app_line": f"/src/{'account_' * 5}.cc:14", "member": "Account" * 6 + ".balance"}
+    shown = screen_of(rows_of(BFS | long | {"samples": 900, "mapping": "anon"}))
+    assert re.search(r"bfs account_\w*…:14 Account\w*…\.balance\n", shown), shown
+
+
+def test_memtop_drops_other_columns_before_it_cuts_a_member():
+    member = "CustomerAccountRecord.outstanding_balance"
+    row = BFS | {"samples": 900, "member": member, "sym": "bfs", "pattern": "dependent", "pid": 1}
+    tables = dict.fromkeys(("lines", "processes"), rows_of(row | {"cpu_ns": 900 * MS}))
+    frame = MemtopFrame((IntervalSummary(tables, {}, Accounting(), 1, 0),))
+    table = views.lines(ViewScope(frame, example()[0].events[0], has_latency=False))
+    line = draw.table_lines(table, table.rows, 80)[1].plain
+    assert len(line) <= 80 and "graph.py:14" in line and member in line
 
 
 def test_rows_with_a_handful_of_samples_are_not_ranked():
