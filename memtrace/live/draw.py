@@ -20,6 +20,7 @@ from memtrace.model.units import format_count, format_size
 from memtrace.render.grid import TextColumn, lay_out
 from memtrace.render.heading import accounting_line
 from memtrace.render.shades import SHADES, levels
+from memtrace.render.shorten import shortened
 
 _COLOURS = ("bright_black", "blue", "cyan", "yellow", "red")
 _NAME_WIDTH = 15  # the room that is set aside for a name that may be truncated
@@ -52,12 +53,18 @@ def header(frame: MemtopFrame, source: Source, target: str, is_batch: bool) -> l
     return lines
 
 
+def _cells(column: ColumnSpec, rows: list[ViewRow], width: int | None) -> list[str]:
+    """A column's texts. Long template arguments are not worth the loss of other columns."""
+    texts = [column.cell(row) for row in rows]
+    return [shortened(text, width // 3) for text in texts] if width and column.is_whole else texts
+
+
 def columns_that_fit(
     table: ViewTable, rows: list[ViewRow], width: int | None, keep: ColumnSpec | None
 ) -> list[ColumnSpec]:
     """The columns that fit in `width`. `keep` and those with a drop order of 0 always stay."""
     columns = list(table.columns)
-    widths = {c: max([len(c.title), *(len(c.cell(row)) for row in rows)]) for c in columns}
+    widths = {c: max([len(c.title), *map(len, _cells(c, rows, width))]) for c in columns}
     for column, needed in widths.items():
         if column.is_text and not column.is_whole:
             widths[column] = _NAME_WIDTH
@@ -83,7 +90,7 @@ def table_lines(
     cells = [
         TextColumn(
             f"{c.title}*" if c == sort else c.title,
-            list(map(c.cell, rows)),
+            _cells(c, rows, width and width - 2),
             not c.is_text,
             elastic=c.is_text and not (c.is_whole and has_room),
             keeps_ends=c.is_whole,
