@@ -20,7 +20,7 @@ static enum disposition process_sample(struct invocation *inv, struct sample *s)
 		return FILTERED;
 
 	READ_FIELDS;
-	count_thread_sample();
+	count_thread_sample(s);
 	s->cpu_node = inv->cpu->node;
 	if (READS_SAMPLE_DATA)
 		inv->data = SAMPLE_DATA(inv->ctx);

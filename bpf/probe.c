@@ -20,7 +20,7 @@ struct past {
 };
 
 struct unreported {
-	u64 thread, samples;
+	u64 thread, nanoseconds;
 };
 
 /* Other CPUs may write a slot while we read it. That costs a probe, and can do no harm, since each
@@ -40,13 +40,13 @@ static struct unreported *unreported_of_thread(void)
 }
 
 /* Most samples are not kept, but each stands for CPU time. The thread's next kept sample tells how
- * many there were. */
-static void count_thread_sample(void)
+ * many there were. Their time is summed, because the period can grow in between. */
+static void count_thread_sample(struct sample *s)
 {
 	struct unreported *slot = NEED_thread_samples ? unreported_of_thread() : NULL;
 
 	if (slot)
-		slot->samples++;
+		slot->nanoseconds += s->period;
 }
 
 static void report_thread_samples(struct sample *s)
@@ -54,8 +54,8 @@ static void report_thread_samples(struct sample *s)
 	struct unreported *slot = NEED_thread_samples ? unreported_of_thread() : NULL;
 
 	if (slot) {
-		s->thread_samples = slot->samples;
-		slot->samples = 0;
+		s->thread_samples = (slot->nanoseconds + s->period / 2) / s->period;
+		slot->nanoseconds = 0;
 	}
 }
 

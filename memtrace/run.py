@@ -19,7 +19,7 @@ from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.model.waiting import PROBE_FIELDS, Waiting, waiting_of_run
 from memtrace.sources.plan import Sampling
 from memtrace.symbolize.lookup import BatchLookup, ImageOfRows
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 # With Query.places, a file and offset stand in for a missing symbol.
 _FALLBACK_FIELDS = {"sym": "sym_or_place", "stack": "stack_with_places"}
@@ -31,7 +31,7 @@ class Origin(Protocol):
 
     source: Source
     # Made by `start`; it has learnt a batch's records by the time that the batch is yielded.
-    namer: Namer
+    namer: Symbolizer
     attrs: list[Attr]  # the events that were opened, or that the file holds
     selects_by: tuple[str, ...]  # the columns that `mask` reads
     followed: tuple[int, ...]  # the pid of a launched command that is the target
@@ -176,7 +176,7 @@ class Run:
         if self.probes:
             from memtrace.timer.waiting.stage import with_waiting
 
-            batches = with_waiting(batches, self._query)
+            batches = with_waiting(batches, self._query, is_live=not self.target.file)
         if not (self.target.file or self._query.each):
             # Reading a recording does not need it.
             from memtrace.symbolize.jit.pending import DeferredJitRows

@@ -18,6 +18,7 @@ from memtrace.capture.events import PerfEventSet
 from memtrace.capture.layout import KeyLayout
 from memtrace.capture.limits import Limits
 from memtrace.capture.planning import plan_capture
+from memtrace.capture.rate import TimerRate
 from memtrace.capture.sideband.feed import RecordFeed
 from memtrace.capture.state import SharedState
 from memtrace.capture.target.controller import TargetController
@@ -99,6 +100,8 @@ class Capture:
         self.followed = target.pids if target.command else ()
 
         wants_prompt_samples = query.each or not (query.probe and self.source.has_probes)
+        wants_prompt_samples &= not query.max_delay
+        halvings = 0 if query.filter.clauses else query.halvings  # A filter seeks what is rare.
         plan, query, self._late_filter = plan_capture(self._target, self._sampling, limits, query)
         self.selects_by, self._ordered = self._late_filter.fields, query.ordered
         self._notes += plan.notes
@@ -143,15 +146,18 @@ class Capture:
         self.attrs = [*events.opened, *([sideband.attr] if sideband else [])]
         # A per-CPU counter includes other tasks, so it cannot be compared with our samples.
         checks_count = plan.samples_all and not plan.per_cpu
+        rate = None
+        if plan.timer_period:
+            rate = TimerRate(plan.timer_period, halvings if plan.has_default_rate else 0)
         self._collector = Collector(
-            drain, events, coverage, sideband, controller.handles, checks_count
+            drain, events, coverage, sideband, controller.handles, checks_count, query, rate
         )
-        self._collector.interval = query.interval
         stack.callback(self._collector.close)
 
         self.namer = Symbolizer(query.fields, gather=query.recording)
         if self._records:
-            self._records.start(self.namer)
+            self._records.start(self.namer, controller.may_include)
+            self._collector.execs = self._records.execs
             if unwinder and plan.samples_all:
                 command = target.command[0] if target.command else None
                 unwinder.preload(command, self._records.initial, lambda: self._stopped)
@@ -251,7 +257,7 @@ class Capture:
     def set_interval(self, seconds: float) -> None:
         """Change the length of intervals, from the current one on."""
         assert self._collector
-        self._collector.interval = seconds
+        self._collector.set_interval(seconds)
 
     def stop(self) -> None:
         """End the run soon. Safe in a signal handler or another thread, at any stage."""
@@ -259,7 +265,7 @@ class Capture:
         if self._controller:
             self._controller.was_stopped = True
         if self._collector:
-            self._collector.stopping = True
+            self._collector.stop()
 
     def close(self) -> None:
         """Release everything, and wait for the command."""

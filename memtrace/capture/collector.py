@@ -2,29 +2,42 @@
 
 It puts batches on a queue, which the main thread consumes. If the consumer falls too far behind,
 the collector pauses, so that memory stays bounded and the kernel counts what is lost.
+
+Waking up is most of what an idle profiler costs, so the thread sleeps for longer as the run goes
+on. A ring buffer that is filling up wakes it early, as do an exec and the target's exit.
 """
 
 import math
+import os
 import queue
 import select
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from memtrace.capture.coverage import CpuCoverage
 from memtrace.capture.drain import SampleDrain
 from memtrace.capture.events import PerfEventSet
+from memtrace.capture.rate import TimerRate
+from memtrace.capture.sideband.execs import ExecEvents
 from memtrace.capture.sideband.reader import Sideband
 from memtrace.capture.target.lifetime import TaskHandles
 from memtrace.clock import kernel_time
 from memtrace.kernel.outputs import full_outputs
+from memtrace.model.perf.records import PROT_EXEC, Mmap
+from memtrace.model.query import MAX_DELAY, Query
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting, Batch
 
-_TICK = 0.025  # seconds between checks of how full the buffers are
-_DRAIN_SECONDS = 1.0
+_TICK = 0.025  # the shortest time between two rounds of checks, in seconds
+_LONGEST_TICK = 1.0
+_TICK_SHARE_OF_AGE = 1 / 40
+_ALERT_SECONDS = 0.2  # Ticks are short for this long after an exec, and after each library loaded.
+_DRAIN_SECONDS = 1.0  # the least time between two drains, unless a buffer or an interval needs one
 _MAX_BACKLOG = 4_000_000  # queued rows and records at which the collector pauses
 _STUCK_SECONDS = 2.0  # It also pauses once the consumer has been blocked for this long.
 _COMMIT_NS = 100_000_000  # ample time for a sample to get from its timestamp into a ring
@@ -46,10 +59,14 @@ class Collector:
         sideband: Sideband | None,
         handles: list[TaskHandles],
         checks_count: bool,
+        query: Query,
+        rate: TimerRate | None,
     ) -> None:
+        self._query, self._rate = query, rate
         self._drain, self._events, self._sideband = drain, events, sideband
         self._coverage = coverage
         self._handles, self._checks_count = handles, checks_count
+        self._pidfds = {fd for tasks in handles for fd in tasks.pidfds.values()}
         self._queue: queue.SimpleQueue[Batch | BaseException | None] = queue.SimpleQueue()
         self._rows_queued = self._rows_consumed = self._lost_records = self._last_drain_time = 0
         self._enabled = self._running = 0
@@ -57,8 +74,13 @@ class Collector:
         self._consumer_clock = time.CLOCK_THREAD_CPUTIME_ID
         self._consumer_cpu_time, self._consumer_last_ran = 0, 0.0
         self.occurrences = 0  # the events' counters, read when sampling ends
-        self.stopping = self.target_ended = False
-        self.interval: float | None = None  # may be changed while it runs
+        self._stopping = self.target_ended = False
+        self._interval = query.interval
+        self._alert_until = self._execs_muted_until = self._last_round = 0.0
+        self._hung_up: set[int] = set()  # the exec events of a command that has ended
+        # A file object, since writing to one that another thread has closed does no harm.
+        self._wakeup = open(os.eventfd(0), "r+b", buffering=0)  # noqa: SIM115
+        self.execs: ExecEvents | None = None  # It closes them.
 
     def start(self, duration: float | None, on_end: Callable[[], None]) -> None:
         """Start the thread. It calls `on_end` once the events are disabled and drained."""
@@ -67,11 +89,28 @@ class Collector:
         self._thread = threading.Thread(target=self._run, args=(duration, on_end), daemon=True)
         self._thread.start()
 
+    def _wake(self) -> None:
+        with suppress(ValueError):
+            self._wakeup.write((1).to_bytes(8, sys.byteorder))
+
+    def set_interval(self, seconds: float) -> None:
+        """Change the length of intervals, from the current one on."""
+        self._interval = seconds
+        self._wake()
+
+    def stop(self) -> None:
+        """End sampling soon. Safe in a signal handler or another thread."""
+        self._stopping = True
+        self._wake()
+
     def close(self) -> None:
         """Stop the thread and wait for it."""
-        self.stopping = True
+        self.stop()
         if self._thread:
             self._thread.join()
+        self._wakeup.close()
+        if self.execs:
+            self.execs.rings.close()
 
     def __iter__(self) -> Iterator[Batch]:
         self._consumer_clock = time.pthread_getcpuclockid(threading.get_ident())
@@ -102,6 +141,8 @@ class Collector:
     def _take(self) -> Batch:
         now = kernel_time()
         batch = self._drain.take()
+        if self._rate:
+            self._rate.account(batch.accounting)
         batch.time, batch.span, self._last_drain_time = (
             now - _COMMIT_NS,
             (self._last_drain_time, now),
@@ -123,11 +164,15 @@ class Collector:
         batch.accounting.time_running = running - self._running
         self._enabled, self._running = enabled, running
 
-    def _send(self, batch: Batch) -> None:
-        """Attach the pending side-band records to a batch, and queue it unless it is empty."""
-        batch.records = self._sideband.read() if self._sideband else []
-        if batch.time or batch.records:
-            self._rows_queued += len(batch.samples) + len(batch.records)
+    def _send(self, batch: Batch | None) -> None:
+        """Queue a batch with the pending side-band records, or just those if there are any."""
+        records = self._sideband.read() if self._sideband else []
+        if self.execs and any(isinstance(r, Mmap) and r.prot & PROT_EXEC for r in records):
+            self._alert_until = time.monotonic() + _ALERT_SECONDS
+        if batch or records:
+            batch = batch or Batch()
+            batch.records = records
+            self._rows_queued += len(batch.samples) + len(records)
             self._queue.put(batch)
 
     def _run(self, duration: float | None, on_end: Callable[[], None]) -> None:
@@ -142,44 +187,88 @@ class Collector:
         except BaseException as error:
             self._queue.put(error)
 
-    def _poller(self, pidfds: list[int]) -> select.poll:
+    def _new_poller(self) -> select.poll:
         poller = select.poll()
         self._drain.wake(poller)
         if self._sideband:
             self._sideband.rings.wake(poller)
-        for fd in pidfds:
+        for fd in (*self._pidfds, self._wakeup.fileno()):
             poller.register(fd, select.POLLIN)
         return poller
 
+    def _target_called_exec(self, now: float) -> bool:
+        """Read the exec events. They are then muted, so that a storm of forks wakes us rarely."""
+        assert self.execs
+        self._execs_muted_until = now + _TICK if self.execs.rings.has_data else 0
+        return bool(self.execs.read())
+
+    def _sleep(self, poller: select.poll, until: float) -> None:
+        """Wait for the time `until`, or for anything that needs attention sooner."""
+        execs = {ring.fd for ring in self.execs.rings.by_cpu.values()} if self.execs else set()
+        while (now := time.monotonic()) < until:
+            is_muted = now < self._execs_muted_until
+            for fd in execs - self._hung_up:
+                poller.register(fd, 0 if is_muted else select.POLLIN)
+            step = _TICK if is_muted or self._drain.may_fill_unnoticed else math.inf
+            ready = dict(poller.poll(1000 * min(until - now, step)))
+            for fd, events in ready.items():
+                if fd == self._wakeup.fileno():
+                    self._wakeup.read(8)
+                elif events & (select.POLLHUP | select.POLLERR) or fd in self._pidfds:
+                    poller.unregister(fd)  # Otherwise poll() would never block again.
+                    self._hung_up |= execs & {fd}
+            if execs and self._target_called_exec(now := time.monotonic()):
+                self._alert_until = now + _ALERT_SECONDS
+                until = min(until, self._last_round + _TICK)
+            if ready.keys() - execs or self._drain.is_filling:
+                return
+
+    def _tick(self, now: float, age: float) -> float:
+        """The seconds until the next round of checks."""
+        if now < self._alert_until or self._drain.needs_short_ticks:
+            return _TICK
+        return min(max(age * _TICK_SHARE_OF_AGE, _TICK), _LONGEST_TICK)
+
+    def _drain_after(self, age: float, left: float) -> Batch:
+        """Take a batch, in a run that has had `age` seconds and has `left` to go."""
+        period = self._rate.longer_period(age, left) if self._rate else None
+        if period:  # This comes first, so that all the samples of the batch have the old period.
+            self._events.set_period(period)
+        batch = self._take()
+        if self._rate and period:
+            self._rate.period = period
+        return batch
+
     def _collect(self, deadline: float) -> None:
         """The thread's main loop, which runs until sampling should end."""
-        pidfds = [fd for tasks in self._handles for fd in tasks.pidfds.values()]
-        poller = self._poller(pidfds)
-        last_drain = interval_start = time.monotonic()
-        while not (self.stopping or any(tasks.have_exited() for tasks in self._handles)):
+        poller = self._new_poller()
+        began = last_drain = interval_start = time.monotonic()
+        while not (self._stopping or any(tasks.have_exited() for tasks in self._handles)):
             if self._coverage.update():
-                poller = self._poller(pidfds)
-            now = time.monotonic()
+                poller = self._new_poller()
+            self._last_round = now = time.monotonic()
             if now >= deadline - _TICK / 2:  # This avoids a tiny last interval.
                 time.sleep(max(deadline - now, 0))
                 return
-            interval_end = interval_start + (self.interval or math.inf)
             backlog = self._rows_queued - self._rows_consumed
             if backlog > _MAX_BACKLOG or self._consumer_is_blocked(now):
                 time.sleep(_TICK)
                 continue
-            if now >= min(interval_end, last_drain + _DRAIN_SECONDS) or self._drain.is_due():
-                batch, last_drain = self._take(), now
+            delay = self._query.delay_at(last_drain - began)
+            interval = max(self._interval or math.inf, delay)
+            gap = min(max(self._interval or 0, delay, _DRAIN_SECONDS), MAX_DELAY)
+            interval_end = interval_start + interval
+            if now >= min(interval_end, last_drain + gap) or self._drain.is_due():
+                batch, last_drain = self._drain_after(now - began, deadline - now), now
                 if now >= interval_end:
                     self._end_interval(batch)
                     interval_start = interval_end if now - interval_end < _TICK else now
-                    interval_end = math.inf
                 self._send(batch)
             else:
-                self._send(Batch())
-            for fd, revents in poller.poll(1000 * min(_TICK, interval_end - now)):
-                if revents & (select.POLLHUP | select.POLLERR) or fd in pidfds:
-                    poller.unregister(fd)  # Otherwise poll() would never block again.
+                self._send(None)
+            tick = self._tick(now, now - began)
+            due = min(now + tick, interval_start + interval, last_drain + gap, deadline)
+            self._sleep(poller, due)
 
     def _last_batch(self, occurrences: int) -> Batch:
         """Drain what is left, and reconcile the accounting with the events' counters."""

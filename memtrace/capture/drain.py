@@ -38,6 +38,10 @@ _UNDECODABLE = {
     "in_32_bit_code": "32-bit code",
     "in_unreadable_code": "code that cannot be read, such as execute-only code",
 }
+# About 16 deferred samples wake the collector. Code that is hot gets its recipe at once that way,
+# and the rare samples in cold code wait for the next tick.
+_DEFERRED_BYTES = 16 << 10
+_SAFE_SECONDS = 4  # A quarter of a table that holds this much lasts for the longest tick.
 _WARNING_SHARE = 0.01  # of all samples; any page of code can be paged out for a moment
 
 
@@ -64,14 +68,18 @@ class SampleDrain:
     ) -> None:
         self._state, self._layout = state, layout
         self._entries = limits.entries(plan.per_second, cpu_limit())
+        # The table cannot wake anyone. Only a known rate guarantees that it lasts until a drain.
+        lasts = plan.per_second and self._entries >= _SAFE_SECONDS * plan.per_second * cpu_limit()
+        self.may_fill_unnoticed = not (layout.emits or lasts)
         self._filter, self._context = selection, context
         self._events = [label(event.name) for event in plan.events]
         self._module = module
         self._rings: dict[str, Rings] = {}
 
-        def rings(name: str, budget: int, urgent: bool = False) -> Rings:
+        def rings(name: str, budget: int, wake_at: int = 0) -> Rings:
             cpus = online_cpus()
-            self._rings[name] = module.output(name, cpus, limits.ring(budget, len(cpus)), urgent)
+            size = limits.ring(budget, len(cpus))
+            self._rings[name] = module.output(name, cpus, size, min(wake_at, size // 4))
             return self._rings[name]
 
         self._emitted = rings("emitted", 64 << 20) if layout.emits else None
@@ -83,10 +91,10 @@ class SampleDrain:
             self._stacks.add_uprobe_ring(module.map_fd("uprobe_stacks"))
         self.tracker: Tracker | None = None
         if self._stacks and unwinder:
-            self._stacks.finish_with(unwinder, rings("stack_copies", 32 << 20, urgent=True))
+            self._stacks.finish_with(unwinder, rings("stack_copies", 32 << 20, wake_at=1))
         self._channel: SideChannel | None = None
         if plan.side_channel:
-            self._channel = plan.side_channel(module, rings("deferred", 4 << 20, urgent=True))
+            self._channel = plan.side_channel(module, rings("deferred", 4 << 20, _DEFERRED_BYTES))
         self._totals = dict.fromkeys(("seen", *_UNDECODABLE), 0)
         self.is_prompt = True  # whether to take emitted samples at once, not in large batches
         self.occurrences = 0  # how much of the events' counters the program has accounted for
@@ -125,6 +133,16 @@ class SampleDrain:
         """The code in FRAMES of a stack that a taken sample refers to, or NA."""
         return self._stacks.code(stack_id) if self._stacks else NA
 
+    @property
+    def needs_short_ticks(self) -> bool:
+        """Whether `is_due` must be called often, even if no ring buffer wakes the collector."""
+        return bool(self.tracker or (self._emitted and self.is_prompt))
+
+    @property
+    def is_filling(self) -> bool:
+        """Whether the table of rows is a quarter full."""
+        return not self._emitted and self._state.rows_used > self._entries // 4
+
     def is_due(self) -> bool:
         """Read the pending stacks and deferred samples, and say whether to call `take` now."""
         self._read_stacks()
@@ -137,7 +155,7 @@ class SampleDrain:
         ):
             return True
         if not self._emitted:
-            return self._state.rows_used > self._entries // 4
+            return self.is_filling
         # Each batch costs some milliseconds, however few samples it has.
         pending = int(self._state.cpus["counts"]["dispositions"][..., Disposition.COUNTED].sum())
         capacity = self._emitted.size // self._layout.key_struct.dtype.itemsize

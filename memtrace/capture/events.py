@@ -96,6 +96,20 @@ class PerfEventSet:
         for fd in self._by_cpu[cpu] if self._enabled else ():
             perf_event.set_enabled(fd, True)
 
+    def set_period(self, period: int) -> None:
+        """Change the period of per-CPU events, by replacing them.
+
+        PERF_EVENT_IOC_PERIOD would not do: a cpu-clock event goes on reporting its first period.
+        """
+
+        def slowed(trigger: Trigger) -> Trigger:
+            flags = trigger.attr.flags & ~Flag.FREQ
+            return replace(trigger, attr=replace(trigger.attr, sample_period=period, flags=flags))
+
+        self._plan = replace(self._plan, triggers=[*map(slowed, self._plan.triggers)])
+        for cpu in list(self._by_cpu):
+            self.open_on_cpu(cpu)
+
     def _retire(self, fd: int) -> None:
         """Close an event, but keep its count and its times in the totals."""
         perf_event.set_enabled(fd, False)

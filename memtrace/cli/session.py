@@ -70,6 +70,8 @@ class Session:
 
     def start(self, query: Query, requested: Iterable[str] = ()) -> Info:
         """Start the run, and warn about each field that the user `requested` but that is N/A."""
+        if not (query.each or query.interval):  # Nothing is shown until the run has ended.
+            query = query.unhurried()
         self.info = info = self.run.start(query)
         reasons: dict[str, list[str]] = {}
         for name in dict.fromkeys(requested):
@@ -84,7 +86,9 @@ class Session:
     def __iter__(self) -> Iterator[Batch]:
         target = self.run.target
         description = f"sampling {target.describe()} ({self.run.source.name})"
-        if not (target.file or self.status.is_shown or self._quiet):
+        if target.is_endless_and_system_wide and not self._quiet:
+            say(f"{description} until Ctrl-C; -p PID, a command or --duration would limit that")
+        elif not (target.file or self.status.is_shown or self._quiet):
             say(description)
         if not target.file:
             self.warn_of_notes()
@@ -96,7 +100,7 @@ class Session:
                 yield batch
                 if target.file:
                     self.status.reading(*self.run.origin.progress)
-                elif batch.time:
+                elif batch.time or batch.accounting.seen:
                     self.warn_of_notes()
                     self.status.sampling(description, self.accounting)
         finally:

@@ -7,7 +7,7 @@ short-lived programs cannot exhaust the memory of memtrace or of the Prometheus 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -43,7 +43,10 @@ _SHARES = {
     "tlb_share": "Share of the target's CPU time that would go on 2M pages, recently (probed).",
     "tlb_error": "Half the 95% interval of memtrace_tlb_share.",
 }
-RECENT_BATCHES = 60  # A batch arrives each second, so the shares cover the last minute.
+RECENT_NS = 60 * 10**9  # The shares cover the intervals that ended within this time.
+# Samples are left to pile up until a scrape asks for them, within these bounds in seconds.
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 1.0, 30.0
+_SCRAPE_TIMEOUT = 2.0  # A scrape that has waited this long for them gets the older counts.
 _ACCOUNTING = {
     "seen": "Samples taken: counted + filtered + not_memory + lost.",
     "counted": "Samples that are in memtrace_samples_total.",
@@ -92,7 +95,7 @@ class Metrics(Collector):
         self._overflow: dict[Labels, _Series] = {}  # for samples past the cap
         self._accounting = Accounting()
         self._estimate = estimate if info.source.has_probes else None
-        self._recent: deque[Batch] = deque([Batch()], RECENT_BATCHES)  # the totals of each interval
+        self._recent: deque[Batch] = deque([Batch()])  # the totals of each interval
         self._lock = threading.Lock()
 
     def _series(self, labels: Labels, now: float) -> _Series:
@@ -109,6 +112,8 @@ class Metrics(Collector):
 
     def add(self, batch: Batch) -> None:
         """Add a batch. Its busiest rows go first, so that they get any series that are left."""
+        if not (len(batch.samples) or batch.time or batch.accounting.seen):
+            return
         rows = group(batch.samples, self._keys)
         rows = rows.take(rows["samples"].argsort()[::-1])
         keys = zip(*(rows[key].tolist() for key in self._keys), strict=True)
@@ -119,6 +124,9 @@ class Metrics(Collector):
             latest.samples = group(Samples.concatenate([latest.samples, rows]), ["event"])
             latest.accounting.add(batch.accounting)
             if batch.ends_interval:
+                latest.time = batch.time
+                while self._recent[0].time <= batch.time - RECENT_NS:
+                    self._recent.popleft()
                 self._recent.append(Batch())
             for key, increments in zip(keys, amounts, strict=True):
                 series = self._series(tuple(map(_label, self._keys, key)), time.monotonic())
@@ -174,3 +182,30 @@ class Metrics(Collector):
         for reason, count in counts["lost"].items():
             lost.add_metric([reason], count)
         yield lost
+
+
+class DrainOnScrape(Collector):
+    """Ends the run's current interval when a scrape begins, and waits until it has been counted.
+
+    Register it before `Metrics`. Between scrapes, memtrace then has next to nothing to do.
+    """
+
+    def __init__(self, set_interval: Callable[[float], None]) -> None:
+        self._set_interval = set_interval
+        self._counted = threading.Condition()
+        self._counted_at = time.monotonic()
+
+    def interval_was_counted(self) -> None:
+        """Release the scrapes that are waiting."""
+        with self._counted:
+            self._set_interval(LONGEST_INTERVAL)
+            self._counted_at = time.monotonic()
+            self._counted.notify_all()
+
+    def collect(self) -> Iterable[Metric]:
+        """Bring the counters up to date, unless they are fresh. It has no metrics of its own."""
+        with self._counted:
+            if time.monotonic() - self._counted_at >= SHORTEST_INTERVAL:
+                self._set_interval(SHORTEST_INTERVAL)
+                self._counted.wait(_SCRAPE_TIMEOUT)
+        return ()

@@ -1,8 +1,11 @@
 """The request that starts a run: a `Target` says whose samples, and a `Query` which fields."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from memtrace.model.filter import Filter
+
+MAX_DELAY = 5.0  # seconds; see Query.delay_at
+MAX_HALVINGS = 3  # from the timer's 997 Hz down to 125
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Target:
         ids = self.file and (self.pids or self.tids)
         return bool(ids or self.comms or self.cgroup or self.cpus)
 
+    @property
+    def is_endless_and_system_wide(self) -> bool:
+        """Whether nothing limits the run, either to some tasks or to some time."""
+        limits = (self.pids, self.tids, self.comms, self.cgroup, self.cpus, self.command)
+        return not (any(limits) or self.duration or self.file)
+
     def describe(self) -> str:
         """A short description for titles and status lines."""
         if self.follows_command:
@@ -58,6 +67,24 @@ class Query:
     interval: float | None = None  # seconds between batches marked `ends_interval`
     places: bool = False  # show code that has no symbol as a file and offset, instead of N/A
     probe: bool = False  # estimate the wait for memory, if the source or the file has probes
+    # The next two make a long live run cheaper. See `unhurried`.
+    max_delay: float = 0  # seconds to which drains, and intervals that are shorter, may stretch
+    halvings: int = 0  # how often the timer's rate may be halved, unless the user chose it
+
+    def unhurried(self, halvings: int = MAX_HALVINGS) -> "Query":
+        """The same query for a caller that does not show batches as they come.
+
+        It must take shares from `period` or `weight`, since samples then stand for unequal times.
+        """
+        return replace(self, max_delay=MAX_DELAY, halvings=halvings)
+
+    def delay_at(self, age: float) -> float:
+        """How long samples may wait in a run that is `age` seconds old.
+
+        A batch costs some milliseconds however small it is, so batches get rarer as a run goes on.
+        They are frequent at first, so that a short program is examined before it exits.
+        """
+        return min(max(age - 2, 0) / 4, self.max_delay)
 
     @property
     def all_fields(self) -> tuple[str, ...]:

@@ -80,6 +80,13 @@ class Accounting:
     undecodable: int = 0  # the part that is timer samples of 32-bit or unreadable code
     time_enabled: int = 0  # nanoseconds for which hardware events were enabled, or 0 if unknown
     time_running: int = 0  # the part of that time for which they were on the PMU, on average
+    # The CPU time that some of those counts stand for, which counts alone do not tell once the
+    # timer's rate has been lowered. They are 0 for other sources, and in recordings before 0.3.0.
+    cpu_ns: int = 0  # of the samples that were seen and not lost
+    filtered_ns: int = 0  # of those that BPF filtered
+    not_memory_ns: int = 0
+    in_kernel_ns: int = 0
+    undecodable_ns: int = 0
 
     @property
     def multiplexed_share(self) -> float | None:
@@ -93,6 +100,12 @@ class Accounting:
     def total_lost(self) -> int:
         """Samples lost for any reason."""
         return sum(self.lost.values())
+
+    def set_period(self, period: int) -> None:
+        """Fill in the times, for timer samples that were all taken `period` nanoseconds apart."""
+        self.cpu_ns = (self.seen - self.total_lost) * period
+        self.filtered_ns, self.not_memory_ns = self.filtered * period, self.not_memory * period
+        self.in_kernel_ns, self.undecodable_ns = self.in_kernel * period, self.undecodable * period
 
     def add(self, other: "Accounting") -> None:
         """Add the counts of `other` in place."""
@@ -117,7 +130,8 @@ class Accounting:
 
     def as_json(self) -> dict[str, Any]:
         """The `accounting` object of --json. It omits the counts that not every run has."""
-        counts = {k: v for k, v in vars(self).items() if k not in ("in_kernel", "undecodable")}
+        omitted = ("in_kernel", "undecodable", "_ns")
+        counts = {name: count for name, count in vars(self).items() if not name.endswith(omitted)}
         return counts | {"lost": dict(self.lost)}
 
 

@@ -83,8 +83,11 @@ def waiting_of(rows: Samples, accounting: Accounting | None = None) -> Waiting:
 
     period = total("period") / total("samples") if total("samples") else 1
     samples = max(total("cpu_ns") / period, total("samples"))
-    if accounting:
+    if accounting and accounting.cpu_ns and total("samples"):
+        samples = max(samples, accounting.cpu_ns / period)
+    elif accounting:
         samples = max(samples, accounting.counted + accounting.not_memory)
+        period = accounting.cpu_ns / max(samples, 1) or period
     cpu_ns = round(samples * period)
     if samples < MIN_SAMPLES:
         return Waiting(has_enough_samples=False, cpu_ns=cpu_ns)
@@ -97,22 +100,26 @@ def waiting_of(rows: Samples, accounting: Accounting | None = None) -> Waiting:
 
 def waiting_of_run(rows: Samples, accounting: Accounting, info: Info) -> Waiting:
     """Estimate the waiting from all rows of a run or an interval, and say what was examined."""
+    if not accounting.cpu_ns:  # The rate was constant, so any period gives the right shares.
+        accounting = replace(accounting)
+        accounting.set_period(max(round(rows.total("period") / max(rows.total(), 1)), 1))
     # Without a filter, the filtered samples are those of other programs.
     others = 0 if info.is_filtered else accounting.filtered
-    samples = accounting.seen - others
+    cpu_ns = accounting.cpu_ns - (accounting.filtered_ns if others else 0)
     if others and not info.kernel_functions:  # So may be those that are not memory.
         waiting = waiting_of(rows)
     else:
-        waiting = waiting_of(rows, Accounting(counted=samples - accounting.total_lost))
+        samples = accounting.seen - others - accounting.total_lost
+        waiting = waiting_of(rows, Accounting(counted=samples, cpu_ns=cpu_ns))
 
-    def share_of(count: int) -> float:
-        return min(count / max(samples, 1), 1)
+    def share_of(nanoseconds: int) -> float:
+        return min(nanoseconds / max(cpu_ns, 1), 1)
 
     if info.kernel_functions:
-        kernel_share = share_of(accounting.in_kernel)
-        unexamined = accounting.in_kernel + accounting.undecodable
+        kernel_share = share_of(accounting.in_kernel_ns)
+        unexamined = accounting.in_kernel_ns + accounting.undecodable_ns
     else:
-        kernel_share, unexamined = None, accounting.not_memory
+        kernel_share, unexamined = None, accounting.not_memory_ns
     return replace(
         waiting,
         is_partial=info.is_filtered,

@@ -170,7 +170,8 @@ class PerfDataWriter:
             self._pending_counts.subtract(timed.counts)
             packed.append(extras.pack_accounting(timed.counts, (timed.begin, timed.end)))
         counts = self._pending_counts
-        if counts.seen != counts.counted or counts.throttled or counts.lost_records:
+        has_cpu_time = counts.cpu_ns and self._is_live
+        if counts.seen != counts.counted or counts.throttled or counts.lost_records or has_cpu_time:
             packed.append(extras.pack_accounting(counts, batch.span))
             self._pending_counts = Accounting()
         return packed

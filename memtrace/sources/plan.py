@@ -93,6 +93,8 @@ class Plan:
     per_cpu: bool = False  # Events are opened on CPUs, and BPF selects the target's samples.
     samples_all: bool = False  # Every occurrence is sampled, so the counters can verify `seen`.
     per_second: int | None = None  # the most samples that one CPU can take, if that is known
+    timer_period: int = 0  # the nanoseconds between two samples of a timer
+    has_default_rate: bool = False  # The user chose no rate, so a long run may lower it.
     period: int | None = None  # the occurrences that each sample stands for, if that is exact
     filters_ops: bool = False  # -t is applied as a filter on data_src, not by the choice of event
     structs: tuple[Struct, ...] = ()  # the structs that its C file shares with Python

@@ -5,6 +5,7 @@ that code, stores the recipe for later samples, and computes the fields that BPF
 """
 
 import time
+from collections import Counter
 
 import numpy as np
 
@@ -31,7 +32,9 @@ SNAPSHOT = Struct(
     code=("u64", recipe.WINDOW // 8),
     recipe=recipe.RECIPE,
 )
-# For this much CPU time in each read, the other instructions of a block get their recipes too.
+# Making the recipes of a whole block costs as much as making about this many one by one. So that
+# is done once a block has had so many misses, but only for _EAGER_SECONDS of CPU time in each read.
+_MISSES_BEFORE_EAGER = 6
 _EAGER_SECONDS = 0.02
 
 
@@ -55,12 +58,12 @@ class DeferredSamples:
         self._architecture, self._rings = architecture, rings
         self._table = RecipeTable(architecture, module.shared("recipes", recipe.SLOT, recipe.SLOTS))
         self._context = ProbeContext(architecture)
+        self._misses: Counter[int] = Counter()  # by block
         self._pending = [np.empty(0, SNAPSHOT.dtype)]
 
     def read(self) -> None:
         """Read the pending samples from the perf buffers, and store their recipes for BPF."""
-        snapshots = self._rings.structs(SNAPSHOT)
-        if not len(snapshots):
+        if not (self._rings.has_data and len(snapshots := self._rings.structs(SNAPSHOT))):
             return
         eager_until = time.thread_time() + _EAGER_SECONDS
         lookups = GroupBy(snapshots["key"], snapshots["flag_state"])
@@ -70,12 +73,19 @@ class DeferredSamples:
             packed = self._table.find(key, flag_state)
             if packed is None:
                 window = example["code"].tobytes()
-                is_eager = time.thread_time() < eager_until
+                is_eager = self._is_hot(key // recipe.BLOCK) and time.thread_time() < eager_until
                 packed = self._table.decode(key, flag_state, window, is_eager)
             recipes.append(packed)
         snapshots["recipe"] = np.frombuffer(b"".join(recipes), recipe.RECIPE.dtype)[lookups.ids]
         self._pending.append(snapshots)
         self._keep_code(snapshots)
+
+    def _is_hot(self, block: int) -> bool:
+        """Count a miss, and say whether the block has had enough to be decoded whole."""
+        if len(self._misses) >= recipe.SLOTS:
+            self._misses.clear()
+        self._misses[block] += 1
+        return self._misses[block] % _MISSES_BEFORE_EAGER == 0
 
     def _keep_code(self, snapshots: Structs) -> None:
         """Give the estimate of waiting each window of code, with a few samples' registers."""

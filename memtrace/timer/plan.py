@@ -29,7 +29,8 @@ def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
     architecture = this_architecture()
     if not sampling.user:
         raise UsageError("the timer finds accesses in user code only; drop --all-kernel")
-    if not (sampling.freq or sampling.period):
+    has_default_rate = not (sampling.freq or sampling.period)
+    if has_default_rate:
         sampling = replace(sampling, freq=sampling.timer_hz)
     if (10**9 // sampling.freq if sampling.freq else sampling.period or 0) < _SHORTEST_NS:
         raise UsageError(
@@ -54,6 +55,8 @@ def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
         # A per-thread timer starts a new period in each thread, and misses short-lived threads.
         per_cpu=True,
         per_second=safe.freq or 10**9 // attr.sample_period + 1,
+        timer_period=10**9 // safe.freq if safe.freq else attr.sample_period,
+        has_default_rate=has_default_rate,
         filters_ops=True,
         structs=(recipe.STEP, recipe.RECIPE, recipe.SLOT, deferred.PAGE, deferred.SNAPSHOT),
         side_channel=functools.partial(deferred.DeferredSamples, architecture),

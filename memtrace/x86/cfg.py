@@ -16,6 +16,7 @@ from memtrace.x86.branches import (
     is_direct_jump,
     is_indirect_jump,
     is_return,
+    is_sequential,
     runs_other_code,
     successors,
 )
@@ -50,6 +51,10 @@ class ControlFlowGraph:
             # The `nop`s that align code after a jump or a return never run. An edge from them
             # would make the aligned instruction look like a join point.
             if is_padding and instruction.mnemonic == Mnemonic.NOP and address not in incoming:
+                continue
+            if is_sequential(instruction):  # The general case below takes three times as long.
+                outgoing[address], is_padding = [following := instruction.next_ip], False
+                incoming.setdefault(following, []).append(FlowEdge(instruction, False))
                 continue
             outgoing[address] = targets = successors(instruction)
             for position, target in enumerate(targets):

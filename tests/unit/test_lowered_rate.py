@@ -1,12 +1,16 @@
 """Shares stay those of time when a long run has lowered the timer's rate."""
 
+import pytest
+
 from memtrace.analysis.heatmap.counts import HeatCounts
 from memtrace.analysis.result import Result, at_first_rate
+from memtrace.capture.rate import TimerRate
 from memtrace.model.perf.attr import Attr, Flag
 from memtrace.model.samples import NA, Samples, constant
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Accounting, Batch, Event, Info
 from memtrace.model.text import label
+from memtrace.model.waiting import waiting_of_run
 from memtrace.render.export import as_folded
 
 PERIOD = 10**9 // 997
@@ -39,3 +43,38 @@ def test_a_heat_map_does_not_fade():
         cells.add(Batch(row(3200 // factor, factor * PERIOD, phys_page=4096), span=span))
     rows = at_first_rate(timer_info(), cells.rows())
     assert rows.take(rows["slice"] < 4).total() == rows.take(rows["slice"] >= 4).total() == 3200
+
+
+def factors(busy_cpus, seconds, halvings=3, duration=float("inf")):
+    """The period in each second of a run, as a multiple of the first."""
+    rate, found = TimerRate(PERIOD, halvings), []
+    for age in range(1, seconds + 1):
+        found.append(rate.period // PERIOD)
+        rate.account(Accounting(counted=-(-int(busy_cpus * SECOND) // rate.period), filtered=9000))
+        rate.period = rate.longer_period(age, duration - age) or rate.period
+    return found
+
+
+def test_the_period_doubles_whenever_the_targets_cpu_time_does():
+    assert factors(1, 100) == [1] * 10 + [2] * 10 + [4] * 20 + [8] * 60
+    assert factors(8, 12) == [1] * 10 + [8] * 2
+    assert factors(0.1, 90) == [1] * 90
+
+
+def test_the_rate_stays_if_it_was_chosen_or_the_run_is_about_to_end():
+    assert factors(8, 60, halvings=0) == [1] * 60
+    assert factors(8, 19, duration=19) == [1] * 19
+
+
+def test_the_shares_of_waiting_and_of_the_kernel_go_by_time():
+    """Ten seconds in the kernel at the full rate, and ten of waiting at an eighth of it."""
+    total = Accounting(seen=10_000, not_memory=10_000, in_kernel=10_000)
+    late = Accounting(seen=1250, counted=1250)
+    total.set_period(PERIOD)
+    late.set_period(8 * PERIOD)
+    total.add(late)
+    info = timer_info()
+    info.kernel_functions = dict
+    waiting = waiting_of_run(row(1250, 8 * PERIOD, wait_ns=10_000 * PERIOD), total, info)
+    assert (waiting.wait_share, waiting.kernel_share) == pytest.approx((0.5, 0.5))
+    assert waiting.cpu_ns == 20_000 * PERIOD

@@ -4,11 +4,12 @@ They come from three places: perf's side-band events while the run lasts (sideba
 processes that were running before it, and missing_records.py for what the kernel never reports.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from memtrace.capture.limits import Limits
 from memtrace.capture.sideband import mremap
-from memtrace.capture.sideband.execs import ExecWatcher
+from memtrace.capture.sideband.execs import ExecEvents, ExecWatcher
 from memtrace.capture.sideband.missing_records import MissingRecords
 from memtrace.capture.sideband.reader import Sideband
 from memtrace.capture.target.excluded import ExcludedProcesses
@@ -22,7 +23,7 @@ from memtrace.model.perf.records import Record
 from memtrace.model.query import Query, Target
 from memtrace.model.stream import Batch
 from memtrace.symbolize.kallsyms import kernel_mappings
-from memtrace.symbolize.symbolizer import Namer
+from memtrace.symbolize.symbolizer import Symbolizer
 
 _RING_BUDGET = 16 << 20  # bytes, shared among the CPUs
 
@@ -40,6 +41,8 @@ class RecordFeed:
         stack: ExitStack,
     ) -> None:
         self._target, self._is_recording, self._stack = target, query.recording, stack
+        self._has_mappings = mappings
+        self.execs: ExecEvents | None = None  # for the collector, which reads records after each
         self._command_pid = target.pids[0] if target.command else None
         self.initial: list[Record] = []  # what was known before the first batch
         cpus = online_cpus()
@@ -58,24 +61,26 @@ class RecordFeed:
         if query.recording:
             self.sideband.add(kernel_mappings())
 
-    def start(self, symbolizer: Namer) -> None:
+    def start(self, symbolizer: Symbolizer, is_target: Callable[[int], bool]) -> None:
         """Tell the symbolizer about the target now, so its files are open even if it exits."""
         target = self._target
         if not target.command:
             has_ids = bool(target.pids or target.tids)
             pids = [*tasks.with_descendants(target.pids), *map(tasks.process_of, target.tids)]
             self.sideband.describe(filter(None, pids) if has_ids else tasks.all_pids(), has_ids)
-        if symbolizer.remains and (target.command or self._is_recording):
-            # This only saves the names of very short programs, so a run can do without it.
-            with suppress(OSError, MemtraceError):
-                watcher = ExecWatcher(online_cpus(), self._command_pid, symbolizer.remains)
-                self._stack.callback(watcher.close)
-        self.initial = symbolizer.learn(self.sideband.read())
+        # These only save the names of very short programs, so a run can do without them.
+        with suppress(OSError, MemtraceError):
+            if symbolizer.exec_snapshots and (target.command or self._is_recording):
+                execs = ExecEvents(self._command_pid, is_target)
+                self._stack.callback(ExecWatcher(execs, symbolizer.exec_snapshots).close)
+            if self._has_mappings:
+                self.execs = ExecEvents(self._command_pid, is_target)
+        self.initial = symbolizer.apply_records(self.sideband.read())
 
-    def update(self, batch: Batch, symbolizer: Namer) -> None:
+    def update(self, batch: Batch, symbolizer: Symbolizer) -> None:
         """Pass a batch's records to the symbolizer, and add those that its samples also need."""
-        batch.records, self.initial = self.initial + symbolizer.learn(batch.records), []
+        batch.records, self.initial = self.initial + symbolizer.apply_records(batch.records), []
         if len(batch.samples):
             found = self._missing.find(batch.samples, symbolizer)
-            symbolizer.learn(found)
+            symbolizer.apply_records(found)
             batch.records = sorted(batch.records + found, key=lambda record: record.time)

@@ -33,6 +33,7 @@ class TargetController:
     def __init__(self, target: Target, stack: ExitStack) -> None:
         self._stack = stack
         self._deaths: FatalSignalMonitor | None = None
+        self._members: TargetMembership | None = None
         self.was_stopped = False  # whether the user ended the run
         self.exit_status = 0  # the command's, once `stack` is closed
         # Fork first, so that the command does not inherit our raised limits.
@@ -71,9 +72,9 @@ class TargetController:
             fd = os.open(self._cgroup, os.O_RDONLY)
             self._stack.callback(os.close, fd)
             module.store_descriptor("target_cgroup", 0, fd)
-        members = None
         if target.pids or target.tids:
-            members = TargetMembership(module, target, self._stack)
+            self._members = TargetMembership(module, target, self._stack)
+        members = self._members
         if members or target.comms or target.cgroup:
             named = {*target.pids, *filter(None, map(tasks.process_of, target.tids))}
             command_pid = self.command.pid if self.command else None
@@ -91,6 +92,10 @@ class TargetController:
             attached, state.control["may_duplicate"] = events.open_on_process_trees(target.pids)
             events.open_on_threads(set(target.tids) - attached)
             self._notes += events.notes
+
+    def may_include(self, pid: int) -> bool:
+        """False for a process that is certainly not part of the target."""
+        return self._members.includes(pid) if self._members else True
 
     def check_for_deaths(self) -> None:
         """Add a warning for each process that a signal has killed since the last call."""

@@ -49,6 +49,10 @@ class TargetMembership:
                 return
         self.notes.append(_STILL_FORKING)
 
+    def includes(self, pid: int) -> bool:
+        """Whether a process, or its main thread, is part of the target."""
+        return bool(self._roles[pid] != TaskRole.NOT_TARGET)
+
     def allowed_cpus(self) -> set[int]:
         """The CPUs that the target may run on now. A command may yet widen its affinity."""
         if self._target.command:

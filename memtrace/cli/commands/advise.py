@@ -57,7 +57,7 @@ def _collect(args: Namespace, current: Session) -> AdviceReport:
         places=not args.json,
         probe=args.probe,
     )
-    info = current.start(query, ["stack"] if args.stacks else [])
+    info = current.start(query.unhurried(), ["stack"] if args.stacks else [])
     collector = Advising(args, current, info)
     with collector.watching():
         for batch in current:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from html import escape
 
+from memtrace.analysis.advice.collector import DRAIN_SECONDS
 from memtrace.analysis.heatmap import bands as layout
 from memtrace.analysis.heatmap import counts
 from memtrace.analysis.heatmap.tables import HeatmapTables, table_fields
@@ -19,7 +20,7 @@ from memtrace.cli.session import session
 from memtrace.cli.sizing import WorkingSetCollector
 from memtrace.cli.status import say
 from memtrace.model.errors import MemtraceError, UsageError
-from memtrace.model.query import Query
+from memtrace.model.query import MAX_HALVINGS, Query
 from memtrace.model.stream import Accounting, Info
 from memtrace.model.text import printable
 from memtrace.render import heatmap
@@ -114,7 +115,11 @@ def run(args: Namespace) -> int:
         bucket = 0 if args.html else cells.grain  # The findings need real pages, not buckets.
         query = Query(fields, options.filter_of(args), bool(args.html), bucket, interval=interval)
         query = replace(query, places=True, probe=bool(args.html) and args.probe)
-        info = current.start(query)
+        # Probed samples arrive one by one with their own times, so they need no frequent drains.
+        has_times = query.probe and current.run.source.has_probes and not target.file
+        if has_times:
+            query = replace(query, interval=max(seconds, DRAIN_SECONDS)).unhurried()
+        info = current.start(replace(query, halvings=MAX_HALVINGS))
         for name in (fields[0], *clock):
             if reason := info.why_not(name):
                 raise MemtraceError(f"a heat map needs {name}, but {reason}")
@@ -123,6 +128,9 @@ def run(args: Namespace) -> int:
         with advising.watching() if args.html else contextlib.nullcontext():
             for batch in current:
                 cells.add(batch)
+                if not (has_times or target.file) and cells.step > step:
+                    step = cells.step
+                    current.run.origin.set_interval(step / 1e9)
                 if args.html:
                     advising.add(batch.samples)
                     tables.add(batch.samples)

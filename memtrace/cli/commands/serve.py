@@ -2,15 +2,16 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 
 from memtrace.cli import options, values
 from memtrace.cli.session import session
 from memtrace.cli.status import say
-from memtrace.live.metrics import OWNERS, Metrics
+from memtrace.live.metrics import LONGEST_INTERVAL, OWNERS, DrainOnScrape, Metrics
 from memtrace.model.errors import MemtraceError, unknown_name
-from memtrace.model.query import Query
+from memtrace.model.query import MAX_HALVINGS, Query
 from memtrace.model.text import evict_names
 
 _LOOPBACK = "127.0.0.1"
@@ -58,9 +59,12 @@ def run(args: Namespace) -> int:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     with session(args, options.target_of(args), status=False) as current:
-        query = Query(fields, options.filter_of(args), weight=True, interval=1, probe=args.probe)
+        query = Query(fields, options.filter_of(args), weight=True, probe=args.probe)
+        query = replace(query, interval=LONGEST_INTERVAL, halvings=MAX_HALVINGS)
         estimate = current.run.waiting if args.probe else None
         metrics = Metrics(current.start(query, fields), args.by, args.max_series, estimate)
+        drain = DrainOnScrape(current.run.origin.set_interval)
+        registry.register(drain)
         registry.register(metrics)
         try:
             server, _ = start_http_server(port, host, registry)
@@ -73,4 +77,6 @@ def run(args: Namespace) -> int:
         for batch in current:
             metrics.add(batch)
             evict_names(batch.time)
+            if batch.ends_interval:
+                drain.interval_was_counted()
     return current.run.exit_status

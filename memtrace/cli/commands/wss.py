@@ -19,6 +19,7 @@ from memtrace.render.wss.json import as_json
 
 # The estimate depends on pages that are sampled twice. Their number grows with the rate squared.
 TIMER_HZ = 9973
+_FIRST_INTERVAL = 0.05  # seconds; a short program's smaps must be read before it exits
 _EXAMPLES = f"""How many bytes take 50, 90 and 99% of the time at accesses. Ten seconds of one
 busy thread are enough for about 1 GB, and four times the memory takes twice as
 long. The timer runs at {TIMER_HZ} Hz here, so give `record` that rate too.
@@ -51,7 +52,9 @@ def run(args: Namespace) -> int:
     target = options.target_of(args, claims_stdout=args.json and names_stdout(args.output))
     with open_output(args.output, target.file) as output, session(args, target) as current:
         fields = (*counts.FIELDS, "tid", "time")
-        info = current.start(Query(fields, options.filter_of(args), weight=True, each=True))
+        interval = None if target.file else _FIRST_INTERVAL
+        query = Query(fields, options.filter_of(args), weight=True, each=True, interval=interval)
+        info = current.start(query.unhurried(halvings=0))
         collector = WorkingSetCollector(info, bool(target.file), args.bucket)
         if collector.obstacle:
             raise MemtraceError(f"cannot tell a working set: {collector.obstacle}")

@@ -213,12 +213,12 @@ class Module:
         except OSError as error:
             raise MemtraceError(f"cannot fill BPF map {name}: {error.strerror}") from None
 
-    def output(self, name: str, cpus: Iterable[int], size: int, urgent: bool = False) -> Rings:
+    def output(self, name: str, cpus: Iterable[int], size: int, wake_at: int = 0) -> Rings:
         """Open a ring buffer on each CPU for a BPF_PERF_OUTPUT map.
 
-        With `urgent`, poll() returns as soon as a ring holds any data.
+        poll() returns after each `wake_at` bytes, or by default after each quarter of a ring.
         """
-        rings = Rings(replace(BPF_OUTPUT, wakeup_events=int(urgent)), cpus, size)
+        rings = Rings(replace(BPF_OUTPUT, wakeup_events=wake_at), cpus, size)
         self._rings.append(rings)
         for cpu, ring in rings.by_cpu.items():
             self.store_descriptor(name, cpu, ring.fd)

@@ -55,6 +55,11 @@ class Ring:
         self._size = size
         self._control = memoryview(self._map).cast("Q")  # for atomic 64-bit loads and stores
 
+    @property
+    def has_data(self) -> bool:
+        """Whether any record is pending."""
+        return self._control[_DATA_HEAD] != self._control[_DATA_TAIL]
+
     def read(self) -> bytes:
         """Consume and return all pending records."""
         head, tail = self._control[_DATA_HEAD], self._control[_DATA_TAIL]
@@ -113,6 +118,11 @@ class Rings:
         with contextlib.suppress(OSError):  # The CPU is offline again, or no more can be locked.
             self.by_cpu[cpu] = Ring(self._attr, self._tid, cpu, self.size)
         return cpu in self.by_cpu
+
+    @property
+    def has_data(self) -> bool:
+        """Whether any record is pending."""
+        return bool(self._unread) or any(ring.has_data for ring in self.by_cpu.values())
 
     def read(self) -> list[bytes]:
         """Consume and return the pending records of each ring."""

@@ -15,9 +15,33 @@ from memtrace.timer.waiting.measures import measures_of
 # have so many samples. The last of them are kept, for the next ones to be compared with.
 WINDOW_NS = 8 * 10**9
 WINDOW_SAMPLES = 1 << 16
+# At a lower rate than the default, the window is longer in proportion, up to this factor.
+_DEFAULT_PERIOD_NS, _MAX_STRETCH = 1_003_009, 4
 _FEWEST_KEPT = 4000
 _PROMPT_NS = 10**9  # for a command that prints or stores each sample as it comes
 _STALE = frozenset(name for name in FIELDS if "data_src" in sampled_inputs([name])) - {"data_src"}
+
+
+def _window_ns(samples: Samples) -> int:
+    stretch = int(samples["period"][-1]) // _DEFAULT_PERIOD_NS
+    return WINDOW_NS * min(max(stretch, 1), _MAX_STRETCH)
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    """One batch in place of several, so that the fixed cost of naming is paid once."""
+    if len(batches) == 1:
+        return batches[0]
+    drained = [batch for batch in batches if batch.time] or batches
+    joined = Batch(
+        Samples.concatenate([batch.samples for batch in batches]),
+        [record for batch in batches for record in batch.records],
+        ends_interval=batches[-1].ends_interval,
+        time=drained[-1].time,
+        span=(drained[0].span[0], drained[-1].span[1]),
+    )
+    for batch in batches:
+        joined.accounting.add(batch.accounting)
+    return joined
 
 
 class _Judge:
@@ -25,7 +49,7 @@ class _Judge:
         self._earlier = Samples.empty(PROBE_INPUTS)
 
     def _judged(self, new: Samples) -> Samples:
-        recent = self._earlier["time"] + np.uint64(WINDOW_NS) > new["time"].min()
+        recent = self._earlier["time"] + np.uint64(_window_ns(new)) > new["time"].min()
         window = Samples.concatenate([self._earlier.take(recent), new])
         self._earlier = window.take(slice(-max(len(new), _FEWEST_KEPT), None))
         return Samples(window.columns | measures_of(window)).take(slice(-len(new), None))
@@ -48,28 +72,34 @@ class _Judge:
             samples.columns = kept | judged_columns | {"pattern_code": own.get("pattern_code")}
 
 
-def with_waiting(batches: Iterator[Batch], query: Query) -> Iterator[Batch]:
-    """The same batches, with the measures, and with what the probes tell in `data_src`."""
-    judge, longest = _Judge(), _PROMPT_NS if query.each else WINDOW_NS
+def with_waiting(batches: Iterator[Batch], query: Query, is_live: bool) -> Iterator[Batch]:
+    """The same samples, with the measures, and with what the probes tell in `data_src`."""
+    judge = _Judge()
     by_interval = not query.recording  # A recording's intervals only date its counts.
     held: list[Batch] = []
-    size = began = now = 0
+    size = first = began = now = longest = 0
+
+    def judged() -> list[Batch]:
+        ready = [_joined(held)] if held and is_live and by_interval else held
+        judge.add_measures(ready)
+        return ready
+
     for batch in batches:
         held.append(batch)
         size += len(batch.samples) + len(batch.records)
         if len(batch.samples):
             began = began or int(batch.samples["time"][0])
-            now = int(batch.samples["time"][-1])
+            first, now = first or began, int(batch.samples["time"][-1])
+            delay_ns = round(query.delay_at((began - first) / 1e9) * 1e9)
+            longest = max(_PROMPT_NS, delay_ns) if query.each else _window_ns(batch.samples)
         now = max(now, batch.time)
         is_due = (by_interval and batch.ends_interval) or now - began >= longest
         if is_due or not began or size >= WINDOW_SAMPLES:
-            judge.add_measures(held)
-            yield from held
+            yield from judged()
             held, size, began = [], 0, 0
         elif query.each or query.interval:
             yield Batch()  # so that whoever reads can stop
         else:  # The counts go ahead, for the line that shows progress.
             counts, batch.accounting = batch.accounting, Accounting()
             yield Batch(accounting=counts)
-    judge.add_measures(held)
-    yield from held
+    yield from judged()
