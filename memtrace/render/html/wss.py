@@ -7,7 +7,16 @@ from memtrace.analysis.wss.working_set import WorkingSet
 from memtrace.model.machine.caches import Caches
 from memtrace.model.sources import Source
 from memtrace.model.units import format_size
-from memtrace.render.wss import text as render
+from memtrace.render.wss.text import (
+    LogAxis,
+    approximate_size,
+    caches_text,
+    explanation,
+    headline,
+    landmarks,
+    point_text,
+    table_rows,
+)
 
 _LEFT, _WIDTH, _HEIGHT, _LINE_HEIGHT, _CHAR_WIDTH = 48, 1040, 220, 15, 7.5  # in SVG user units
 
@@ -29,8 +38,8 @@ def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
 
 
 def _plot(result: WorkingSet, caches: Caches) -> Iterator[str]:
-    marks = render.landmarks(result, caches)
-    axis = render.LogAxis.of(result.curve, marks)
+    marks = landmarks(result, caches)
+    axis = LogAxis.of(result.curve, marks)
 
     def x(size: int) -> float:
         return round(_LEFT + max(axis.position(size), 0) * _WIDTH, 1)
@@ -38,7 +47,7 @@ def _plot(result: WorkingSet, caches: Caches) -> Iterator[str]:
     def y(share: float) -> float:
         return round(_HEIGHT * (1 - share), 1)
 
-    labels = [(x(size), f"{name}: {render.approximate_size(size)}") for name, size in marks.items()]
+    labels = [(x(size), f"{name}: {approximate_size(size)}") for name, size in marks.items()]
     lines = _label_lines(labels)
     top = _LINE_HEIGHT * (max(lines, default=0) + 1) + 6
     box = f"0 {-top} {_LEFT + _WIDTH + 64} {top + _HEIGHT + 24}"
@@ -62,7 +71,7 @@ def _plot(result: WorkingSet, caches: Caches) -> Iterator[str]:
     yield f'<polygon points="{" ".join(lows + highs[::-1])}"/>'
     yield f'<polyline points="{" ".join(middles)}"/>'
     for point in result.curve:
-        tip = f"<title>{point.share:.0%}: {escape(render.point_text(point))}</title>"
+        tip = f"<title>{point.share:.0%}: {escape(point_text(point))}</title>"
         kind = "told" if point.bytes else "untold"
         centre = f'cx="{x(point.bytes or point.at_least)}" cy="{y(point.share)}"'
         yield f'<circle class="{kind}" {centre} r="4">{tip}</circle>'
@@ -71,14 +80,14 @@ def _plot(result: WorkingSet, caches: Caches) -> Iterator[str]:
 
 def section(result: WorkingSet, source: Source, caches: Caches) -> Iterator[str]:
     """The HTML that follows the section's heading."""
-    yield f"<p>{escape(render.headline(result, source))}</p>"
+    yield f"<p>{escape(headline(result, source))}</p>"
     if not result.samples or result.is_mostly_unplaced:
         return
     yield from _plot(result, caches)
-    titles, rows = render.table_rows(result)
+    titles, rows = table_rows(result)
     yield '<table class="curves">'
     for tag, cells in (("th", titles), *(("td", row) for row in rows)):
         yield f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
     legend = "A hollow point is a size that N/A is above."
-    texts = (render.caches_text(caches), *render.explanation(result), legend)
+    texts = (caches_text(caches), *explanation(result), legend)
     yield f"</table><p>{escape(' '.join(texts))}</p>"
