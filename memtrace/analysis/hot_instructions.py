@@ -8,7 +8,14 @@ import os
 
 import numpy as np
 
-from memtrace.analysis.overview import LEAST_SHARE, ROW_KEYS, Answer, amounts, leading_event
+from memtrace.analysis.overview import (
+    LEAST_SHARE,
+    ROW_KEYS,
+    Answer,
+    amounts,
+    can_be_ranked,
+    leading_event,
+)
 from memtrace.analysis.result import Result
 from memtrace.analysis.tally import Tally, group
 from memtrace.model.samples import NA, Column, Index, Samples
@@ -73,6 +80,8 @@ class HotInstructions:
         return path in lacking or ("\0" not in path and os.path.realpath(path) in lacking)
 
     def _rows_to_look_up(self, result: Result, rows: Samples) -> Index:
+        if not can_be_ranked(group(rows, ["other"])).any():
+            return np.empty(0, np.intp)
         total = amounts(result, rows).sum() or 1
         is_native = (rows["reference"] != NA) & (rows["runtime_line"] == NA)
         binaries = group(rows.take(is_native), ["reference"])

@@ -78,7 +78,7 @@ def start_companion(
         sampling = replace(sampling, ops=args.type)
     try:
         run = stack.enter_context(Run(target, sampling, options.limits_of(args)))
-        return Companion(run, run.start(query_for(run.source)), Accounting())
+        return Companion(run, run.start(query_for(run.source).unhurried()), Accounting())
     except MemtraceError as error:  # For example, the filter uses a field that the source lacks.
         warn(f"the {source} source is left out: {error}")
         return None

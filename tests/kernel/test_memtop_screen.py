@@ -50,7 +50,7 @@ def test_from_the_busiest_process_to_its_hot_page_and_function(tmux, pair):
     start(tmux, pair)
     lines = tmux.wait_for(lambda lines: total(lines) > 2000)
     assert "source timer" in lines[0] and re.search(r"lost 0 .*own CPU [0-9.]+%", lines[1])
-    assert lines[2].startswith("Waits for memory") and lines[2].endswith(".")
+    assert lines[2].startswith("Waits for memory") and "." in (lines[2][-1], lines[3][-1])
     heavy, light = rows_in(lines)
     assert (heavy["COMMAND"], light["COMMAND"]) == ("heavy", "light")
     assert 68 <= int(heavy["HUGE"].strip("%")) <= 82
@@ -85,7 +85,9 @@ def test_views(tmux, pair):
     assert node.startswith("node 0: ") and len(strip) == 80 and "█" in strip
     assert names(lines)[0] == "heavy"
     tmux.press("5")
-    tmux.wait_for(lambda lines: any(row.get("FUNCTION") == "hammer" for row in rows_in(lines)))
+    # The function is the program's innermost one, although it was inlined into `hammer`.
+    tmux.wait_for(lambda lines: any(r.get("FUNCTION") == "add_at_random" for r in rows_in(lines)))
+    tmux.wait_for("| __atomic_fetch_add(")
     assert "[5 lines]" in "".join(tmux.lines())
 
 

@@ -194,7 +194,7 @@ def test_a_few_wrong_bytes_lose_no_sample(tmp_path):
 
 def test_a_run_without_these_keys_does_not_load_the_engine(recorded):
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    imports = memtrace("report", "-i", recorded, env=environment).stderr
+    imports = memtrace("report", "--sort", "sym", "-i", recorded, env=environment).stderr
     assert "memtrace.symbolize" in imports
     assert "memtrace.dwarf" not in imports
 

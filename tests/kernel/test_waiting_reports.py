@@ -64,7 +64,9 @@ def test_every_format_gives_the_same_estimate(recording):
 
 def test_a_filter_leaves_the_waiting_of_what_it_keeps(recording):
     said = memtrace("report", "--filter", "sym == near", "-i", recording).stdout
-    assert "Does not wait for memory at what the filter keeps" in said
+    # Mapping the program's memory can take a third of its time, which is then not examined.
+    said = " ".join(said.split())
+    assert re.search("(Does not wait|hardly waits) for memory at what the filter keeps", said)
 
 
 def test_a_probed_key_turns_probing_on(recording):
