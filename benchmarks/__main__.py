@@ -20,6 +20,7 @@ SUITES = (
     "allocations",
     "names",
     "advice",
+    "advice_fixes",
     "wss",
     "types",
 )
