@@ -7,7 +7,7 @@ import platform
 from dataclasses import dataclass
 from enum import IntEnum
 
-from memtrace.sources.plan import Unavailable
+from memtrace.sources.plan import SourceUnavailable
 from memtrace.x86.registers import PtRegsSlot
 
 
@@ -22,6 +22,7 @@ class Architecture:
     loop_analysis: str  # describes the loop around an access
     origin_analysis: str  # finds where the address of an access comes from
     footprint_finder: str  # finds the nearby bytes that the code around an access uses
+    traits_finder: str  # finds what that code shows about the possible fixes
     calibrator: str  # measures the latencies of this machine
     microbenchmark: str  # times a model of a loop at each cache level
 
@@ -35,6 +36,7 @@ _ARCHITECTURES = {
         "timer.x86.loops.describe_loop",
         "timer.x86.slices.address_origin",
         "timer.x86.footprints.footprint_at",
+        "timer.x86.traits.access_traits",
         "timer.x86.microbenchmarks.calibrate",
         "timer.x86.microbenchmarks.measure_slowdowns",
     ),
@@ -42,10 +44,10 @@ _ARCHITECTURES = {
 
 
 def this_architecture() -> Architecture:
-    """The architecture of this machine. Raises Unavailable if the timer does not support it."""
+    """The architecture of this machine. Raises SourceUnavailable if it is not supported."""
     machine = platform.machine()
     if machine not in _ARCHITECTURES:
-        raise Unavailable(
+        raise SourceUnavailable(
             f"the timer decodes x86-64 code only, and this is {machine}; use -e faults"
         )
     return _ARCHITECTURES[machine]

@@ -17,7 +17,7 @@ from memtrace.model.query import MAX_HALVINGS, Query
 from memtrace.model.stream import Batch, Event
 from memtrace.model.units import format_size
 from memtrace.model.waiting import OPTIONAL_PROBE_FIELDS, PROBE_FIELDS
-from memtrace.perfdata.writer import Writer
+from memtrace.perfdata.writer import PerfDataWriter
 from memtrace.render.heading import allocation_lines
 from memtrace.symbolize.buildid.cache import caches
 
@@ -81,8 +81,8 @@ def run(args: Namespace) -> int:
     with session(args, target) as current:
         if args.probe and args.data and args.weight and current.run.source.has_probes:
             # A file's probes have been evaluated already, so their fields are only copied.
-            optional = (*OPTIONAL_PROBE_FIELDS, "footprint", "page_size", "rss_bound")
-            fields = (*query.fields, *PROBE_FIELDS, *optional)
+            optional = (*OPTIONAL_PROBE_FIELDS, "page_size", "rss_bound")
+            fields = (*query.fields, *PROBE_FIELDS, *optional, "footprint", "access_traits")
             query = replace(query, fields=fields, probe=not target.file)
         if not (target.file or current.run.source.uses_pmu):  # PMU counts are costly to read.
             query = replace(query, interval=_ACCOUNTING_SECONDS)
@@ -92,20 +92,22 @@ def run(args: Namespace) -> int:
         if reason := info.why_not("time"):
             raise MemtraceError(f"cannot copy samples that have no time: {reason}")
         info = replace(info, fields=info.fields.intersection(query.fields))
-        keeper = current.run.origin.namer.keeper  # None for a file, whose build ids are copied
-        if keeper:
-            keeper.caches = [] if args.no_buildid_cache else caches()
+        archiver = current.run.origin.namer.archiver  # None for a file, whose build ids are copied
+        if archiver:
+            archiver.caches = [] if args.no_buildid_cache else caches()
             info.events = [_with_monotonic_clock(event) for event in info.events]
-        build_ids = keeper.build_ids if keeper else info.build_ids
-        with contextlib.closing(Writer(args.output, info, sudo_user(), target.file)) as writer:
+        build_ids = archiver.build_ids if archiver else info.build_ids
+        with contextlib.closing(
+            PerfDataWriter(args.output, info, sudo_user(), target.file)
+        ) as writer:
             for batch in current:
-                if keeper:
-                    batch.records = keeper.restate(batch.records)
+                if archiver:
+                    batch.records = archiver.add_build_ids(batch.records)
                 writer.write(batch, build_ids)
             if writer.replaces and current.run.is_cut_short:
                 raise refuse_partial(args.output)
-            if keeper:
-                keeper.finish()
+            if archiver:
+                archiver.finish()
                 writer.write(Batch(), build_ids)
             writer.finish()
     for line in allocation_lines(info):

@@ -27,6 +27,7 @@ _SAMPLES_TO_BENCHMARK = (200, 600, 1500)
 MAX_BENCHMARKS, BENCHMARK_INTERVAL = 12, 60  # After the first few, one runs in so many seconds.
 _KEPT_ADDRESSES = 64
 _FEWEST_ROWS = 8  # Of a shorter column, as in a stencil, the outer loops decide what stays cached.
+_CODE_COLUMNS = ("loop_shape", "footprint", "address_origin", "access_traits")
 
 
 def _reaches(before: int, after: int, thresholds: Sequence[int]) -> bool:
@@ -48,7 +49,7 @@ class _AccessSite:
 
     samples: int = 0
     addresses: list[int] = field(default_factory=list)  # a few of those that it was sampled at
-    words: tuple[int, int, int] = (NA, NA, NA)  # its loop shape, footprint and address origin
+    words: tuple[int, ...] = (NA,) * len(_CODE_COLUMNS)
     model: LoopModel | None = None
 
 
@@ -69,7 +70,7 @@ def _with_columns(model: LoopModel, addresses: list[int]) -> LoopModel | None:
 
 
 class ProbeContext:
-    """Fills in `loop_shape`, `footprint`, `address_origin`, `slowdowns` and the calibration."""
+    """Fills in the columns that describe the code, `slowdowns` and the calibration."""
 
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
@@ -92,7 +93,9 @@ class ProbeContext:
         shape, model = function_at(architecture.loop_analysis)(region)
         footprint = function_at(architecture.footprint_finder)(region.code, region.anchor)
         origin = function_at(architecture.origin_analysis)(region, self._code.callers)
-        site.words = shape.pack(), footprint.pack() if footprint else NA, origin.pack()
+        traits = function_at(architecture.traits_finder)(region)
+        results = (shape, footprint, origin, traits)
+        site.words = tuple(each.pack() if each else NA for each in results)
         site.model = model and _with_columns(model, site.addresses)
 
     def _may_benchmark(self) -> bool:
@@ -131,11 +134,11 @@ class ProbeContext:
         if _reaches(before, self._samples, _SAMPLES_TO_CALIBRATE):
             with contextlib.suppress(PermissionError):  # as under SELinux; waiting is then N/A
                 self._calibrate()
-        words = np.full((len(samples), 4), NA, np.uint64)
+        names = (*_CODE_COLUMNS, "slowdowns")
+        words = np.full((len(samples), len(names)), NA, np.uint64)
         for place, rows in groups(samples["code_place"]):
             if place in self._code:
                 words[rows] = np.array(self._words_at(place, samples["addr"][rows]), np.uint64)
-        names = ("loop_shape", "footprint", "address_origin", "slowdowns")
         samples.columns |= dict(zip(names, words.T, strict=True))
         samples["calibration_low"], samples["calibration_high"] = (
             constant(word, len(samples)) for word in self._calibration

@@ -66,6 +66,11 @@ def _undo_unrolling(offsets: set[int], stride: int) -> tuple[set[int], int]:
     return {(offset + stride // 2) % stride - stride // 2 for offset in offsets}, stride
 
 
+def element_offsets(body: list[Instruction], at: int, stride: int) -> tuple[set[int], int]:
+    """The bytes that a loop uses of each element, relative to an access, and the element's size."""
+    return _undo_unrolling(_offsets_used(body, at), stride)
+
+
 def _runs(offsets: set[int], max_gap: int) -> list[range]:
     """Merge offsets into ranges of at most a cache line, those nearest to the access first."""
     runs: list[range] = []

@@ -55,14 +55,17 @@ class InductionVariables:
         initial = dict(executor.registers)
         self._snapshots = snapshots
         self._registers = {next(iter(value.terms)): name for name, value in initial.items()}
-        self._tested: SymbolicValue | None = None  # The loop ends when this reaches zero.
-        addresses = {}
+        self._tested: list[SymbolicValue] = []  # The loop may end when one of these reaches zero.
+        self.raw_addresses: dict[int, SymbolicValue] = {}
+        flags_from = None
         for instruction in body:
             for access in effects.memory_accesses(instruction):
-                addresses[instruction.ip] = executor.address(access.operand)
+                self.raw_addresses[instruction.ip] = executor.address(access.operand)
             executor.execute(instruction)
             if instruction.rflags_modified:
-                self._tested = _compared_with_zero(executor, instruction)
+                flags_from = _compared_with_zero(executor, instruction)
+            elif instruction.is_jcc_short_or_near and flags_from:
+                self._tested.append(flags_from)
         changing = {name for name, value in initial.items() if executor.registers[name] != value}
         self._changing = changing
 
@@ -72,24 +75,41 @@ class InductionVariables:
             if changing.isdisjoint(step.origins):
                 self._steps[next(iter(initial[name].terms))] = step
 
-        plain = {at: _without_wrapping(address, changing) for at, address in addresses.items()}
+        plain = {at: _without_wrapping(each, changing) for at, each in self.raw_addresses.items()}
+        self.addresses = plain  # as linear functions of the induction variables, where possible
         self.streams = {
             at: AccessStream(frozenset(address.terms.items()), self._stride(address))
             for at, address in plain.items()
         }
         self.offsets = {at: address.constant for at, address in plain.items()}  # within a stream
 
-    def _step_of(self, value: SymbolicValue) -> SymbolicValue | None:
+    def step_of(self, value: SymbolicValue) -> SymbolicValue | None:
         """What one iteration adds to a value, or None if that is not always the same."""
         step = number(0)
         for atom, factor in value.terms.items():
             if atom in self._steps:
                 step = step.plus(self._steps[atom], factor)
             elif not self._changing.isdisjoint(atom.origins):
-                return None
+                if (inner := self._step_of_product(atom)) is None:
+                    return None
+                step = step.plus(inner, factor)
         return step
 
-    def _values_of(self, value: SymbolicValue) -> list[int]:
+    def _step_of_product(self, atom: Atom) -> SymbolicValue | None:
+        """The step of `row * width`, where the compiler has not turned it into an addition."""
+        if atom.operation != Operation.MUL or not (atom.left and atom.right):
+            return None
+        for counter, width in ((atom.left, atom.right), (atom.right, atom.left)):
+            step = self.step_of(_without_wrapping(counter, self._changing))
+            if step and not step.terms and self.is_fixed(width):
+                return number(0).plus(_without_wrapping(width, self._changing), step.constant)
+        return None
+
+    def is_fixed(self, value: SymbolicValue) -> bool:
+        """Whether a value is the same in every iteration."""
+        return self._changing.isdisjoint(value.origins)
+
+    def values_of(self, value: SymbolicValue) -> list[int]:
         """A value in each snapshot. The list is empty unless it is a sum of registers."""
         if not all(atom in self._registers for atom in value.terms):
             return []
@@ -100,30 +120,34 @@ class InductionVariables:
         ]
 
     def _stride(self, address: SymbolicValue) -> int:
-        if (step := self._step_of(address)) is None:
+        if (step := self.step_of(address)) is None:
             return IRREGULAR
         if not step.terms:
             return abs(step.constant) if abs(step.constant) < UNKNOWN_STRIDE else IRREGULAR
-        strides = {abs(each) for each in self._values_of(step)}
+        strides = {abs(each) for each in self.values_of(step)}
         return (
             min(strides.pop() or UNKNOWN_STRIDE, UNKNOWN_STRIDE)
             if len(strides) == 1
             else UNKNOWN_STRIDE
         )
 
-    def trip_count(self) -> int | None:
-        """An estimate of how many times the loop repeats, from how many each snapshot had left."""
-        if self._tested is None:
+    def _trips_by(self, tested: SymbolicValue) -> int | None:
+        """The iterations of a loop that ends when a value reaches zero."""
+        if (step := self.step_of(tested)) is None:
             return None
-        tested = _without_wrapping(self._tested, self._changing)
-        if (step := self._step_of(tested)) is None:
-            return None
-        pairs = zip(self._values_of(tested), self._values_of(step), strict=False)
-        left = [
-            abs(distance // per_iteration) for distance, per_iteration in pairs if per_iteration
-        ]
+        pairs = zip(self.values_of(tested), self.values_of(step), strict=False)
+        trips = [-distance // per_iteration for distance, per_iteration in pairs if per_iteration]
+        left = [max(each, 0) for each in trips if each >= -1]  # Others have passed the bound.
         # The largest of n uniform values falls short of their limit by a factor of n / (n + 1).
         return (max(left) + 1) * (len(left) + 1) // len(left) if left else None
+
+    def trip_count(self) -> int | None:
+        """An estimate of how many times the loop repeats, from how many each snapshot had left.
+
+        A loop over a tile has two bounds, and a checked array adds another. The nearest one counts.
+        """
+        counts = (self._trips_by(_without_wrapping(each, self._changing)) for each in self._tested)
+        return min(filter(None, counts), default=None)
 
 
 def _compared_with_zero(executor: SymbolicExecutor, last: Instruction) -> SymbolicValue | None:
