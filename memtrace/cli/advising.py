@@ -15,6 +15,7 @@ from memtrace.model.query import Query
 from memtrace.model.sources import Source
 from memtrace.model.stream import Accounting, Info
 from memtrace.run import Run
+from memtrace.symbolize.source_text import SourceFiles
 
 # The hardware source sees snoops and nodes directly, where the timer has to infer them.
 _MEASURED_BY_HARDWARE = ("contended_line", "remote_node")
@@ -105,4 +106,6 @@ class Advising(AdviceCollector):
         advice = super().advice()
         if self._timer_advice:
             advice = _with_hardware(self._timer_advice, advice)
-        return advice.merged(self._fault_advice) if self._fault_advice else advice
+        if self._fault_advice:
+            advice = advice.merged(self._fault_advice)
+        return advice.quoting(SourceFiles.of(self._run.origin.namer).text)

@@ -51,6 +51,7 @@ def counted(body):
         ("lea rcx, [r8+r9]; shr rcx, 1; at: cmp [rdi + rcx*8], rsi; cmovb r8, rcx", "BISECTION"),
         ("at: cmp [rdi + rcx*4], esi; adc rcx, rcx", "BISECTION"),
         ("imul rax, rsi; shr rax, 40; at: mov rax, [rdi + rax*8]", "HASH"),
+        ("mov rcx, rax; shr rcx, 40; imul rax, rsi; at: add rax, [rdi + rcx*8]", "HASH"),
         ("at: mov eax, [rdi + rax*4]", "OTHER"),
         ("mov eax, [rsi]; add rsi, 4; at: add ebx, [rdi + rax*4]", "OTHER"),
     ],

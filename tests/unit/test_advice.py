@@ -30,6 +30,7 @@ def spread(start, size, count, seed=1, **columns):
     usual |= {"in_bss": 0, "map_start": BASE, "map_end": 2 * BASE, "map_time": 0}
     usual |= {"software": 0, "family": 1, "object_is_shared": 0, "object_start": 0}
     usual |= dict.fromkeys(("object", "srcline", "member", "typeoff", "layout", "folio_size"), NA)
+    usual |= dict.fromkeys(("ip", "dso", "inlined", "app_sym", "app_line", "runtime_code"), NA)
     usual |= dict.fromkeys(("process_comm", "sym", "data_sym"), label("a"))
     usual |= {"page_size": 4096, "phys_addr": 4096, "data_src": 0x1E05080022}
     usual |= {"addr": BASE + start + random.integers(0, size, count)}
@@ -245,8 +246,9 @@ def test_findings_go_by_their_gain_and_a_tiny_one_is_not_advice():
     advice = advice_on(*ranges, waiting=Waiting())
     assert [each.gain.speedup for each in advice.findings] == pytest.approx([1 / 0.8, 1 / 0.9])
     assert all(each.gain.low < each.gain.speedup < each.gain.high for each in advice.findings)
-    assert [each.samples for each in advice.negligible] == [2500]
-    assert "would gain under 2%" in closing(advice)[0]
+    assert advice.negligible == []  # A kind is never both advised and not worth a change.
+    alone = advice_on(translating(0, 5000, 0.015), waiting=Waiting())
+    assert alone.findings == [] and "would gain under 2%" in closing(alone)[0]
 
 
 def test_samples_without_an_address_are_not_called_checked():

@@ -1,34 +1,42 @@
 """The `Advisor`, which aggregates a run's samples and runs each kind of finding on them.
 
 To add a kind, write a module with a `find` function, list the fields that it needs in
-`_REQUIRED_FIELDS`, and call it from `Advisor.advice`.
+`_REQUIRED_FIELDS`, and call it from `Advisor.advice`, or from patterns/finder.py if it is about how
+instructions walk memory.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from memtrace.analysis.advice import contended_line, fault_churn, ranges, remote_node, sparse_lines
+from memtrace.analysis.advice import contended_line, fault_churn, ranges, remote_node
 from memtrace.analysis.advice.finding import MIN_SHARE, Finding
 from memtrace.analysis.advice.gain import MIN_SPEEDUP, CpuTime
 from memtrace.analysis.advice.huge_pages.finder import find as find_huge_pages
 from memtrace.analysis.advice.owners import runtime_of_rows
+from memtrace.analysis.advice.patterns.finder import PATTERN_KINDS
+from memtrace.analysis.advice.patterns.finder import find as find_by_pattern
+from memtrace.analysis.advice.ranking import ranked
 from memtrace.analysis.advice.spaces import merge_forked_workers
+from memtrace.analysis.advice.unexplained import Unexplained, unexplained_waiting
 from memtrace.analysis.result import by_event
+from memtrace.analysis.sampled_tally import SampledTally
 from memtrace.analysis.tally import Tally, group, with_span
-from memtrace.model.fields import value_of
 from memtrace.model.program.residence import Residence
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import Source
 from memtrace.model.stream import Accounting, Info
-from memtrace.model.text import UNKNOWN
 from memtrace.model.waiting import Waiting
 
 _REQUIRED_FIELDS = {
     "huge_pages": ("addr", "page_size"),
     "sparse_lines": ("addr", "footprint"),
+    "pointer_chasing": ("addr", "access_traits"),
+    "missing_prefetch": ("addr", "access_traits"),
+    "struct_padding": ("addr", "footprint"),
+    "cache_conflicts": ("addr", "footprint"),
     "remote_node": ("addr", "node", "cpu_node"),
     "contended_line": ("addr", "tid", "data_src"),
     "fault_churn": ("addr",),
@@ -36,27 +44,29 @@ _REQUIRED_FIELDS = {
 KINDS = tuple(_REQUIRED_FIELDS)
 MIN_RUN_SAMPLES = 100
 MAX_SMAPS_PIDS = 16  # the processes whose smaps are read in one round
-_NOTABLE_WAIT_SHARE = 0.2  # of the CPU time
 
-# Samples are aggregated twice: by page, and by address and instruction for the cache-line findings.
-_COMMON_KEYS = (
+# The findings about pages need only the first of these keys, which make far fewer rows.
+_PAGE_KEYS = (
     *("pid", "process_comm", "family", "software"),
     *("mapping", "in_bss", "map_start", "map_end", "object", "object_start", "object_is_shared"),
-    *("sym", "stack", "srcline", "alloc_site", "alloc_line", "page", "page_size"),
+    *("ip", "sym", "stack", "srcline", "app_sym", "app_line", "alloc_site", "alloc_line"),
+    *("page", "page_size", "folio_size", "map_time", "node", "cpu_node"),
 )
-_PAGE_KEYS = (*_COMMON_KEYS, "folio_size", "map_time", "node", "cpu_node")
 _FAULT_KEYS = (*_PAGE_KEYS, "tid")
-_LINE_KEYS = (
-    *_COMMON_KEYS,
+_CODE_KEYS = ("pattern_code", "footprint", "access_traits", "loop_shape", "address_origin")
+_ALL_KEYS = (
+    *_PAGE_KEYS,
+    *_CODE_KEYS,
     *("cacheline", "addr", "phys_addr", "data_sym", "member", "typeoff", "layout"),
-    *("tid", "cpu", "mem_op", "mem_snoop", "mem_lock", "ip", "footprint"),
+    *("tid", "cpu", "mem_op", "mem_snoop", "mem_lock", "dso", "inlined", "runtime_code"),
 )
-_OPTIONAL_KEYS = ("stack", "footprint", "alloc_site", "alloc_line")  # N/A unless they are enabled
+_ALLOCATION_KEYS = ("alloc_site", "alloc_line")
+_OPTIONAL_KEYS = ("stack", *_CODE_KEYS, *_ALLOCATION_KEYS)  # N/A unless they are enabled
 
 
 @dataclass
 class Advice:
-    """The findings, largest gain first, and what else the user needs to interpret them."""
+    """The findings, best first, and what else the user needs to interpret them."""
 
     findings: list[Finding] = field(default_factory=list)
     not_checked: dict[str, str] = field(default_factory=dict)  # the reason, by kind
@@ -65,6 +75,8 @@ class Advice:
     no_address_share: float = 0  # the share of the samples whose data address is unknown
     waiting: Waiting | None = None
     cpu: CpuTime | None = None  # only with probes
+    unexplained: Unexplained | None = None  # likewise
+    quotes: dict[str, str] = field(default_factory=dict)  # source text, by `app_line`
 
     def with_findings(self, findings: list[Finding]) -> "Advice":
         """Return a copy with more findings, which are given their gains and ranked."""
@@ -73,12 +85,21 @@ class Advice:
                 finding.gain = self.cpu.gain(finding.saving, finding.pids)
         kept: list[Finding] = []
         negligible = list(self.negligible)
-        for finding in sorted([*self.findings, *findings], key=_rank):
+        for finding in ranked([*self.findings, *findings]):
             if finding.gain and finding.gain.speedup < MIN_SPEEDUP:
                 negligible.append(finding)
             elif not any(map(finding.duplicates, kept)):  # Loads and stores can find one range.
                 kept.append(finding)
+        advised = {finding.kind for finding in kept}
+        negligible = [finding for finding in negligible if finding.kind not in advised]
         return replace(self, findings=kept, negligible=negligible)
+
+    def quoting(self, text_of: Callable[[str], str | None]) -> "Advice":
+        """Return a copy that has the text of its source lines, where `text_of` gives it."""
+        entries = [entry for each in self.findings for entry in each.top_known("app_line")]
+        entries += self.unexplained.app_lines if self.unexplained else []
+        lines = {entry["app_line"] for entry in entries}
+        return replace(self, quotes={line: text for line in lines if (text := text_of(line))})
 
     def merged(self, other: "Advice") -> "Advice":
         """Add the advice from a second source, which may have checked what this one could not."""
@@ -98,16 +119,13 @@ class AdviceReport:
     was_interrupted: bool
 
 
-def _rank(finding: Finding) -> tuple[float, float]:
-    return -finding.gain.speedup if finding.gain else 0, -finding.share
-
-
 def fields_for(
     source: Source, stacks: bool, probes: bool = False, allocations: bool = False
 ) -> tuple[str, ...]:
     """Return the columns that the batches given to an Advisor must have."""
-    keys = _FAULT_KEYS if source.shows_faults else (*_PAGE_KEYS, *_LINE_KEYS)
-    enabled = dict(zip(_OPTIONAL_KEYS, (stacks, probes, allocations, allocations), strict=True))
+    keys = _FAULT_KEYS if source.shows_faults else _ALL_KEYS
+    enabled = {"stack": stacks} | dict.fromkeys(_CODE_KEYS, probes)
+    enabled |= dict.fromkeys(_ALLOCATION_KEYS, allocations)
     return tuple(dict.fromkeys(key for key in (*keys, "time") if enabled.get(key, True)))
 
 
@@ -119,45 +137,41 @@ class Advisor:
 
     def __init__(self, info: Info, churn_only: bool = False, probed: bool = False) -> None:
         self._info, self._churn_only, self._probed = info, churn_only, probed
-        self._pages = Tally(_FAULT_KEYS if info.source.shows_faults else _PAGE_KEYS)
-        # HITM loads have a table of their own, so their counts stay exact if the other overflows.
-        self._lines, self._hitms = Tally(_LINE_KEYS), Tally(_LINE_KEYS)
-        self._on_base_pages = Tally(["pid", "family"])
-        self._sample_count = 0
+        # Every fault counts, since churn shows in the repeats of each page.
+        shows_faults = info.source.shows_faults
+        self._tally = Tally(_FAULT_KEYS) if shows_faults else SampledTally(_ALL_KEYS, info.source)
 
     def add(self, samples: Samples) -> None:
         """Add a batch."""
         samples = with_span(samples)
         for name in _OPTIONAL_KEYS:
             samples[name] = samples.get(name)
-        self._sample_count += samples.total()
-        self._pages.add(samples)
-        if not self._info.source.shows_faults:
-            is_hitm = contended_line.is_hitm(samples)
-            self._lines.add(samples.take(~is_hitm))
-            self._hitms.add(samples.take(is_hitm))
-            self._on_base_pages.add(ranges.on_base_pages(samples))
+        self._tally.add(samples)
 
     def pages(self) -> Samples:
         """Return all samples so far, aggregated by page."""
-        return self._pages.rows()
+        rows = self._tally.rows()
+        return rows if self._info.source.shows_faults else group(rows, ["event", *_PAGE_KEYS])
 
     def pids_needing_smaps(self) -> list[int]:
         """Return the busiest processes of the families that may get a `huge_pages` finding."""
-        rows = group(self._on_base_pages.rows(), ["pid", "family"])
+        if self._info.source.shows_faults:
+            return []
+        everything = self._tally.rows()
+        rows = group(ranges.on_base_pages(everything), ["pid", "family"])
         families = group(rows, ["family"])
-        busy = families["family"][families["samples"] >= MIN_SHARE / 2 * self._sample_count]
+        busy = families["family"][families["samples"] >= MIN_SHARE / 2 * everything.total()]
         rows = rows.take(np.isin(rows["family"], busy))
         busiest = np.argsort(~rows["samples"])[:MAX_SMAPS_PIDS]
         return list(dict.fromkeys(rows["pid"][busiest].tolist()))
 
-    def _why_not_checked(self, kind: str) -> str | None:
+    def _why_not_checked(self, kind: str, sample_count: int) -> str | None:
         info = self._info
         if kind != "fault_churn" and self._churn_only:
             return "left to the other source"
         if kind == "fault_churn" and not info.source.shows_faults:
             return "it takes the faults source (-e faults)"
-        if kind == "sparse_lines" and not self._probed:
+        if kind in PATTERN_KINDS and not self._probed:
             return "it takes the probes of -e timer"
         if kind in ("huge_pages", "contended_line") and info.source.shows_faults:
             return "faults show first touches, not use; it takes -e timer or -e hardware"
@@ -165,64 +179,55 @@ class Advisor:
             return reason
         if kind == "remote_node" and not info.topology.memory:
             return "the layout of the nodes is not known"
-        if self._sample_count < MIN_RUN_SAMPLES and not self._churn_only:
-            return f"too few samples ({self._sample_count}; it takes {MIN_RUN_SAMPLES})"
+        if sample_count < MIN_RUN_SAMPLES and not self._churn_only:
+            return f"too few samples ({sample_count}; it takes {MIN_RUN_SAMPLES})"
         return None
 
-    def _line_rows(self) -> Samples:
-        return Samples.concatenate([self._lines.rows(), self._hitms.rows()])
-
-    def _contended_lines(self) -> Iterator[Finding]:
-        yield from contended_line.find(self._info, self._line_rows(), self._probed)
-
-    def _sparse_lines(self) -> Iterator[Finding]:
-        for event in by_event(self._info, self._line_rows()):
-            yield from sparse_lines.find(self._info, event)
-
-    def _observations(self, waiting: Waiting | None) -> list[str]:
+    def _observations(self, pages: Samples) -> list[str]:
         """Describe what the samples show even if they lead to no finding."""
-        rows, sentences = self.pages(), []
-        sized = rows.take(rows["page_size"] != NA)
-        if sized.total() >= MIN_RUN_SAMPLES and not self._info.source.shows_faults:
-            huge_share = 1 - ranges.on_base_pages(sized).total() / sized.total()
-            sentences.append(f"{huge_share:.0%} of the samples are on huge pages.")
-        if waiting and (waiting.wait_share or 0) >= _NOTABLE_WAIT_SHARE:
-            functions = group(rows, ["sym"])
-            name = value_of("sym", int(functions["sym"][functions["wait_ns"].argmax()])) or UNKNOWN
-            sentences.append(
-                f"It does wait for memory, most in {name}. "
-                "To see where, replace `advise` with `report --sort srcline,member --order wait`."
-            )
-        return sentences
+        sized = pages.take(pages["page_size"] != NA)
+        if sized.total() < MIN_RUN_SAMPLES or self._info.source.shows_faults:
+            return []
+        huge_share = 1 - ranges.on_base_pages(sized).total() / sized.total()
+        return [f"{huge_share:.0%} of the samples are on huge pages."]
 
-    def advice(
-        self,
-        history: Residence | None,
-        waiting: Waiting | None = None,
-        samples_taken: int | None = None,
-    ) -> Advice:
-        """Analyse the samples so far.
-
-        `history` has the snapshots of smaps, and is None for a recording. Without `waiting`, the
-        findings have no gains. CpuTime explains `samples_taken`.
-        """
-        info, pages = self._info, self.pages()
-        events = list(by_event(info, pages))
-        finders = {  # These are generators, so a kind that is not checked costs nothing.
-            "huge_pages": (f for event in events for f in find_huge_pages(info, event, history)),
-            "sparse_lines": self._sparse_lines(),
-            "remote_node": (f for event in events for f in remote_node.find(info, event)),
-            "contended_line": itertools.islice(self._contended_lines(), contended_line.MAX_LINES),
-            "fault_churn": (f for event in events for f in fault_churn.find(info, event)),
-        }
-        unchecked = {kind: reason for kind in KINDS if (reason := self._why_not_checked(kind))}
-        findings = [f for kind in KINDS if kind not in unchecked for f in finders[kind]]
+    def _findings(
+        self, kinds: list[str], pages: Samples, history: Residence | None
+    ) -> list[Finding]:
+        info, findings = self._info, list[Finding]()
+        for event in by_event(info, pages):
+            if "huge_pages" in kinds:
+                findings += find_huge_pages(info, event, history)
+            if "remote_node" in kinds:
+                findings += remote_node.find(info, event)
+            if "fault_churn" in kinds:
+                findings += fault_churn.find(info, event)
+        if "contended_line" in kinds:
+            lines = contended_line.find(info, self._tally.rows(), self._probed)
+            findings += itertools.islice(lines, contended_line.MAX_LINES)
+        if PATTERN_KINDS.intersection(kinds):
+            for event in by_event(info, self._tally.rows()):
+                findings += find_by_pattern(info, event, kinds)
         for finding in findings:
             if finding.kind != "huge_pages":  # That kind has looked up the owner of every row.
                 finding.runtime = runtime_of_rows(finding.rows, history)
-        cpu = CpuTime(pages, samples_taken) if waiting else None
+        return merge_forked_workers(findings)
+
+    def advice(self, history: Residence | None, waiting: Waiting | None = None) -> Advice:
+        """Analyse the samples so far.
+
+        `history` has the snapshots of smaps, and is None for a recording. Without `waiting`, the
+        findings have no gains.
+        """
+        pages = self.pages()
+        count = pages.total()
+        unchecked = {kind: why for kind in KINDS if (why := self._why_not_checked(kind, count))}
+        cpu = CpuTime(pages, waiting.cpu_ns) if waiting else None
         advice = Advice(not_checked=unchecked, waiting=waiting, cpu=cpu)
-        advice.observations = self._observations(waiting)
-        if self._sample_count >= MIN_RUN_SAMPLES and not info.why_not("addr"):
-            advice.no_address_share = pages.take(pages["page"] == NA).total() / self._sample_count
-        return advice.with_findings(merge_forked_workers(findings))
+        advice.observations = self._observations(pages)
+        if count >= MIN_RUN_SAMPLES and not self._info.why_not("addr"):
+            advice.no_address_share = pages.take(pages["page"] == NA).total() / count
+        kinds = [kind for kind in KINDS if kind not in unchecked]
+        advice = advice.with_findings(self._findings(kinds, pages, history))
+        advice.unexplained = unexplained_waiting(pages, advice.findings, waiting)
+        return advice

@@ -65,5 +65,4 @@ class AdviceCollector:
         self._read_smaps(self.advisor.pids_needing_smaps())
         accounting = self._accounting
         waiting = self._run.waiting(group(self.advisor.pages(), ["event"]), accounting)
-        taken = None if self._run.target.drops_others else accounting.seen - accounting.total_lost
-        return self.advisor.advice(self._history, waiting, taken)
+        return self.advisor.advice(self._history, waiting)

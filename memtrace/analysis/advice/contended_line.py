@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from memtrace.analysis.advice.finding import Finding, new_finding, top_values
+from memtrace.analysis.advice.gain import Saving, speedup_without
 from memtrace.analysis.result import EventRows, by_event
 from memtrace.analysis.tally import group
 from memtrace.model.fields import value_of
@@ -25,6 +26,9 @@ LINE = 64
 MAX_LINES = 10
 MIN_HITM, MIN_HITM_SHARE = 3, 0.01  # for a line in hardware samples
 MIN_TIMER_SAMPLES, MIN_TIMER_SHARE = 20, 0.01  # for a line in timer samples
+# This is assumed. A CPU makes several accesses each time that it has the line, and a locked one is
+# slow even on a private line, so the latency of a transfer overstates the gain.
+_MAX_SPEEDUP = 5.0
 _MIN_WRITES = 2  # A single sample can have a wrong address.
 _PRIVATE_MAPPINGS = (ANONYMOUS, "[heap]", "[stack]")
 _SNOOP_HITM, _LOCK_LOCKED = 16, 2  # PERF_MEM_SNOOP_HITM and PERF_MEM_LOCK_LOCKED
@@ -196,7 +200,11 @@ def _find_by_probes(info: Info, event: EventRows) -> Iterator[Finding]:
             f"Probed: the line moves between CPUs. Just after a thread had used it, a read of it "
             f"took {format_duration(latency)} on average."
         )
-        yield _finding(info, rows, line, hitms, sharing, evidence)
+        finding = _finding(info, rows, line, hitms, sharing, evidence)
+        if time_ns := max(int(line.get(name).sum()) for name in ("period", "wait_ns")):
+            speedup = speedup_without(int(line.get("wait_ns").sum()) / time_ns)
+            finding.saving = Saving.by_speedup(time_ns, min(speedup, _MAX_SPEEDUP))
+        yield finding
 
 
 def _concurrent_writers(line: Samples) -> int:

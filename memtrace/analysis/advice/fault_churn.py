@@ -91,7 +91,7 @@ def _finding(info: Info, event: EventRows, rows: Samples, start: int, end: int) 
         return None
     finding = new_finding("fault_churn", info, event, rows, start, end)
     finding.details = {"faults": faults, "pages": pages, "time_ns": time_ns}
-    finding.saving = Saving(*(time_ns * each for each in _SAVED_FACTORS)) if time_ns else None
+    finding.saving = Saving(time_ns, time_ns, time_ns).scaled(*_SAVED_FACTORS) if time_ns else None
     about = "" if faults == rows.total() else "about "
     took = f"{about}{format_duration(time_ns or 0)} in a span of {format_duration(span_ns)}"
     finding.evidence = [

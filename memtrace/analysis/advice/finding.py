@@ -31,7 +31,7 @@ class Remedy(NamedTuple):
 
 @dataclass
 class Finding:
-    """One problem in one range of memory. render/advice.py chooses the members for JSON."""
+    """One problem in one range of memory. render/advice/json.py chooses the members for JSON."""
 
     kind: str
     source: str | None
@@ -44,13 +44,14 @@ class Finding:
     samples: int
     share: float  # of the event's samples
     rows: Samples  # the aggregated samples behind the finding
-    code: list[dict[str, Any]]  # the top functions: `sym`, `share`, and with -g `stack`
+    code: list[dict[str, Any]]  # the top functions: `sym`, `app_sym`, `share` and maybe `stack`
     pids: list[int] = field(default_factory=list)  # all affected processes, including `pid`
     runtime: str | None = None  # the runtime or allocator that owns the memory
     saving: Saving | None = None  # The advisor converts this into `gain`.
     gain: Gain | None = None
     evidence: list[str] = field(default_factory=list)
     remedy: str = ""
+    listing: list[str] = field(default_factory=list)  # source code that goes with the remedy
     commands: tuple[str, ...] = ()  # shell commands that apply the remedy
     details: dict[str, Any] = field(default_factory=dict)  # JSON members specific to the kind
 
@@ -83,6 +84,15 @@ def most_common(rows: Samples, key: str) -> int:
     return int(values.keys[0][values.sum(rows["samples"]).argmax()])
 
 
+def effective_count(groups: Samples) -> float:
+    """Estimate how many equally hot pages or lines these act like, by the inverse Simpson index.
+
+    That is one over the probability that two samples fall in the same one.
+    """
+    counts = groups["samples"].astype(float)
+    return float(counts.sum() * (counts.sum() - 1) / max((counts * (counts - 1)).sum(), 1))
+
+
 def is_significant(event: EventRows, rows: Samples) -> bool:
     """Whether `rows` are a large enough part of their event, by count or by weight."""
     if rows.total() < MIN_SAMPLES:
@@ -92,8 +102,8 @@ def is_significant(event: EventRows, rows: Samples) -> bool:
 
 def top_functions(rows: Samples) -> list[dict[str, Any]]:
     """Return the value of a finding's `code`. The first function is listed whatever its share."""
-    keys = ("sym", "stack") if (rows["stack"] != NA).any() else ("sym",)
-    code = top_values(rows, keys, _MAX_LISTED)
+    keys: tuple[str, ...] = ("sym", "stack") if (rows["stack"] != NA).any() else ("sym",)
+    code = top_values(rows, ("app_sym", *keys) if "app_sym" in rows else keys, _MAX_LISTED)
     return code[:1] + [each for each in code[1:] if each["share"] >= _MIN_LISTED_SHARE]
 
 
@@ -104,7 +114,7 @@ def new_finding(
 
     The default saving assumes that the remedy removes all their waiting.
     """
-    reference = most_common(rows, "reference_pid")  # See address_spaces.py.
+    reference = most_common(rows, "reference_pid")  # See spaces.py.
     own_rows = rows.take(rows["pid"] == reference)
     keys = ("pid", "process_comm", "mapping")
     (busiest,) = top_values(own_rows if len(own_rows) else rows, keys, 1)

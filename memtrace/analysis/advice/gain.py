@@ -11,10 +11,19 @@ from memtrace.model.samples import Samples
 from memtrace.model.waiting import MIN_SAMPLES
 
 MIN_SPEEDUP = 1.02  # A finding that would gain less is negligible.
-_MIN_ERROR = 0.02  # This share of the CPU time allows for effects that no probe sees.
-# Caps on the saved share of the CPU time, for the estimate and for its upper bound. Near 100%, a
-# small error in that share becomes a huge error in the speed-up.
-_MAX_SAVED, _MAX_SAVED_UPPER = 0.9, 0.95
+_MIN_ERROR = 0.02  # This share of the remaining time allows for effects that no probe sees.
+# Caps on the saved share of the CPU time, for the estimate and for its upper bound.
+_MAX_SAVED, _MAX_SAVED_UPPER = 0.995, 0.999
+_MAX_WAIT_SHARE = 0.98  # The probes cannot tell larger shares apart.
+# The factor by which a predicted speed-up may be off, either way. `tools/bench advice_fixes` checks
+# how often that holds. Above `_LARGE_SPEEDUP`, little is left but what the new code costs, which
+# is not known, so the factor grows.
+_SPEEDUP_ERROR, _LARGE_SPEEDUP, _LARGE_SPEEDUP_ERROR = 1.7, 15, 5
+
+
+def speedup_without(share: float) -> float:
+    """The speed-up of some code if this share of its time goes."""
+    return 1 / (1 - min(share, _MAX_WAIT_SHARE))
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Gain:
     low: float
     high: float
     measured: bool = False  # by --try, as opposed to predicted
+    assumed: bool = False  # It rests on a constant that was not measured on this machine.
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,7 @@ class Saving:
     likely: float = 0
     low: float = 0
     high: float = 0
+    is_assumed: bool = False
 
     @classmethod
     def of(cls, rows: Samples, measure: str, error_measure: str) -> "Saving | None":
@@ -43,28 +54,39 @@ class Saving:
         likely, error = rows.total(measure), int(rows.get(error_measure).sum())
         return cls(likely, max(likely - error, 0), likely + error)
 
+    @classmethod
+    def by_speedup(cls, time_ns: float, speedup: float, is_assumed: bool = True) -> "Saving":
+        """Return what is saved if some time passes about `speedup` times as fast."""
+        low = max(speedup / _SPEEDUP_ERROR, speedup**0.4)
+        high = min(speedup * _SPEEDUP_ERROR, speedup**2.5)
+        if low > _LARGE_SPEEDUP:
+            low = max(speedup / _LARGE_SPEEDUP_ERROR, _LARGE_SPEEDUP)
+            high = speedup * _LARGE_SPEEDUP_ERROR
+        likely, least, most = (time_ns * (1 - 1 / each) for each in (speedup, low, high))
+        return cls(likely, least, most, is_assumed)
+
     def scaled(self, likely: float, low: float, high: float) -> "Saving":
-        """Multiply by the share that a remedy removes, which has bounds of its own."""
-        return Saving(self.likely * likely, self.low * low, self.high * high)
+        """Multiply by the share that a remedy is assumed to remove, which has its own bounds."""
+        return Saving(self.likely * likely, self.low * low, self.high * high, is_assumed=True)
 
     def __add__(self, other: "Saving") -> "Saving":
-        return Saving(self.likely + other.likely, self.low + other.low, self.high + other.high)
+        sums = (self.likely + other.likely, self.low + other.low, self.high + other.high)
+        return Saving(*sums, self.is_assumed or other.is_assumed)
 
 
 class CpuTime:
     """The CPU time of each process in a run with probes.
 
-    `samples_taken` counts all the target's samples, including those at no memory access. It is
-    None if that count would include other programs.
+    `total_ns` is that of the whole target, including the time at no memory access.
     """
 
-    def __init__(self, rows: Samples, samples_taken: int | None) -> None:
+    def __init__(self, rows: Samples, total_ns: int) -> None:
         self._by_pid = group(rows, ["pid"])
         self.period = rows.total("period") / max(rows.total(), 1)
         # Time that no row accounts for is charged to whichever processes are asked about, which
         # can only understate a gain.
         attributed = int(rows.get("cpu_ns").sum())
-        self._unattributed = max((samples_taken or 0) * self.period - attributed, 0)
+        self._unattributed = max(total_ns - attributed, 0)
 
     def of(self, pids: Iterable[int]) -> float:
         """Return the CPU time of some processes, in nanoseconds."""
@@ -79,8 +101,9 @@ class CpuTime:
         share = min(saving.likely / total, _MAX_SAVED)
         sampling_error = 2 * math.sqrt(share * (1 - share) * self.period / total)
         below, above = (
-            math.hypot((bound - saving.likely) / total, sampling_error, _MIN_ERROR)
+            math.hypot((bound - saving.likely) / total, sampling_error, _MIN_ERROR * (1 - share))
             for bound in (saving.low, saving.high)
         )
         least, most = max(share - below, 0), min(share + above, _MAX_SAVED_UPPER)
-        return Gain(1 / (1 - share), 1 / (1 - least), 1 / (1 - most))
+        speedup, low, high = (1 / (1 - each) for each in (share, least, most))
+        return Gain(speedup, low, high, assumed=saving.is_assumed)

@@ -28,5 +28,5 @@ class Software(IntFlag):
     REDIS_THP_OPTION = auto()  # Redis 6.2 or later, which has the option disable-thp
 
 
-# The users of these runtimes and servers cannot change the layout of their data structures.
-FIXED_LAYOUT = Software.CPYTHON | Software.JVM | Software.NODE | Software.POSTGRES | Software.REDIS
+# In these, the machine code and the layout of objects are the runtime's, and not the user's.
+MANAGED_RUNTIMES = Software.CPYTHON | Software.JVM | Software.NODE

@@ -19,7 +19,7 @@ def _gain(gain: Gain | None) -> dict[str, Any] | None:
     if not gain:
         return None
     figures = {name: round(getattr(gain, name), 3) for name in ("speedup", "low", "high")}
-    return figures | {"measured": gain.measured}
+    return figures | {"measured": gain.measured, "assumed": gain.assumed}
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
@@ -27,7 +27,8 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "start": hex(finding.start),
         "end": hex(finding.end),
         "gain": _gain(finding.gain),
-        "remedy": "\n".join([finding.remedy, *finding.commands]),
+        "remedy": "\n".join([finding.remedy, *finding.listing, *finding.commands]),
+        "app_lines": finding.top_known("app_line"),
         "srclines": finding.top_known("srcline"),
         "alloc_sites": finding.top_known("alloc_site", "alloc_line"),
         **finding.details,
@@ -52,6 +53,7 @@ def advice_document(report: AdviceReport, trial: Trial | None) -> dict[str, Any]
         "memory": waiting.as_json(advice.waiting),
         "findings": list(map(_finding, advice.findings)),
         "negligible": list(map(_finding, advice.negligible)),
+        "unexplained": advice.unexplained and vars(advice.unexplained),
         "not_checked": advice.not_checked,
         "trial": trial and _trial(trial),
         "accounting": report.accounting.as_json(),

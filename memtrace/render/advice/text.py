@@ -2,7 +2,8 @@
 
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from memtrace.analysis.advice.advisor import KINDS, Advice, AdviceReport
 from memtrace.analysis.advice.finding import Finding
@@ -13,11 +14,16 @@ from memtrace.model.units import format_size
 from memtrace.render import waiting
 from memtrace.render.grid import TextColumn, lay_out
 from memtrace.render.heading import accounting_line, allocation_lines, comment, source_line
+from memtrace.render.shorten import shortened
+from memtrace.symbolize.library_code import is_library_function
 
 _MAX_OFFSETS = 10  # rows in the table of a contended line
 _MAX_PIDS = 8
+_MIN_LISTED_POINTS = 3  # of unexplained waiting
 _OFFSET_TITLES = {"offset": "Offset", "tid": "Tid", "hitm": "HITM", "loads": "Loads"}
 _OFFSET_TITLES |= {"stores": "Stores", "sym": "Function", "data_sym": "Variable"}
+_MAX_NAME = 60  # Longer names lose their template arguments and parameters.
+_UNWRAPPED = ("Lines", "Declare", "Commands")  # Code stays on its line, so that it can be pasted.
 _INDENT = " " * 13
 _NOTABLE_NO_ADDRESS_SHARE = 0.2
 _TRIAL_METHODS = {
@@ -29,8 +35,32 @@ _TRIAL_METHODS = {
 
 
 def _format_gain(gain: Gain) -> str:
-    digits = 2 if gain.high < 3 else 1
-    return f"{gain.speedup:.{digits}f}x ({gain.low:.{digits}f} to {gain.high:.{digits}f})"
+    digits = 2 if gain.high < 3 else 1 if gain.low < 10 else 0
+    speedup, low, high = (f"{each:.{digits}f}" for each in (gain.speedup, gain.low, gain.high))
+    return f"{speedup}x ({low} to {high}{', assumed' if gain.assumed else ''})"
+
+
+def _function(entry: dict[str, Any]) -> str:
+    """Name a function with its callers, or else with the user's function that it runs for."""
+    names = entry.get("stack") or [entry["sym"] or UNKNOWN]
+    own = entry.get("app_sym")
+    # If the user's own function was inlined into this one, it is not a caller.
+    if own and len(names) == 1 and is_library_function(names[0]) and own != names[0]:
+        names = [*names, own]
+    return " <- ".join(shortened(name, _MAX_NAME) for name in names)
+
+
+def _source_lines(entries: list[dict[str, Any]], quotes: Mapping[str, str]) -> list[str]:
+    places = [f"{each['share']:.0%} {os.path.basename(each['app_line'])}" for each in entries]
+    texts = [quotes.get(each["app_line"], "") for each in entries]
+    width = max(map(len, places), default=0)
+    return [f"{place:{width}}  {text}".rstrip() for place, text in zip(places, texts, strict=True)]
+
+
+def _with_short_type(finding: Finding, texts: list[str]) -> list[str]:
+    """Shorten the name of the finding's type wherever some sentences have it."""
+    name = finding.details.get("type")
+    return [text.replace(name, shortened(name, _MAX_NAME)) for text in texts] if name else texts
 
 
 def headline(finding: Finding) -> str:
@@ -56,30 +86,23 @@ def _location(finding: Finding) -> list[str]:
     return lines
 
 
-def parts(finding: Finding) -> dict[str, list[str]]:
+def parts(finding: Finding, quotes: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the paragraphs of each of a finding's sections, leaving out the empty sections."""
-    code = [
-        f"{each['share']:.0%} {' <- '.join(each.get('stack') or [each['sym'] or UNKNOWN])}"
-        for each in finding.code
-    ]
-    lines = [
-        f"{each['share']:.0%} {os.path.basename(each['srcline'])}"
-        for each in finding.top_known("srcline")
-    ]
     sites = [
-        f"{each['share']:.0%} by {each['alloc_site']}"
+        f"{each['share']:.0%} by {shortened(each['alloc_site'], _MAX_NAME)}"
         + (f" at {os.path.basename(each['alloc_line'])}" if each["alloc_line"] else "")
         for each in finding.top_known("alloc_site", "alloc_line")
     ]
     members = finding.details.get("members")
     sections = {
         "Where": _location(finding),
-        "Code": code,
-        "Lines": [", ".join(lines)] if lines else [],
-        "Members": [", ".join(members)] if members else [],
+        "Code": [f"{each['share']:.0%} {_function(each)}" for each in finding.code],
+        "Lines": _source_lines(finding.top_known("app_line"), quotes),
+        "Members": [", ".join(shortened(each, _MAX_NAME) for each in members)] if members else [],
         "Allocated": sites,
-        "Evidence": finding.evidence,
-        "Remedy": [finding.remedy],
+        "Evidence": _with_short_type(finding, finding.evidence),
+        "Remedy": _with_short_type(finding, [finding.remedy]),
+        "Declare": finding.listing,
         "Commands": list(finding.commands),
     }
     return {heading: list(map(printable, texts)) for heading, texts in sections.items() if texts}
@@ -124,9 +147,27 @@ def closing(advice: Advice) -> list[str]:
         texts += advice.observations
     elif all(finding.gain is None for finding in advice.findings):
         texts.append("The gain is not known: it takes the probes of -e timer, and 200 samples.")
+    if any(finding.gain and finding.gain.assumed for finding in advice.findings):
+        texts.append("An assumed gain rests on what such a fix usually gives, and not on a probe.")
     if any("COMMAND" in line for finding in advice.findings for line in finding.commands):
         texts.append("COMMAND stands for the program's own command line.")
     return list(map(printable, texts))
+
+
+def unexplained(advice: Advice) -> list[str]:
+    """Return a sentence on the waiting that no finding explains, and then a line for each place."""
+    if not (rest := advice.unexplained):
+        return []
+    points = round(100 * rest.wait_share)
+    sentence = f"No finding explains {points} {'point' if points == 1 else 'points'} of the waiting"
+    if not points:
+        return ["The findings explain all the waiting."] if advice.findings else []
+    places = _source_lines(rest.app_lines, advice.quotes) or [
+        f"{each['share']:.0%} {shortened(each['app_sym'], _MAX_NAME)}" for each in rest.app_syms
+    ]
+    if not places or points < _MIN_LISTED_POINTS:
+        return [f"{sentence}."]
+    return [f"{sentence}. Most of that is at:", *(f"   {printable(each)}" for each in places)]
 
 
 def _trial_paragraphs(trial: Trial) -> Iterator[str]:
@@ -160,12 +201,11 @@ def _wrap(text: str, width: int | None, prefix: str = "") -> list[str]:
     return wrapper.wrap(text)
 
 
-def _finding_lines(finding: Finding, width: int | None) -> Iterator[str]:
-    for heading, texts in parts(finding).items():
+def _finding_lines(finding: Finding, quotes: Mapping[str, str], width: int | None) -> Iterator[str]:
+    for heading, texts in parts(finding, quotes).items():
         for number, text in enumerate(texts):
             prefix = _INDENT if number else f"   {heading:10}"
-            # A command stays on one line, so that it can be pasted.
-            yield from [prefix + text] if heading == "Commands" else _wrap(text, width, prefix)
+            yield from [prefix + text] if heading in _UNWRAPPED else _wrap(text, width, prefix)
         if heading == "Evidence":
             table = offset_lines(finding, width and width - len(_INDENT))
             yield from (_INDENT + line for line in table)
@@ -184,10 +224,12 @@ def advice_lines(
     yield from (line for text in header for line in comment(text, width))
     yield ""
     for number, finding in enumerate(advice.findings[: top or None], 1):
-        yield from (f"{number}. {headline(finding)}", *_finding_lines(finding, width), "")
+        yield f"{number}. {headline(finding)}"
+        yield from (*_finding_lines(finding, advice.quotes, width), "")
     if 0 < top < len(advice.findings):
         yield f"{len(advice.findings) - top} smaller findings are left out; --top 0 shows all."
     yield from (line for text in closing(advice) for line in _wrap(text, width))
+    yield from unexplained(advice)
     if trial:
         yield ""
         yield from (line for text in _trial_paragraphs(trial) for line in _wrap(text, width))

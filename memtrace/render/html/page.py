@@ -22,7 +22,7 @@ from memtrace.model.samples import NA
 from memtrace.model.stream import Accounting, Info
 from memtrace.model.text import printable
 from memtrace.render import waiting
-from memtrace.render.advice.text import closing, headline, offset_lines, parts
+from memtrace.render.advice.text import closing, headline, offset_lines, parts, unexplained
 from memtrace.render.heading import accounting_line, event_line, source_line
 from memtrace.render.heatmap import band_label
 from memtrace.render.html import types as types_page
@@ -68,11 +68,11 @@ def _table(event: EventRows, keys: tuple[str, ...]) -> Iterator[str]:
 def _findings(advice: Advice) -> Iterator[str]:
     for finding in advice.findings:
         yield f"<article>{_tag('h3', headline(finding))}<dl>"
-        for heading, texts in parts(finding).items():
+        for heading, texts in parts(finding, advice.quotes).items():
             yield _tag("dt", heading) + "".join(_tag("dd", text) for text in texts)
         offsets = escape("\n".join(offset_lines(finding, None)))
         yield f"</dl><pre>{offsets}</pre></article>" if offsets else "</dl></article>"
-    yield from (_tag("p", text) for text in closing(advice))
+    yield from (_tag("p", text) for text in (*closing(advice), *unexplained(advice)))
 
 
 def _map(bands: list[Band], step: int) -> str:

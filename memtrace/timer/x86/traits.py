@@ -49,6 +49,8 @@ def _backward_slice(
             registers = registers - written
             if follows(instruction) and not _kind(instruction):
                 registers |= read
+            elif follows(instruction) and 0 in effects.input_operands(instruction):
+                registers |= written  # `add rax, [rdi]` has rax in its result, but not rdi.
 
 
 def _copies(instruction: Instruction) -> bool:

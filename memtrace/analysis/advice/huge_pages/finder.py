@@ -14,6 +14,7 @@ from memtrace.analysis.advice import ranges
 from memtrace.analysis.advice.finding import (
     MIN_SAMPLES,
     Finding,
+    effective_count,
     is_significant,
     most_common,
     new_finding,
@@ -51,15 +52,6 @@ def _tails(rows: Samples) -> Iterator[Samples]:
     yield pages.take(pages["samples"] <= _COLD_PAGE_SAMPLES)
 
 
-def _effective_page_count(pages: Samples) -> float:
-    """Estimate how many equally hot pages these act like, by the inverse Simpson index.
-
-    That is one over the probability that two samples fall on the same page.
-    """
-    counts = pages["samples"].astype(float)
-    return float(counts.sum() * (counts.sum() - 1) / max((counts * (counts - 1)).sum(), 1))
-
-
 def _is_revisited(rows: Samples) -> bool:
     """Filling a buffer once also gives many samples, but those of each block are close in time."""
     block = rows["page"] // np.uint64(ranges.BLOCK)
@@ -74,14 +66,15 @@ def _exceeds_tlb(event: EventRows, rows: Samples) -> bool:
     if extent < MIN_SPREAD * ranges.base_page_size(rows):
         return False
     # In a database, a few hot pages would hide the long tail of pages that miss the TLB.
-    wide = (pages for pages in _tails(rows) if _effective_page_count(pages) >= MIN_SPREAD)
+    wide = (pages for pages in _tails(rows) if effective_count(pages) >= MIN_SPREAD)
     return any(is_significant(event, pages) for pages in wide) and _is_revisited(rows)
 
 
 def _saving(rows: Samples, owner: MemoryOwner | None) -> Saving | None:
     probed = Saving.of(rows, "tlb_wait_ns", "tlb_error_ns")
     if probed and owner is MemoryOwner.POSTGRES_BUFFERS and len(distinct_values(rows["pid"])) > 1:
-        by_time = Saving(*(rows.total("period") * share for share in _POSTGRES_SAVED_SHARE))
+        time_ns = rows.total("period")
+        by_time = Saving(time_ns, time_ns, time_ns).scaled(*_POSTGRES_SAVED_SHARE)
         return max(probed, by_time, key=lambda saving: saving.likely)
     return probed
 

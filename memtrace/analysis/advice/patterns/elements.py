@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtrace.analysis.advice.finding import most_common
+from memtrace.analysis.advice.patterns.accesses import footprint_of
 from memtrace.analysis.tally import group
 from memtrace.model.groupby import groups
 from memtrace.model.program.footprint import IRREGULAR, LINE, SOME_STRIDE, Footprint
@@ -31,13 +32,6 @@ class ElementUse(NamedTuple):
     offsets: frozenset[int]  # the used bytes, relative to the sampled access and modulo the stride
     fetched: float  # the average bytes per element of the cache lines that hold the used bytes
     is_sequential: bool  # It goes from each element to the next.
-    is_column: bool  # Each pass starts at another offset, as when walking down a matrix's columns.
-
-
-def footprint_of(site: Samples) -> Footprint | None:
-    """Return the instruction's footprint. Its first samples, from before decoding, have none."""
-    known = site.take(site["footprint"] != NA)
-    return Footprint.unpack(most_common(known, "footprint")) if len(known) else None
 
 
 def _address_spacing(addresses: Column) -> int:
@@ -52,7 +46,7 @@ def _address_spacing(addresses: Column) -> int:
     return int(steps[counts.argmax()]) if 2 * counts.max(initial=0) > len(windows) else 0
 
 
-def _address_deltas(site: Samples) -> NDArray[np.float64]:
+def address_deltas(site: Samples) -> NDArray[np.float64]:
     """Return the change of address from each sample to the same thread's next sample."""
     order = np.lexsort((site["since"], site["tid"]))
     same_thread = np.diff(site["tid"][order]) == 0
@@ -65,20 +59,20 @@ def _is_sweep(site: Samples) -> bool:
     This is the Rayleigh test: each delta is an angle, and the length of the mean unit vector is
     near 1 if they agree, and near 0 if they are random.
     """
-    deltas, span = _address_deltas(site), int(site["addr"].max() - site["addr"].min())
+    deltas, span = address_deltas(site), int(site["addr"].max() - site["addr"].min())
     if len(deltas) <= 20:
         return False
     agreement = abs(np.exp(2j * np.pi * deltas / span).mean())
     return bool(agreement > max(0.3, 3 / np.sqrt(len(deltas))))
 
 
-def _matrix_row_length(site: Samples) -> int:
-    """Return the row length of a matrix that is walked column by column, or 0.
+def matrix_row_length(site: Samples) -> int:
+    """Return the row length of a matrix whose stride the registers did not reveal, or 0.
 
     Between samples the row is arbitrary, but the column advances by about the same amount. So the
     deltas agree modulo the row length, and the Rayleigh test is tried for every possible length.
     """
-    deltas = _address_deltas(site)[:_MAX_DELTAS]
+    deltas = address_deltas(site)[:_MAX_DELTAS]
     if len(deltas) < _MAX_DELTAS // 4:
         return 0
     lengths = np.arange(2 * LINE, MAX_STRIDE + 1, 4)
@@ -150,28 +144,21 @@ def element_use(
 
     `others` comes from `related_accesses`. `type_size` comes from debug information, or is 0.
     """
-    spacing, is_column = _address_spacing(site["addr"]), False
-    if footprint.stride == SOME_STRIDE and spacing < LINE:
-        stride, is_column = _matrix_row_length(site), True
-    elif footprint.stride in (IRREGULAR, SOME_STRIDE):
-        stride = spacing
-    else:
-        stride = footprint.stride
-        is_column = 0 < spacing < min(stride, LINE) and stride >= LINE
-    if not 0 < stride <= MAX_STRIDE:
+    spacing = _address_spacing(site["addr"])
+    stride = spacing if footprint.stride in (IRREGULAR, SOME_STRIDE) else footprint.stride
+    is_matrix = 0 < spacing < LINE <= stride  # Each pass starts at another offset.
+    if is_matrix or not 0 < stride <= MAX_STRIDE:
         return None
-    offsets = {offset % stride for offset in footprint.offsets}
-    if not is_column:
-        also_used = _bytes_used_by(others, site, stride) if len(others) else set()
-        if also_used is None:
-            return None
-        offsets |= also_used
-        if sum((offset - 1) % stride not in offsets for offset in offsets) > _MAX_USED_RUNS:
-            return None
-        if stride < type_size <= MAX_STRIDE and type_size % stride == 0 and footprint.stride:
-            # Evenly spaced members of one struct look like the elements of an unrolled loop.
-            offsets = {each + start for each in offsets for start in range(0, type_size, stride)}
-            stride = type_size
+    also_used = _bytes_used_by(others, site, stride) if len(others) else set()
+    if also_used is None:
+        return None
+    offsets = {offset % stride for offset in footprint.offsets} | also_used
+    if sum((offset - 1) % stride not in offsets for offset in offsets) > _MAX_USED_RUNS:
+        return None
+    if stride < type_size <= MAX_STRIDE and type_size % stride == 0 and footprint.stride:
+        # Evenly spaced members of one struct look like the elements of an unrolled loop.
+        offsets = {each + start for each in offsets for start in range(0, type_size, stride)}
+        stride = type_size
     is_sequential = footprint.stride != IRREGULAR or _is_sweep(site)
     fetched = _fetched_bytes(site, offsets, stride)
-    return ElementUse(stride, frozenset(offsets), fetched, is_sequential, is_column)
+    return ElementUse(stride, frozenset(offsets), fetched, is_sequential)

@@ -1,0 +1,139 @@
+"""The `sparse_lines` finding for loops that walk down the columns of a matrix.
+
+Such a loop uses one element of each cache line, and comes back for the next only after a whole
+column. The instructions must show the walk: either a wide stride, or a table of row pointers with a
+fixed index. They must also show a long loop, since a tile and the taps of a filter look the same
+but are harmless. All the matrices that one loop nest walks are one finding.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from memtrace.analysis.advice.finding import Finding
+from memtrace.analysis.advice.gain import Saving, speedup_without
+from memtrace.analysis.advice.patterns.accesses import (
+    AccessScope,
+    HotAccess,
+    clusters,
+    cpu_time,
+    data_size,
+    rows_of,
+    wait_share,
+)
+from memtrace.analysis.advice.patterns.elements import address_deltas, matrix_row_length
+from memtrace.model.perf import datasrc
+from memtrace.model.program.footprint import LINE
+from memtrace.model.program.traits import UNKNOWN_STRIDE, AddressForm
+from memtrace.model.samples import distinct_values
+from memtrace.model.units import format_size
+
+_MIN_SIZE = 256 << 10  # A smaller matrix stays in the L2 cache, and its columns in the L1.
+_MIN_ROWS, _MIN_COLUMNS = 16, 6
+_MAX_TILE_ROWS = 160  # Tiles have up to 128 rows, and the estimate of a trip count is rough.
+_MIN_TIME_SHARE = 0.1
+_SHORT_LOOP = 96  # instructions
+_LOOP_BYTES = 128
+# These constants are assumed. An exchange also lets the compiler vectorize a short loop, which
+# gains even where little waiting was measured. Tiles still fetch every line once from far away.
+_VECTOR_FACTOR, _MIN_EXCHANGE_SPEEDUP = 1.4, 3.3
+_TILE_EXPONENT, _MAX_TILE_SPEEDUP = 0.55, 3.4
+
+
+def _row_stride(access: HotAccess) -> int:
+    """The bytes from one row to the next, or 0 if the instruction has no wide stride."""
+    stride = access.traits.stride
+    if stride == UNKNOWN_STRIDE:
+        return matrix_row_length(access.rows)
+    return stride if stride >= 2 * LINE else 0
+
+
+def visits_many_columns(access: HotAccess, stride: int) -> bool:
+    """A loop over an array of structs has a wide stride too, but it stays at one offset."""
+    return len(distinct_values(access.rows["addr"] % np.uint64(stride))) >= _MIN_COLUMNS
+
+
+def _walks_whole_columns(access: HotAccess) -> bool:
+    size, trips = data_size(access.rows), access.traits.trip_count
+    if size < _MIN_SIZE or not access.is_own_code:
+        return False
+    is_tall = trips > _MAX_TILE_ROWS
+    if not trips:  # The samples of a long column fall on rows that are far apart.
+        deltas = np.abs(address_deltas(access.rows))
+        is_tall = bool(len(deltas) and np.median(deltas) > size / 16)
+    if access.traits.form == AddressForm.ROW_TABLE:
+        return is_tall
+    stride = _row_stride(access)
+    if not stride or size < _MIN_ROWS * stride or not visits_many_columns(access, stride):
+        return False
+    return is_tall or (trips >= _MIN_ROWS and 4 * trips * stride >= size)
+
+
+def _has_same_rows(one: HotAccess, other: HotAccess) -> bool:
+    return one.is_near(other) and one.traits[:2] == other.traits[:2]  # the form and the stride
+
+
+def _transposes(scope: AccessScope, walk: HotAccess) -> bool:
+    """Whether the loop copies between a column and a row, so that an exchange only swaps them."""
+    if not walk.traits.is_copy:
+        return False
+    rows, other_side = scope.rows, datasrc.STORE if walk.is_load else datasrc.LOAD
+    is_in_loop = abs(rows["ip"].view(np.int64) - walk.ip) < _LOOP_BYTES
+    is_partner = (rows["mem_op"] & np.uint64(other_side) != 0) & (rows["ip"] != walk.ip)
+    partners = rows.take(is_in_loop & is_partner)
+    # If the other side is a small vector, such as a sum for each row, an exchange does help.
+    is_vector = walk.is_load and partners.total() >= 8 and data_size(partners) < _MIN_SIZE
+    return not is_vector
+
+
+def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Finding:
+    rows, needs_tiles = rows_of(walks), any(_transposes(scope, each) for each in walks)
+    finding, stride = scope.new_finding("sparse_lines", rows), _row_stride(first)
+    used = len(first.footprint.runs[0]) if first.footprint else None
+    finding.details = {"stride": stride or None, "bytes_used": used, "members": [], "type": None}
+    finding.details["fix"] = "tile" if needs_tiles else "exchange"
+    layout = f"are {stride:,} bytes apart" if stride else "are allocated separately"
+    finding.evidence = [
+        f"The inner loop goes down the columns of {format_size(data_size(rows))} of data, whose "
+        f"rows {layout}. So each step needs another cache line"
+        + (f", and uses {used} of its {LINE} bytes." if used else ".")
+    ]
+    speedup = speedup_without(wait_share(rows))
+    if needs_tiles:
+        finding.evidence.append("The same loop goes along the rows of another array.")
+        finding.remedy = (
+            "Work in tiles of about 32 by 32 elements: two outer loops choose a tile, and the "
+            "present two stay inside it. Exchanging the loops would only move the problem to the "
+            "other array."
+        )
+        speedup = min(speedup**_TILE_EXPONENT, _MAX_TILE_SPEEDUP)
+    else:
+        finding.remedy = (
+            "Exchange the loops, so that the inner one runs along the rows. If their order is "
+            "fixed, store the data transposed, or process a strip of columns at a time."
+        )
+        if not first.traits.has_calls and first.loop.instructions[0] <= _SHORT_LOOP:
+            speedup = max(_VECTOR_FACTOR * speedup, _MIN_EXCHANGE_SPEEDUP)
+    if stride and stride % (8 * LINE) == 0:
+        finding.remedy += (
+            f" For a part of the gain, pad each row by {LINE} bytes, since rows of this length "
+            "compete for a few cache sets."
+        )
+    finding.saving = Saving.by_speedup(cpu_time(rows), speedup)
+    return finding
+
+
+def find(scope: AccessScope) -> Iterator[Finding]:
+    """Yield a finding for each loop nest that walks whole columns."""
+    strided = [
+        each
+        for each in scope.accesses
+        if each.traits.stride >= 2 * LINE or each.traits.form == AddressForm.ROW_TABLE
+    ]
+    nests = clusters(strided, HotAccess.is_near)
+    for nest in (n for n in nests if scope.matters(rows_of(n), _MIN_TIME_SHARE, "cpu_ns")):
+        if whole := list(filter(_walks_whole_columns, nest)):
+            # A short loop inside a column walk, such as a filter's, has the same cause.
+            walks = [each for each in nest if any(_has_same_rows(each, one) for one in whole)]
+            if scope.matters(rows_of(walks), _MIN_TIME_SHARE, "cpu_ns"):
+                yield _finding(scope, walks, whole[0])
