@@ -50,8 +50,7 @@ class AppFrame(NamedTuple):
 def _origin(location: CodeLocation) -> BinaryOrigin:
     if location.binary:
         return binary_origin(location.binary.path)
-    is_jit_code = location.symbol and not location.is_kernel
-    return BinaryOrigin.OWN if is_jit_code else BinaryOrigin.TOOLCHAIN
+    return BinaryOrigin.TOOLCHAIN if location.is_kernel else BinaryOrigin.OWN  # JIT code
 
 
 def _own_frame(location: CodeLocation, frames: Iterable[Frame]) -> AppFrame | None:
