@@ -21,6 +21,7 @@ SUITES = (
     "names",
     "advice",
     "advice_fixes",
+    "diff",
     "wss",
     "types",
 )

@@ -38,7 +38,7 @@ def _compare(first: Path, second: Path) -> tuple[int, Any]:
 def _describe(status: int, report: Any) -> str:
     change, cpu_ns = report["change"], report["before"]["cpu_ns"]
     if not change:
-        return f"status {status}"
+        return f"unknown, status {status}"
     return f"{change['wait_ns'] / cpu_ns:+.0%} ±{change['error_ns'] / cpu_ns:.0%}, status {status}"
 
 

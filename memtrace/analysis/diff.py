@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from memtrace.analysis.kernel_activity import paging_share
 from memtrace.analysis.moved_lines import LINE_KEYS, follow_moved_lines
 from memtrace.analysis.result import EventRows, Result
 from memtrace.analysis.tally import overhead
@@ -22,6 +23,8 @@ _RUN_TO_RUN_ERROR = 0.12
 # Most of an estimate's error is the model's bias for this code on this machine, which two runs
 # share and which largely cancels in their difference. This correlation is assumed too.
 _ERROR_CORRELATION = 0.75
+# The same as _RUN_TO_RUN_ERROR, for paging. A fault's cost varies more, above all in a guest.
+_PAGING_ERROR = 0.3
 
 
 def wait_ns(waiting: Waiting) -> int | None:
@@ -75,6 +78,26 @@ class WaitChange:
         if self.is_measured:
             return self.change_ns > max(allowed, self.error_ns)
         return None if abs(self.change_ns - allowed) <= self.error_ns else self.change_ns > allowed
+
+
+def paging_increase(before: Result, after: Result) -> float:
+    """How much longer the second run spent on paging, in ns, or 0 if that is within the error.
+
+    Waiting is not measured in the kernel, but faulting pages in and freeing them is a cost of
+    memory all the same. Waiting that the second run saved is deducted.
+    """
+    if not (before.waiting and after.waiting and after.info.kernel_functions):
+        return 0
+    if before.waiting.kernel_share is None or not before.info.kernel_functions:
+        return 0
+    # A run with little kernel time has no list of functions. Assume what shows the least growth.
+    functions = before.info.kernel_functions()
+    old = before.waiting.kernel_share * before.waiting.cpu_ns
+    old *= paging_share(functions) if functions else 1
+    new = (after.waiting.kernel_share or 0) * after.waiting.cpu_ns
+    new *= paging_share(after.info.kernel_functions())
+    increase = new - old + min(WaitChange(before.waiting, after.waiting).change_ns, 0)
+    return increase if increase > _PAGING_ERROR * math.hypot(old, new) else 0
 
 
 @dataclass(frozen=True)
@@ -146,6 +169,7 @@ class ResultDiff:
         self.sides = {"before": before, "after": after}
         self.keys = tuple(key for key in before.keys if key != "event")
         self.waiting = None
+        self.paging_increase_ns = paging_increase(before, after)
         self.former_lines: dict[int, int] = {}  # where each line that has moved used to be
         if before.waiting and after.waiting:
             self.waiting = WaitChange(before.waiting, after.waiting)

@@ -149,6 +149,9 @@ def diff_as_text(diff: ResultDiff, top: int, width: int | None) -> Iterator[str]
     """The verdict and the totals, if both runs have probes, and then a table for each event."""
     if diff.waiting:
         sentence = verdict(diff.waiting)
+        if diff.paging_increase_ns > NOTABLE_KERNEL_SHARE * diff.waiting.before.cpu_ns:
+            amount = format_duration(diff.paging_increase_ns)
+            sentence += f" The kernel spends at least {amount} longer on page faults and paging."
         yield from textwrap.wrap(sentence, width) if width else [sentence]
         yield from ("", *_totals(diff.waiting), "")
     else:

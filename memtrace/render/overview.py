@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rich.cells import cell_len, set_cell_size
 
+from memtrace.analysis.kernel_activity import activity_of
 from memtrace.analysis.overview import (
     DATA_KEYS,
     LEAST_SHARE,
@@ -24,19 +25,6 @@ from memtrace.render.values import text_of, weight_text
 _MIN_WIDTH_FOR_DATA, _MIN_WIDTH_FOR_PATTERN = 60, 76
 _READABLE_WIDTH = 28  # the width at which a truncated name is still readable
 _GENERIC_MAPPING = re.compile(r" in (anon|\[heap\])$")
-# What the kernel functions that move or map memory are doing, by a search of their names.
-_KERNEL_ACTIVITIES = {
-    r"rep_movs|copy_(to_|from_)?user|copy_\w*(to|from)_iter|^_*mem(cpy|move)": "copying data",
-    r"clear_user|rep_stos|^_*memset": "zeroing memory",
-    r"clear_(huge_|high)?page|folio_zero|kernel_init_pages": "zeroing new pages",
-    r"copy_(user_)?(high)?page|wp_page": "copying pages",
-    r"_fault$|do_anonymous_page|filemap_map_pages": "page faults",
-    r"alloc_(frozen_)?pages|rmqueue|get_page_from_freelist|charge_memcg": "allocating pages",
-    r"zap_|unmap_|free_unref|free_p(cp)?ages|release_pages|folios_put": "freeing pages",
-    r"flush_tlb|smp_call_function": "TLB flushes",
-    r"do_syscall|entry_SYSCALL|syscall_(enter|exit)": "system calls",
-    r"finish_task_switch|schedule$": "context switches",
-}
 
 
 def headline(result: Result) -> str:
@@ -139,11 +127,6 @@ def data_list(overview: Answer, count: int, width: int | None) -> list[str]:
     return _lay_out_list(columns, width) if column.texts else []
 
 
-def _kernel_activity(function: str) -> str:
-    found = (text for names, text in _KERNEL_ACTIVITIES.items() if re.search(names, function))
-    return next(found, "")
-
-
 def kernel_list(overview: Answer, count: int, width: int | None) -> list[str]:
     """The same for the top kernel functions. It is empty unless the kernel's share is notable."""
     if not (top := overview.kernel[:count]):
@@ -151,7 +134,7 @@ def kernel_list(overview: Answer, count: int, width: int | None) -> list[str]:
     columns = [
         TextColumn(" Of CPU", [_percentage(share) for _, share in top], right=True),
         TextColumn("Kernel function", [printable(name) for name, _ in top], elastic=True),
-        TextColumn("", [_kernel_activity(name) for name, _ in top], elastic=True),
+        TextColumn("", [activity_of(name) for name, _ in top], elastic=True),
     ]
     return _lay_out_list(columns, width)
 

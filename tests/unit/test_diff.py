@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from memtrace.analysis.diff import ResultDiff, WaitChange
+from memtrace.analysis.diff import ResultDiff, WaitChange, paging_increase
 from memtrace.analysis.result import Result
 from memtrace.cli.main import main
 from memtrace.model.samples import Samples
@@ -79,6 +79,25 @@ def test_rows_go_by_the_change_in_waiting_and_not_in_share():
     assert lines[0].startswith("Waits for memory 8.1s longer, which is more than the error")
     assert ["CPU", "time", "1s", "9.1s", "+8.1s", "9.10x"] in [line.split() for line in lines]
     assert next(diff_as_csv(ResultDiff(before, after))).endswith(",before_wait_ns,after_wait_ns\n")
+
+
+def in_kernel(cpu_ms, kernel_ms, function):
+    info = replace(example()[0], kernel_functions=lambda: {function: kernel_ms})
+    estimate = replace(waiting(cpu_ms, 0), kernel_share=kernel_ms / cpu_ms)
+    return Result(info, (), Samples.empty(), Accounting(), estimate)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "function", "increase_ms"),
+    [
+        ((1000, 10), (1500, 510), "clear_page_erms", 500),
+        ((1000, 10), (1500, 510), "copy_page_to_iter", 0),
+        ((1000, 800), (1200, 1000), "do_user_addr_fault", 0),  # Two runs can differ by this much.
+    ],
+)
+def test_more_paging_is_a_cost_of_memory_too(before, after, function, increase_ms):
+    increase = paging_increase(in_kernel(*before, function), in_kernel(*after, function))
+    assert increase == pytest.approx(increase_ms * MS)
 
 
 OLD_LINES = [("walk", "/old/a.c:10", 600, 500), ("walk", "/old/a.c:12", 300, 200)]

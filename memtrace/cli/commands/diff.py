@@ -3,7 +3,7 @@
 import contextlib
 from argparse import ArgumentParser, Namespace
 
-from memtrace.analysis.diff import ResultDiff, WaitChange
+from memtrace.analysis.diff import ResultDiff
 from memtrace.analysis.moved_lines import LINE_KEYS
 from memtrace.analysis.result import Result
 from memtrace.analysis.tally import Tally
@@ -44,8 +44,8 @@ def configure(parser: ArgumentParser) -> None:
     add("--symfs", type=values.word, metavar="DIR", help="where the recorded binaries are")
     # fmt: off
     add("--max-increase", type=values.percentage, metavar="PERCENT",
-        help="exit with status 3 if the waiting time grew by more than this share of BEFORE's CPU "
-             "time, and by more than the error")
+        help="exit with status 3 if the waiting time, or the kernel's time on paging, grew by "
+             "more than this share of BEFORE's CPU time, and by more than the error")
     # fmt: on
     options.add_output(parser)
 
@@ -75,23 +75,27 @@ def _read_recording(args: Namespace, path: str, keys: tuple[str, ...]) -> Result
     return Result(info, keys, rows, current.accounting, run.waiting(rows, current.accounting))
 
 
-def _status(change: WaitChange | None, limit: float | None) -> int:
+def _status(difference: ResultDiff, limit: float | None) -> int:
     """Apply --max-increase. A check that cannot be made is an error, so that it never passes."""
     if limit is None:
         return 0
-    if not change:
+    if not (change := difference.waiting):
         raise UsageError("--max-increase needs the CPU time, which --comm with --filter hides")
-    if (is_exceeded := change.exceeds(limit)) is None:
+    if is_exceeded := change.exceeds(limit):
+        what, growth = "the waiting", change.change_ns
+    elif difference.paging_increase_ns > limit * change.before.cpu_ns:
+        what, growth = "the kernel's time on paging", difference.paging_increase_ns
+    elif is_exceeded is None:
         raise MemtraceError(
             "cannot apply --max-increase, as a run's waiting is unknown; give both more work"
         )
-    if is_exceeded:
-        growth, cpu_time = map(format_duration, (change.change_ns, change.before.cpu_ns))
-        say(
-            f"regression: the waiting grew by {growth}, which is over {100 * limit:g}% of the "
-            f"first run's {cpu_time} of CPU time"
-        )
-    return _REGRESSION_STATUS if is_exceeded else 0
+    else:
+        return 0
+    say(
+        f"regression: {what} grew by {format_duration(growth)}, which is over {100 * limit:g}% of "
+        f"the first run's {format_duration(change.before.cpu_ns)} of CPU time"
+    )
+    return _REGRESSION_STATUS
 
 
 def run(args: Namespace) -> int:
@@ -112,4 +116,4 @@ def run(args: Namespace) -> int:
                 output.write(diff_as_json(difference) if args.json else diff_as_csv(difference))
             else:
                 output.write_lines(diff_as_text(difference, args.top, output.width))
-    return _status(difference.waiting, args.max_increase)
+    return _status(difference, args.max_increase)
