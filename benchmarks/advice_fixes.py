@@ -25,7 +25,7 @@ from tests.support.on_demand import Program
 
 PROGRAMS = Path(__file__).parent / "advice_programs"
 _COMPILERS = {".c": ("gcc", "clang"), ".cc": ("g++", "clang++"), ".rs": ("rustc",), ".go": ("go",)}
-_SAMPLING_SECONDS = 2
+_SAMPLING_SECONDS, _MIN_SAMPLES = 2, 300
 _TURNS, _TURN_SECONDS = 3, 0.15
 
 
@@ -109,7 +109,10 @@ def _findings(program: Program) -> list[Any]:
     with working(program):
         done = subprocess.run([*MEMTRACE, "advise", "--json", *target], capture_output=True)
     done.check_returncode()
-    return list(json.loads(done.stdout)["findings"])
+    advice = json.loads(done.stdout)
+    if advice["accounting"]["seen"] < _MIN_SAMPLES:  # No finding would then prove nothing.
+        raise RuntimeError(f"too few samples; is the machine busy? {advice['accounting']}")
+    return list(advice["findings"])
 
 
 def false_kinds(case: Case, findings: list[Any]) -> list[str]:

@@ -184,6 +184,19 @@ def test_two_buffers_and_a_filter_s_taps_are_one_column_walk():
     assert fixes(taps) == []
 
 
+def test_a_filter_s_taps_count_if_the_outer_loop_goes_down_the_columns():
+    offsets = pick(5000) * 6000 + np.arange(COUNT) * 3
+    (finding,) = fixes(access(offsets, "strided", AccessTraits(stride=6000, trip_count=5)))
+    assert finding.details["fix"] == "exchange"
+
+
+@pytest.mark.parametrize(
+    "columns", [{"sym": "join(std::unordered_map<int, int>&)"}, {"line": "/src/hashtable.h:3"}]
+)
+def test_a_name_that_only_mentions_a_container(columns):
+    assert fixes(lookups(columns=columns)) == []
+
+
 def test_a_transpose_needs_tiles_and_then_nothing():
     (finding,) = fixes(columns_of(32000, 4000, trips=4000, is_copy=True))
     assert finding.details["fix"] == "tile" and finding.remedy.startswith("Work in tiles")
@@ -295,6 +308,12 @@ def test_huge_pages_do_not_hide_a_fix_that_may_gain_as_much():
     findings = advice_on(scan(PADDED, waits=0.5, tlb_wait_ns=0.45 * PERIOD)).findings
     assert [each.kind for each in findings] == ["struct_padding", "huge_pages"]
     assert findings[0].gain.speedup < findings[1].gain.speedup
+
+
+def test_page_faults_save_no_more_than_the_time_in_the_kernel():
+    cpu = CpuTime(access(pick(MIB), "stream"), 4 * COUNT * PERIOD, kernel_share=0.75)
+    gain = cpu.gain(Saving(5 * COUNT * PERIOD, is_in_kernel=True), [5])
+    assert gain.speedup == pytest.approx(4) and gain.high <= 3 * gain.low and gain.assumed
 
 
 def test_long_template_names_are_shortened():

@@ -222,7 +222,7 @@ class Advisor:
         pages = self.pages()
         count = pages.total()
         unchecked = {kind: why for kind in KINDS if (why := self._why_not_checked(kind, count))}
-        cpu = CpuTime(pages, waiting.cpu_ns) if waiting else None
+        cpu = CpuTime(pages, waiting.cpu_ns, waiting.kernel_share) if waiting else None
         advice = Advice(not_checked=unchecked, waiting=waiting, cpu=cpu)
         advice.observations = self._observations(pages)
         if count >= MIN_RUN_SAMPLES and not self._info.why_not("addr"):

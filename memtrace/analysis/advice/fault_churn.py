@@ -28,9 +28,9 @@ from memtrace.model.units import format_duration
 
 MIN_FAULTS = 4  # per page. A read, a write and a write after a fork make three without any churn.
 MIN_TIME_SHARE = 0.005  # of the period during which the range was faulting
-# The likely, lowest and highest saving, in multiples of the faults' measured time. That time
-# includes neither the exception itself nor the unmapping before it.
-_SAVED_FACTORS = (1.5, 1, 2.5)
+# The assumed saving, in multiples of the faults' measured time. That time includes neither the
+# exception itself nor the unmapping before it.
+_SAVED_FACTOR = 1.6
 # Never serve a block with mmap, never trim the main heap, and never delete a thread's empty heap.
 _GLIBC_SETTING = (
     "GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1099511627776"
@@ -91,7 +91,7 @@ def _finding(info: Info, event: EventRows, rows: Samples, start: int, end: int) 
         return None
     finding = new_finding("fault_churn", info, event, rows, start, end)
     finding.details = {"faults": faults, "pages": pages, "time_ns": time_ns}
-    finding.saving = Saving(time_ns, time_ns, time_ns).scaled(*_SAVED_FACTORS) if time_ns else None
+    finding.saving = Saving(_SAVED_FACTOR * time_ns, is_in_kernel=True) if time_ns else None
     about = "" if faults == rows.total() else "about "
     took = f"{about}{format_duration(time_ns or 0)} in a span of {format_duration(span_ns)}"
     finding.evidence = [

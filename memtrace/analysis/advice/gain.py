@@ -14,6 +14,7 @@ MIN_SPEEDUP = 1.02  # A finding that would gain less is negligible.
 _MIN_ERROR = 0.02  # This share of the remaining time allows for effects that no probe sees.
 # Caps on the saved share of the CPU time, for the estimate and for its upper bound.
 _MAX_SAVED, _MAX_SAVED_UPPER = 0.995, 0.999
+_USUAL_KERNEL_LIMIT = 0.9  # the most CPU time in the kernel, where that was not measured
 _MAX_WAIT_SHARE = 0.98  # The probes cannot tell larger shares apart.
 # The factor by which a predicted speed-up may be off, either way. `tools/bench advice_fixes` checks
 # how often that holds. Above `_LARGE_SPEEDUP`, little is left but what the new code costs, which
@@ -45,6 +46,7 @@ class Saving:
     low: float = 0
     high: float = 0
     is_assumed: bool = False
+    is_in_kernel: bool = False  # It cannot exceed the time in the kernel, and has no bounds yet.
 
     @classmethod
     def of(cls, rows: Samples, measure: str, error_measure: str) -> "Saving | None":
@@ -71,7 +73,7 @@ class Saving:
 
     def __add__(self, other: "Saving") -> "Saving":
         sums = (self.likely + other.likely, self.low + other.low, self.high + other.high)
-        return Saving(*sums, self.is_assumed or other.is_assumed)
+        return Saving(*sums, self.is_assumed or other.is_assumed, self.is_in_kernel)
 
 
 class CpuTime:
@@ -80,7 +82,8 @@ class CpuTime:
     `total_ns` is that of the whole target, including the time at no memory access.
     """
 
-    def __init__(self, rows: Samples, total_ns: int) -> None:
+    def __init__(self, rows: Samples, total_ns: int, kernel_share: float | None = None) -> None:
+        self._kernel_ns = (_USUAL_KERNEL_LIMIT if kernel_share is None else kernel_share) * total_ns
         self._by_pid = group(rows, ["pid"])
         self.period = rows.total("period") / max(rows.total(), 1)
         # Time that no row accounts for is charged to whichever processes are asked about, which
@@ -98,6 +101,9 @@ class CpuTime:
         total = self.of(pids)
         if saving is None or not total or total < MIN_SAMPLES * self.period:
             return None
+        if saving.is_in_kernel:
+            saved = min(saving.likely, self._kernel_ns or saving.likely)
+            saving = Saving.by_speedup(total, speedup_without(saved / total))
         share = min(saving.likely / total, _MAX_SAVED)
         sampling_error = 2 * math.sqrt(share * (1 - share) * self.period / total)
         below, above = (

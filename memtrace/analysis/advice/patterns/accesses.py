@@ -31,6 +31,8 @@ _MIN_SAMPLES = 10
 _NEARBY_CODE_BYTES = 768
 _PATTERN_NAMES = {code: name for name, code in PATTERNS.items()}
 _RUNTIME_BINARY = re.compile(r"(lib)?(python|jvm|java|node)")
+_ARGUMENTS = re.compile(r"(?<=\w)(<[^<>\n]*>|\([^()\n]*\))")
+_UNNAMED_CODE = re.compile(r".*\+0x[0-9a-f]+")  # what text shows for code that has no symbol
 # Go's compiler makes types with these names for each map and channel.
 _GENERATED_TYPE = re.compile(r"(map\.|noalg\.|(bucket|hash|hchan|sudog|waitq|groupReference)<)")
 
@@ -73,7 +75,8 @@ class HotAccess:
 
     def __init__(self, rows: Samples) -> None:
         self.rows, self.ip = rows, int(rows["ip"][0])
-        self.function, self.source_line = self.text("sym"), self.text("srcline")
+        self.function = "" if _UNNAMED_CODE.fullmatch(self.text("sym")) else self.text("sym")
+        self.source_line = self.text("srcline")
         self.software = SampledMapping.of(rows).software
 
     def text(self, key: str) -> str:
@@ -127,7 +130,10 @@ class HotAccess:
         inlined = known_word(self.rows, "inlined")
         functions = () if inlined is None else CALLS[inlined]
         type_name = self.layout.name if self.layout else ""
-        return "\n".join([type_name, os.path.basename(self.source_line), *functions, self.function])
+        names, count = "\n".join([type_name, *functions, self.function]), 1
+        while count:  # A function that takes a std::map is not one of std::map's.
+            names, count = _ARGUMENTS.subn("", names)
+        return f"{names}\n{self.source_line}"
 
     @cached_property
     def language(self) -> Language:

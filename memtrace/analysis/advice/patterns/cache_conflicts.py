@@ -36,7 +36,9 @@ _MAX_USED_SETS = _SETS // 4
 _L1_LINES, _L2_LINES = 640, 8192  # Padding helps if the lines then fit a cache that they miss now.
 _MIN_STREAMS = 10
 _MIN_WAIT_SHARE, _MIN_TIME_SHARE = 0.15, 0.1
-_STREAMS_SPEEDUP = 2.0  # This is assumed, since the probes do not see these evictions.
+_TIGHT_LOOP = 24  # instructions
+# These least speed-ups are assumed, since a probe can hardly tell the L2 cache from the L1.
+_STREAMS_SPEEDUP, _TIGHT_LOOP_SPEEDUP = 2.0, 1.5
 
 
 class _Conflict(NamedTuple):
@@ -86,12 +88,17 @@ def _short_column(access: HotAccess) -> _Conflict | None:
     return _Conflict(rows, sets, stride) if _WAYS * sets < rows <= _L1_LINES else None
 
 
+def _is_tight(access: HotAccess) -> bool:
+    """Whether its loop has too little other work to hide a miss in the L1 cache."""
+    return 0 < int(access.loop.instructions[0]) <= _TIGHT_LOOP
+
+
 def _conflict(access: HotAccess) -> _Conflict | None:
     if not access.is_own_code or access.pattern == "contended":
         return None
     if (streams := access.traits.same_set_streams) >= _MIN_STREAMS:
         return _Conflict(streams, 1, _SET_PERIOD, is_streams=True)
-    if wait_share(access.rows) < _MIN_WAIT_SHARE:
+    if wait_share(access.rows) < _MIN_WAIT_SHARE and not _is_tight(access):
         return None
     return _crowded_sets(access) or _short_column(access)
 
@@ -103,7 +110,8 @@ def _finding(scope: AccessScope, accesses: list[HotAccess], conflict: _Conflict)
     padding = LINE * max(sets * math.gcd(stride, _SET_PERIOD) // _SET_PERIOD, 1)
     finding.details = {"stride": stride, "lines": lines, "sets": sets, "padding": padding}
     where = f"{sets} of the L1 cache's {_SETS} sets, each of which holds 8 to {_WAYS} lines"
-    speedup = speedup_without(wait_share(rows))
+    measured = speedup_without(wait_share(rows))
+    least = _STREAMS_SPEEDUP if is_streams else _TIGHT_LOOP_SPEEDUP if _is_tight(accesses[0]) else 1
     if is_streams:
         finding.evidence = [
             f"The loop steps through {lines} arrays that start at the same offset in a page. So "
@@ -113,7 +121,6 @@ def _finding(scope: AccessScope, accesses: list[HotAccess], conflict: _Conflict)
             f"Pad the arrays, so that each starts {LINE} bytes further into its page than the one "
             "before. Or split the loop, so that each part uses 8 arrays or fewer."
         )
-        speedup = max(speedup, _STREAMS_SPEEDUP)
     else:
         finding.evidence = [
             f"The code cycles through about {lines:,} cache lines ({format_size(lines * LINE)}) at "
@@ -125,7 +132,7 @@ def _finding(scope: AccessScope, accesses: list[HotAccess], conflict: _Conflict)
         )
         if visits_many_columns(accesses[0], stride) and not _crowded_sets(accesses[0]):
             finding.remedy += " If the loops can be exchanged to run along the rows, do that."
-    finding.saving = Saving.by_speedup(cpu_time(rows), speedup, is_assumed=is_streams)
+    finding.saving = Saving.by_speedup(cpu_time(rows), max(measured, least), least > measured)
     return finding
 
 

@@ -3,7 +3,7 @@
 Such a loop uses one element of each cache line, and comes back for the next only after a whole
 column. The instructions must show the walk: either a wide stride, or a table of row pointers with a
 fixed index. They must also show a long loop, since a tile and the taps of a filter look the same
-but are harmless. All the matrices that one loop nest walks are one finding.
+but are harmless by themselves. All the matrices that one loop nest walks are one finding.
 """
 
 from collections.abc import Iterator
@@ -31,6 +31,7 @@ from memtrace.model.units import format_size
 _MIN_SIZE = 256 << 10  # A smaller matrix stays in the L2 cache, and its columns in the L1.
 _MIN_ROWS, _MIN_COLUMNS = 16, 6
 _MAX_TILE_ROWS = 160  # Tiles have up to 128 rows, and the estimate of a trip count is rough.
+_MAX_TAPS, _MIN_DELTAS = 12, 20
 _MIN_TIME_SHARE = 0.1
 _SHORT_LOOP = 96  # instructions
 _LOOP_BYTES = 128
@@ -53,19 +54,30 @@ def visits_many_columns(access: HotAccess, stride: int) -> bool:
     return len(distinct_values(access.rows["addr"] % np.uint64(stride))) >= _MIN_COLUMNS
 
 
+def _jumps_between_rows(access: HotAccess, size: int) -> bool:
+    """Whether consecutive samples are far apart, as they are if each column is soon finished."""
+    deltas = np.abs(address_deltas(access.rows))
+    return bool(len(deltas) >= _MIN_DELTAS and np.median(deltas) > size / 16)
+
+
+def _moves_down_columns(access: HotAccess, size: int, stride: int) -> bool:
+    """Whether consecutive samples are on unrelated rows, but in nearly the same column."""
+    angles = 2 * np.pi * address_deltas(access.rows) / stride
+    return _jumps_between_rows(access, size) and bool(np.cos(angles).mean() > 0.7)
+
+
 def _walks_whole_columns(access: HotAccess) -> bool:
     size, trips = data_size(access.rows), access.traits.trip_count
     if size < _MIN_SIZE or not access.is_own_code:
         return False
-    is_tall = trips > _MAX_TILE_ROWS
-    if not trips:  # The samples of a long column fall on rows that are far apart.
-        deltas = np.abs(address_deltas(access.rows))
-        is_tall = bool(len(deltas) and np.median(deltas) > size / 16)
+    is_tall = trips > _MAX_TILE_ROWS if trips else _jumps_between_rows(access, size)
     if access.traits.form == AddressForm.ROW_TABLE:
         return is_tall
     stride = _row_stride(access)
     if not stride or size < _MIN_ROWS * stride or not visits_many_columns(access, stride):
         return False
+    if 2 < trips <= _MAX_TAPS and not access.traits.is_copy:  # The outer loops then decide.
+        return _moves_down_columns(access, size, stride)
     return is_tall or (trips >= _MIN_ROWS and 4 * trips * stride >= size)
 
 
@@ -109,8 +121,8 @@ def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Fi
         speedup = min(speedup**_TILE_EXPONENT, _MAX_TILE_SPEEDUP)
     else:
         finding.remedy = (
-            "Exchange the loops, so that the inner one runs along the rows. If their order is "
-            "fixed, store the data transposed, or process a strip of columns at a time."
+            "Exchange the loops, so that the inner one steps through adjacent elements. If their "
+            "order is fixed, store the data transposed, or process a strip of columns at a time."
         )
         if not first.traits.has_calls and first.loop.instructions[0] <= _SHORT_LOOP:
             speedup = max(_VECTOR_FACTOR * speedup, _MIN_EXCHANGE_SPEEDUP)

@@ -10,14 +10,18 @@ from memtrace.timer.waiting.words import LoopKind, OriginKind
 
 # The node types, functions and headers of libstdc++, libc++, Boost, Rust and Go.
 _LIBRARY_CONTAINERS = {
-    Container.HASH_TABLE: r"_Hash_node|_Hashtable|hashtable(_policy)?\.h|__hash_(node|table)"
+    Container.HASH_TABLE: r"_Hash_node|_Hashtable|bits/hashtable|__hash_(node|table)"
     r"|std::(__1::)?unordered_|boost::unordered::detail::(?!foa)",
-    Container.TREE: r"_Rb_tree|stl_tree\.h|__tree\b|__tree_",
-    Container.LIST: r"_List_(node|iterator|const_iterator|base)|_Fwd_list|(stl|forward)_list\.h"
-    r"|__(forward_)?list_(node|iterator|const_iterator)|linked_list(::|\.rs)|container/list\.",
+    Container.TREE: r"_Rb_tree|bits/stl_tree\.h|std::__1::__tree|/__tree:",
+    Container.LIST: r"_List_(node|iterator|const_iterator|base)|_Fwd_list|bits/(stl|forward)_list"
+    r"|__(forward_)?list_(node|iterator|const_iterator)|collections(::|/)linked_list"
+    r"|container/list[./]",
 }
 # These are flat already, and they hide their addresses, so the user cannot prefetch them.
-_FLAT_LIBRARY_CONTAINERS = re.compile(r"hashbrown|btree|raw_hash_set|::foa::|^runtime\.", re.M)
+_FLAT_LIBRARY_CONTAINERS = re.compile(
+    r"hashbrown|collections(::|/)(btree|hash)|absl::.*(btree|raw_hash_set)|::foa::|^runtime\.", re.M
+)
+_SHORT_LOOP = 6  # A loop of so few instructions has no room to choose between two links.
 _BACK_LINK = re.compile(r"prev|back|parent|tail|last", re.I)
 
 
@@ -53,7 +57,11 @@ def _by_code(access: HotAccess) -> Container | None:
     if access.traits.form == AddressForm.POINTER_ARRAY:
         return Container.POINTER_ARRAY
     follows_link = access.origin == OriginKind.LINKED or access.loop.kind[0] >= LoopKind.CHAIN
-    return Container.LIST if follows_link and access.traits.form == AddressForm.POINTER else None
+    is_short = (
+        access.loop.kind[0] == LoopKind.CHAIN or 0 < access.loop.instructions[0] <= _SHORT_LOOP
+    )
+    is_list = access.traits.form == AddressForm.POINTER or is_short
+    return Container.LIST if follows_link and is_list else None
 
 
 def container_of(access: HotAccess) -> Container | None:
