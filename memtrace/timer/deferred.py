@@ -5,7 +5,6 @@ that code, stores the recipe for later samples, and computes the fields that BPF
 """
 
 import time
-from collections import Counter
 
 import numpy as np
 
@@ -32,9 +31,7 @@ SNAPSHOT = Struct(
     code=("u64", recipe.WINDOW // 8),
     recipe=recipe.RECIPE,
 )
-# Making the recipes of a whole block costs as much as making about this many one by one. So that
-# is done once a block has had so many misses, but only for _EAGER_SECONDS of CPU time in each read.
-_MISSES_BEFORE_EAGER = 6
+# For this much CPU time in each read, the other instructions of a hot block get their recipes too.
 _EAGER_SECONDS = 0.02
 
 
@@ -58,7 +55,6 @@ class DeferredSamples:
         self._architecture, self._rings = architecture, rings
         self._table = RecipeTable(architecture, module.shared("recipes", recipe.SLOT, recipe.SLOTS))
         self._context = ProbeContext(architecture)
-        self._misses: Counter[int] = Counter()  # by block
         self._pending = [np.empty(0, SNAPSHOT.dtype)]
 
     def read(self) -> None:
@@ -73,19 +69,12 @@ class DeferredSamples:
             packed = self._table.find(key, flag_state)
             if packed is None:
                 window = example["code"].tobytes()
-                is_eager = self._is_hot(key // recipe.BLOCK) and time.thread_time() < eager_until
+                is_eager = time.thread_time() < eager_until
                 packed = self._table.decode(key, flag_state, window, is_eager)
             recipes.append(packed)
         snapshots["recipe"] = np.frombuffer(b"".join(recipes), recipe.RECIPE.dtype)[lookups.ids]
         self._pending.append(snapshots)
         self._keep_code(snapshots)
-
-    def _is_hot(self, block: int) -> bool:
-        """Count a miss, and say whether the block has had enough to be decoded whole."""
-        if len(self._misses) >= recipe.SLOTS:
-            self._misses.clear()
-        self._misses[block] += 1
-        return self._misses[block] % _MISSES_BEFORE_EAGER == 0
 
     def _keep_code(self, snapshots: Structs) -> None:
         """Give the estimate of waiting each window of code, with a few samples' registers."""
@@ -99,6 +88,7 @@ class DeferredSamples:
     def take(self) -> tuple[Structs, int]:
         """Return the samples since the last call that had an access, and a count of the rest."""
         self.read()
+        self._table.save()
         snapshots, self._pending = np.concatenate(self._pending), self._pending[:1]
         samples, registers = snapshots["sample"], snapshots["regs"]
         if not len(snapshots):

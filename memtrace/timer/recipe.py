@@ -9,6 +9,7 @@ that has been overwritten since the access. This module defines the format that 
 bpf/timer.c share. Both evaluate recipes, and the two `evaluate` functions must agree.
 """
 
+import struct
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -75,6 +76,7 @@ RECIPE = Struct(
     steps=(STEP, MAX_STEPS),
 )
 SLOT = Struct("slot", key="u64", recipe=RECIPE)
+_RECIPE_HEAD, _STEP = struct.Struct("=IhBB"), struct.Struct("=BBhi")  # the same, for `Recipe.pack`
 
 
 class RecipeStep(NamedTuple):
@@ -101,9 +103,9 @@ class Recipe(NamedTuple):
 
     def pack(self, flag_states: int) -> bytes:
         """The bytes of a RECIPE that applies to a mask of flag states."""
-        steps = [*self.steps, *[(0, 0, 0, 0)] * (MAX_STEPS - len(self.steps))]
-        members = (flag_states, self.distance, self.kind, self.attribution, steps)
-        return np.array(members, RECIPE.dtype).tobytes()
+        head = _RECIPE_HEAD.pack(flag_states, self.distance, self.kind, self.attribution)
+        steps = b"".join(_STEP.pack(*step) for step in self.steps)
+        return (head + steps).ljust(RECIPE.dtype.itemsize, b"\0")
 
 
 Recipes = dict[Recipe, int]  # each with the mask of the flag states that it applies to

@@ -50,5 +50,7 @@ def falls_through(instruction: Instruction) -> bool:
 
 def successors(instruction: Instruction) -> list[int]:
     """The addresses at which its function can continue: a jump's target, then the fall-through."""
+    if instruction.flow_control == FlowControl.NEXT:
+        return [instruction.next_ip]
     targets = [instruction.near_branch_target] if is_direct_jump(instruction) else []
     return [*targets, instruction.next_ip] if falls_through(instruction) else targets

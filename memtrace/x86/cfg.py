@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from iced_x86 import Instruction, Mnemonic
+from iced_x86 import FlowControl, Instruction, Mnemonic
 
 from memtrace.x86.branches import (
     falls_through,
     is_direct_jump,
     is_indirect_jump,
     is_return,
-    is_sequential,
     runs_other_code,
     successors,
 )
+from memtrace.x86.decode import MAX_INSTRUCTION_BYTES
 
 StateT = TypeVar("StateT")
+_NEXT = FlowControl.NEXT
 
 
 class FlowEdge(NamedTuple):
@@ -34,48 +35,67 @@ class FlowEdge(NamedTuple):
 class ControlFlowGraph:
     """Instructions by their address, and the edges between them. A call has no edge to its callee.
 
-    The edges are computed when they are first needed.
+    Edges are computed when they are asked for, since most callers look at only a few.
     """
 
     def __init__(self, instructions: Iterable[Instruction]) -> None:
         """`instructions` are in order of address."""
         self.instructions = {instruction.ip: instruction for instruction in instructions}
+        self._incoming: dict[int, list[FlowEdge]] = {}
 
     @cached_property
-    def _edges(self) -> tuple[dict[int, list[FlowEdge]], dict[int, list[int]]]:
-        """The edges into each address, and the targets of the edges out of it."""
-        incoming: dict[int, list[FlowEdge]] = {}
-        outgoing: dict[int, list[int]] = {}
-        is_padding = False
-        for address, instruction in self.instructions.items():
-            # The `nop`s that align code after a jump or a return never run. An edge from them
-            # would make the aligned instruction look like a join point.
-            if is_padding and instruction.mnemonic == Mnemonic.NOP and address not in incoming:
-                continue
-            if is_sequential(instruction):  # The general case below takes three times as long.
-                outgoing[address], is_padding = [following := instruction.next_ip], False
-                incoming.setdefault(following, []).append(FlowEdge(instruction, False))
-                continue
-            outgoing[address] = targets = successors(instruction)
-            for position, target in enumerate(targets):
-                is_taken = position == 0 and is_direct_jump(instruction)
-                incoming.setdefault(target, []).append(FlowEdge(instruction, is_taken))
-            is_padding = not falls_through(instruction)
-        return incoming, outgoing
+    def _branches(self) -> list[Instruction]:
+        """The instructions that are not sequential."""
+        return [each for each in self.instructions.values() if each.flow_control != _NEXT]
+
+    @cached_property
+    def _jumps_to(self) -> dict[int, list[Instruction]]:
+        jumps: dict[int, list[Instruction]] = {}
+        for jump in filter(is_direct_jump, self._branches):
+            jumps.setdefault(jump.near_branch_target, []).append(jump)
+        return jumps
+
+    @cached_property
+    def _padding(self) -> set[int]:
+        """The `nop`s that align code after a jump or a return, and never run.
+
+        An edge from them would make the aligned instruction look like a join point.
+        """
+        padding = set()
+        for branch in self._branches:
+            address = branch.next_ip
+            while (nop := self.instructions.get(address)) and nop.mnemonic == Mnemonic.NOP:
+                is_reached = any(jump.ip < address for jump in self._jumps_to.get(address, ()))
+                if is_reached or falls_through(branch):
+                    break
+                padding.add(address)
+                address = nop.next_ip
+        return padding
+
+    def _is_padding(self, instruction: Instruction) -> bool:
+        return instruction.mnemonic == Mnemonic.NOP and instruction.ip in self._padding
 
     def edges_into(self, address: int) -> list[FlowEdge]:
         """The edges into an address. One from the instruction just before it comes first."""
-        edges = self._edges[0].get(address, ())
-        return sorted(edges, key=lambda edge: edge.source.next_ip != address)
+        if address not in self._incoming:
+            nearby = map(self.instructions.get, range(address - MAX_INSTRUCTION_BYTES, address))
+            edges = [
+                FlowEdge(each, False)
+                for each in nearby
+                if each is not None and each.next_ip == address
+                if falls_through(each) and not self._is_padding(each)
+            ]
+            edges += [FlowEdge(jump, True) for jump in self._jumps_to.get(address, ())]
+            self._incoming[address] = edges
+        return self._incoming[address]
 
     def run_before(self, instruction: Instruction, limit: int) -> list[Instruction]:
         """Up to `limit` instructions that must have run just before this one, oldest first.
 
         The search backwards stops at a join point or a call.
         """
-        incoming = self._edges[0]
         run: list[Instruction] = []
-        while len(run) < limit and len(edges := incoming.get(instruction.ip, [])) == 1:
+        while len(run) < limit and len(edges := self.edges_into(instruction.ip)) == 1:
             instruction = edges[0].source
             if runs_other_code(instruction):
                 break
@@ -84,11 +104,12 @@ class ControlFlowGraph:
 
     def shortest_path(self, start: int, end: int) -> list[Instruction]:
         """The instructions from `start` to `end`, both included. It is empty without a path."""
-        outgoing = self._edges[1]
         came_from, queue = {start: start}, deque([start])
         while queue and end not in came_from:
-            address = queue.popleft()
-            for target in outgoing.get(address, ()):
+            instruction = self.instructions.get(address := queue.popleft())
+            if instruction is None or self._is_padding(instruction):
+                continue
+            for target in successors(instruction):
                 if target not in came_from:
                     came_from[target] = address
                     queue.append(target)

@@ -7,9 +7,9 @@ There are three strategies, for three kinds of input:
 - `decode_window` is for bytes that were cut out of a program at an arbitrary place.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from iced_x86 import Decoder, Instruction, Mnemonic
+from iced_x86 import Code, Decoder, Instruction, Mnemonic
 
 from memtrace.x86.branches import successors
 
@@ -63,24 +63,26 @@ def decode_window(window: bytes, anchor: int) -> list[Instruction]:
     """
     decoder = Decoder(64, window)
 
-    def decode(offset: int) -> Instruction | None:
-        if window[offset : offset + 2] == b"\0\0":  # padding, or memory that could not be read
-            return None
+    def run_from(offset: int) -> Iterator[Instruction]:
         decoder.position = decoder.ip = offset
-        return decoder.decode() or None
+        for instruction in decoder:
+            # Two zero bytes are padding, or memory that could not be read.
+            if (code := instruction.code) == Code.INVALID or (
+                code == Code.ADD_RM8_R8 and window.startswith(b"\0\0", instruction.ip)
+            ):
+                return
+            yield instruction
 
     found: list[Instruction] = []
     tried: set[int] = set()  # An attempt that joins an earlier one would miss the anchor too.
     for start in range(anchor + 1):
         offset, found = start, []
-        while offset < anchor and offset not in tried and (instruction := decode(offset)):
+        for instruction in run_from(start) if start not in tried else ():
+            if offset >= anchor or offset in tried:
+                break
             tried.add(offset)
             found.append(instruction)
-            offset += instruction.len
+            offset = instruction.next_ip
         if offset == anchor:
             break
-    offset = anchor
-    while offset < len(window) and (instruction := decode(offset)):
-        found.append(instruction)
-        offset += instruction.len
-    return found
+    return [*found, *run_from(anchor)] if anchor < len(window) else found

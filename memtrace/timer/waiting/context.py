@@ -11,15 +11,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from memtrace.model.groupby import groups
+from memtrace.model.groupby import GroupBy
 from memtrace.model.resolver import function_at
-from memtrace.model.samples import NA, Column, Samples, constant
+from memtrace.model.samples import NA, Samples, constant
 from memtrace.timer.architecture import Architecture
 from memtrace.timer.waiting.code import LINE, CodeCache, LoopModel
 from memtrace.timer.waiting.words import Calibration, Slowdowns
 
 # An access is analysed when it has so many samples. Each time, more of the code around it is known.
 _SAMPLES_TO_ANALYZE = (16, 256)
+# In time, every access gets that many. So it must also have a share of a batch, which is larger once
+# the run has had as many samples as a short one. An analysis takes some milliseconds.
+_EARLY_SHARE_TO_ANALYZE, _LATE_SHARE_TO_ANALYZE, _EARLY_SAMPLES = 0.003, 0.015, 4000
 # Measurements are made after so many samples: not at once, which would hold up a short command, and
 # several times, since a busy neighbour can spoil one of them.
 _SAMPLES_TO_CALIBRATE = (50, 400, 1000, 2000, 4000)
@@ -48,6 +51,7 @@ class _AccessSite:
     """What is known of one instruction that accesses memory."""
 
     samples: int = 0
+    analyzed_at: int = 0  # its samples at the time of the last analysis
     addresses: list[int] = field(default_factory=list)  # a few of those that it was sampled at
     words: tuple[int, ...] = (NA,) * len(_CODE_COLUMNS)
     model: LoopModel | None = None
@@ -115,12 +119,14 @@ class ProbeContext:
             benchmark.word = Slowdowns(*np.median(benchmark.runs, axis=0)).pack()
         return benchmark.word
 
-    def _words_at(self, place: int, addresses: Column) -> tuple[int, ...]:
-        site = self._sites.setdefault(place, _AccessSite())
-        before, site.samples = site.samples, site.samples + len(addresses)
+    def _words_at(self, place: int, addresses: list[int], may_analyze: bool) -> tuple[int, ...]:
+        """`addresses` has one for each new sample at `place`."""
+        site = self._sites.get(place) or self._sites.setdefault(place, _AccessSite())
+        site.samples += len(addresses)
         if len(site.addresses) < _KEPT_ADDRESSES:
-            site.addresses += addresses[addresses != NA][:_KEPT_ADDRESSES].tolist()
-        if _reaches(before, site.samples, _SAMPLES_TO_ANALYZE):
+            site.addresses += [each for each in addresses if each != NA][:_KEPT_ADDRESSES]
+        if may_analyze and _reaches(site.analyzed_at, site.samples, _SAMPLES_TO_ANALYZE):
+            site.analyzed_at = site.samples
             self._analyze(place, site)
         return *site.words, self._slowdowns(site.model, len(addresses)) if site.model else NA
 
@@ -135,10 +141,18 @@ class ProbeContext:
             with contextlib.suppress(PermissionError):  # as under SELinux; waiting is then N/A
                 self._calibrate()
         names = (*_CODE_COLUMNS, "slowdowns")
-        words = np.full((len(samples), len(names)), NA, np.uint64)
-        for place, rows in groups(samples["code_place"]):
-            if place in self._code:
-                words[rows] = np.array(self._words_at(place, samples["addr"][rows]), np.uint64)
+        sites, unknown = GroupBy(samples["code_place"]), (NA,) * len(names)
+        addresses = samples["addr"][np.argsort(sites.ids, kind="stable")].tolist()
+        ends = np.cumsum(sites.sizes).tolist()
+        share = _EARLY_SHARE_TO_ANALYZE if before < _EARLY_SAMPLES else _LATE_SHARE_TO_ANALYZE
+        least = share * len(samples)
+        by_site = [
+            self._words_at(place, addresses[start:end], end - start >= least)
+            if place in self._code
+            else unknown
+            for place, start, end in zip(sites.keys[0].tolist(), [0, *ends], ends, strict=False)
+        ]
+        words = np.array(by_site, np.uint64).reshape(-1, len(names))[sites.ids]
         samples.columns |= dict(zip(names, words.T, strict=True))
         samples["calibration_low"], samples["calibration_high"] = (
             constant(word, len(samples)) for word in self._calibration

@@ -22,8 +22,8 @@ class Peers:
     def sum(self, values: Array, of: Array | None = None) -> Floats:
         """The sum, without NaN. With `of`, each value counts for the group of that other row."""
         ids = self.ids if of is None else self.ids[of]
-        sums = np.bincount(ids, np.nan_to_num(values), len(self._groups))
-        return sums.astype(np.float64)[self.ids]
+        known = np.where(np.isnan(values), 0, values) if values.dtype.kind == "f" else values
+        return np.bincount(ids, known, len(self._groups)).astype(np.float64)[self.ids]
 
     def count(self, values: Floats, of: Array | None = None) -> Floats:
         """The number of values that are not NaN."""

@@ -51,7 +51,9 @@ class _Judge:
     def _judged(self, new: Samples) -> Samples:
         recent = self._earlier["time"] + np.uint64(_window_ns(new)) > new["time"].min()
         window = Samples.concatenate([self._earlier.take(recent), new])
-        self._earlier = window.take(slice(-max(len(new), _FEWEST_KEPT), None))
+        is_sparse = _window_ns(new) > WINDOW_NS and len(new) < _FEWEST_KEPT // 4
+        kept = _FEWEST_KEPT // 2 if is_sparse else _FEWEST_KEPT  # or the context is all the cost
+        self._earlier = window.take(slice(-max(len(new), kept), None))
         return Samples(window.columns | measures_of(window)).take(slice(-len(new), None))
 
     def add_measures(self, batches: list[Batch]) -> None:

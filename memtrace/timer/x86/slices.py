@@ -66,6 +66,9 @@ def _address_registers(operand: MemoryOperand) -> list[_Variable]:
 
 def _defines(instruction: Instruction, variable: _Variable) -> bool:
     if isinstance(variable, MemoryOperand):
+        is_elsewhere = instruction.memory_displacement != variable.displacement
+        if is_elsewhere and not instruction.is_stack_instruction:  # This is only a shortcut.
+            return False
         accesses = effects.memory_accesses(instruction)
         return any(each.kind & STORE and each.operand == variable for each in accesses)
     return variable in ([RAX] if is_call(instruction) else effects.outputs(instruction).gprs)
