@@ -194,7 +194,7 @@ class Replay:
     def set_interval(self, seconds: float) -> None:
         """Do nothing: the intervals of a file cannot be changed while it is read."""
 
-    def stop(self) -> None:
+    def stop(self, is_urgent: bool = False) -> None:
         """Stop after the current batch."""
         self._stopped = True
 

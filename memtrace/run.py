@@ -61,8 +61,11 @@ class Origin(Protocol):
     def set_interval(self, seconds: float) -> None:
         """Change the length of a live run's intervals, from the current one on."""
 
-    def stop(self) -> None:
-        """End the run soon. Safe in a signal handler or another thread, at any stage."""
+    def stop(self, is_urgent: bool = False) -> None:
+        """End the run soon. Safe in a signal handler or another thread, at any stage.
+
+        With `is_urgent`, a launched command gets less time to exit.
+        """
 
     def close(self) -> None:
         """Release everything, and wait for a launched command."""

@@ -8,7 +8,8 @@ from memtrace.model.groupby import GroupBy, varies
 from memtrace.model.samples import NA, Column, Samples, constant, is_constant
 
 MAX_ROWS = 2_000_000
-_MIN_PENDING_ROWS = 1 << 17
+MAX_TIMER_ROWS = 100_000  # Past this, nearly all rows of timer samples have only one.
+_MIN_PENDING_ROWS = 1 << 16
 _BATCH_OVERHEAD_ROWS = 64  # The fixed cost of holding a batch, expressed in rows.
 _TIME_SPAN = {"since": np.minimum, "until": np.maximum}  # the columns that `with_span` adds
 
@@ -108,7 +109,7 @@ class Tally:
     def _merge(self) -> None:
         rows = self._sums.merge()
         if (excess := len(rows) - self._max_rows) > 0:
-            order = np.lexsort((rows["weight"], rows["samples"]))
+            order = np.lexsort((~rows["event"], rows["weight"], rows["samples"]))
             rarest = rows.select(["event"]).take(order[:excess])
             self._overflow = group(Samples.concatenate([self._overflow, rarest]), ["event"])
             self._sums.merged = rows.take(order[excess:])

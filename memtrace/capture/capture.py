@@ -259,11 +259,13 @@ class Capture:
         assert self._collector
         self._collector.set_interval(seconds)
 
-    def stop(self) -> None:
+    def stop(self, is_urgent: bool = False) -> None:
         """End the run soon. Safe in a signal handler or another thread, at any stage."""
         self._stopped = True
         if self._controller:
             self._controller.was_stopped = True
+            if is_urgent and self._controller.command:
+                self._controller.command.hurry()
         if self._collector:
             self._collector.stop()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from memtrace.analysis.result import Result
-from memtrace.analysis.tally import Tally
+from memtrace.analysis.tally import MAX_TIMER_ROWS, Tally
 from memtrace.cli import options
 from memtrace.cli.output import Output, names_stdout
 from memtrace.cli.status import say, warn
@@ -117,8 +117,25 @@ def show(
     warn_of_folding(args, result)
 
 
+def _shows_only_top(args: Namespace) -> bool:
+    return bool(args.top) and not is_for_programs(args)
+
+
+def lower_row_cap(args: Namespace, source: Source, is_file: bool) -> None:
+    """Give the timer a lower default for --max-rows, so that a long run takes no more memory.
+
+    A file keeps the higher one if all its rows are to be printed.
+    """
+    is_default = isinstance(args.max_rows, options.DefaultCap)
+    if is_default and source.shares_of == "time" and (not is_file or _shows_only_top(args)):
+        args.max_rows = options.DefaultCap(MAX_TIMER_ROWS)
+
+
 def warn_of_folding(args: Namespace, result: Result) -> None:
-    """Warn if rows beyond --max-rows were folded into one."""
+    """Warn if rows beyond --max-rows were folded into one, unless they would never be seen."""
+    is_lowered = isinstance(args.max_rows, options.DefaultCap) and args.max_rows == MAX_TIMER_ROWS
+    if is_lowered and _shows_only_top(args):
+        return
     if folded := result.rows.take(result.rows["other"] == 1).total():
         warn(
             f"past {args.max_rows:,} rows, {folded:,} samples were folded into (other); raise "

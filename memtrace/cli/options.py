@@ -9,7 +9,7 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
-from memtrace.analysis.tally import MAX_ROWS
+from memtrace.analysis.tally import MAX_ROWS, MAX_TIMER_ROWS
 from memtrace.capture.limits import MAP_ENTRIES, MAX_MAP_ENTRIES, Limits
 from memtrace.cli import values
 from memtrace.model.errors import UsageError
@@ -24,13 +24,20 @@ from memtrace.sources.plan import Sampling
 DEFAULT_FILE = "perf.data"
 KEYS_HINT = "\n`memtrace help keys` lists the keys.\n"
 
+
+class DefaultCap(int):
+    """Marks a default of --max-rows, so that it can be told from the same number typed."""
+
+
 # fmt: off
+_NO_TARGET = """With no target, a live run samples the whole system. Without --duration or a
+command, it goes on until Ctrl-C."""
 
 
 def add_target(parser: ArgumentParser, files: bool = True) -> None:
     """Add the options that choose what to profile and for how long. `files` adds -i."""
     parser.usage = "%(prog)s [OPTIONS] [-- COMMAND]"
-    add = parser.add_argument_group("target").add_argument
+    add = parser.add_argument_group("target", _NO_TARGET).add_argument
     add("-p", "--pid", type=values.pids, nargs="?", const="", action="extend", default=[],
         metavar="PID[,PID]", help="these processes, with their threads and descendants")
     add("--tid", type=values.ids, action="extend", default=[], metavar="TID[,TID]",
@@ -144,8 +151,9 @@ def add_output(parser: ArgumentParser, top: int = 20, folded: bool = False) -> N
     add_output_file(add)
     add("--bucket", type=values.power_of_two("1", "1024T"), default=0, metavar="SIZE",
         help="make `page` and `phys_page` blocks of this size")
-    add("--max-rows", type=values.number(1), default=MAX_ROWS, metavar="N",
-        help="past this many rows, fold the rarest into one (default: %(default)s)")
+    add("--max-rows", type=values.number(1), default=DefaultCap(MAX_ROWS), metavar="N",
+        help="past this many rows, fold the rarest into one (default: %(default)s; "
+        f"{MAX_TIMER_ROWS} for the timer)")
 
 
 # fmt: on

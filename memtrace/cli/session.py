@@ -5,6 +5,7 @@ and lost samples. Every command that reads samples goes through it.
 """
 
 import contextlib
+import functools
 import signal
 import time
 from argparse import Namespace
@@ -13,12 +14,14 @@ from collections.abc import Callable, Iterable, Iterator
 from memtrace.cli import options
 from memtrace.cli.status import StatusLine, say, warn
 from memtrace.cli.streams import OutputWatchdog
+from memtrace.kernel.bpf import compile_listeners
 from memtrace.model.query import Query, Target
 from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.render.heading import loss_warnings, why_no_samples
 from memtrace.run import Run
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+COMPILING = "compiling the BPF program for this kernel; later runs with these options reuse it"
 _DUPLICATE_SECONDS = 1.0  # timeout(1) and sudo can deliver the same signal twice.
 
 
@@ -44,6 +47,16 @@ def _stopped_by_signals(stop: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def on_first_compilation(announce: Callable[[], None]) -> Iterator[None]:
+    """Call `announce` once, if a BPF program has to be compiled within the block."""
+    compile_listeners.append(once := functools.cache(announce))
+    try:
+        yield
+    finally:
+        compile_listeners.remove(once)
 
 
 class Session:
@@ -133,13 +146,18 @@ def session(
     def stop(number: int) -> None:
         # Ctrl-C also reaches whoever writes our stdin, and their last samples are worth the wait.
         if target.file != "-" or number != signal.SIGINT:
-            run.stop()
+            run.stop(number == signal.SIGTERM)
             current.was_stopped = True
             current.was_terminated |= number != signal.SIGINT
             current.watchdog.arm()
 
+    def announce_compilation() -> None:
+        if not quiet:
+            current.status.clear()
+            say(COMPILING)
+
     try:
-        with _stopped_by_signals(stop), run:
+        with _stopped_by_signals(stop), on_first_compilation(announce_compilation), run:
             yield current
             current.conclude()
         current.warn_of_notes()  # Closing the run adds a note of how the command ended.

@@ -37,6 +37,10 @@ class Terminal:
         columns, lines = os.get_terminal_size(self._file.fileno())
         return columns or 80, lines or 24
 
+    def say(self, message: str) -> None:
+        """Print a notice, before the full screen is entered."""
+        print(f"memtrace: {message}", file=self._file, flush=True)
+
     def enter_full_screen(self) -> None:
         """Switch to the alternate screen, and turn off echo and line buffering."""
         modes = copy.deepcopy(self._modes)

@@ -22,7 +22,7 @@ fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 @contextlib.contextmanager
 def serving(*args):
     with running(*MEMTRACE, "serve", "--listen", 0, *args, stderr=subprocess.PIPE) as server:
-        said = server.stderr.readline()
+        said = next(line for line in server.stderr if "compiling" not in line)
         yield re.fullmatch(r"memtrace: serving http://(127\.0\.0\.1:\d+)/metrics\n", said)[1]
         server.terminate()
         assert server.wait() == 0

@@ -19,6 +19,7 @@ from memtrace.model.query import Query, Target
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 from memtrace.unwind.tables import Tables
+from tests.support.faults import OWN_NAMESPACE
 from tests.support.harness import MEMTRACE, ROOT, checked, memtrace, running, sampling, workload
 
 FAULTS = ("hist", "-e", "faults", "--by", "sym", "--json")
@@ -213,3 +214,18 @@ def test_a_duration_ends_any_command(kind, is_killed):
     done = memtrace(*FAULTS, "--duration", 1, "--", workload("odd"), kind, input="", timeout=60)
     assert checked(json.loads(done.stdout))["rows"]
     assert ("was killed" in done.stderr) == is_killed
+
+
+def test_only_a_start_that_compiles_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEMTRACE_CACHE", str(tmp_path / "cache"))
+    first, second = (memtrace("-e", "faults", "--", "true").stderr for _ in range(2))
+    assert first.count("compiling") == 1 and first.index("compiling") < first.index("sampling")
+    assert "compiling" not in second
+
+
+def test_a_run_without_limits_says_so():
+    command = (*OWN_NAMESPACE, *MEMTRACE, "-e", "faults")
+    with running(*command, stderr=subprocess.PIPE) as tracer:
+        said = next(line for line in tracer.stderr if "sampling" in line)
+    assert "the whole system" in said and "until Ctrl-C" in said
+    assert "until Ctrl-C" in memtrace("advise", "--help").stdout

@@ -19,7 +19,7 @@ from memtrace.model.stream import Accounting, Info
 from memtrace.run import Run
 
 DRAIN_SECONDS = 0.2  # Batches must come often, so that a short program is read before it exits.
-_EXTRA_READING_BUDGET = 0.02  # the share of the time that extra readings may take
+_EXTRA_READING_BUDGET = 0.005  # the share of the time that extra readings may take
 
 
 class AdviceCollector:

@@ -21,6 +21,7 @@ from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Target
 
 _KILL_TIMEOUT = 5  # seconds from SIGTERM to SIGKILL
+_HURRIED_KILL_TIMEOUT = 2  # the same, once memtrace has had a SIGTERM itself
 _EXEC_FAILED = 127
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -97,7 +98,7 @@ class LaunchedCommand:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         os.close(release_fd)
         os.close(errno_fd)
-        self._is_released = False
+        self._is_released, self._kill_timeout = False, _KILL_TIMEOUT
         self._terminated_at: float | None = None
         self.notes: list[str] = []
 
@@ -125,6 +126,10 @@ class LaunchedCommand:
         with contextlib.suppress(PermissionError, ProcessLookupError):
             os.kill(self.pid, number)
 
+    def hurry(self) -> None:
+        """Shorten the time from SIGTERM to SIGKILL."""
+        self._kill_timeout = _HURRIED_KILL_TIMEOUT
+
     def terminate(self, grace: float = 0) -> None:
         """Send SIGTERM, unless the command exits by itself within `grace` seconds."""
         if self._terminated_at is None and not self._exits_by(time.monotonic() + grace):
@@ -142,17 +147,14 @@ class LaunchedCommand:
         os.close(self._release_fd)
         os.close(self._errno_fd)
         own_signals = [] if self._terminated_at is None else [-signal.SIGTERM]
-        if self._terminated_at is not None and not self._exits_by(
-            self._terminated_at + _KILL_TIMEOUT
-        ):
+        timeout = self._kill_timeout
+        if self._terminated_at is not None and not self._exits_by(self._terminated_at + timeout):
             self._send(signal.SIGKILL)
             own_signals.append(-signal.SIGKILL)
             if not self._exits_by(time.monotonic() + _KILL_TIMEOUT):
                 self.notes.append(f"{self._name} cannot be ended, and runs on as pid {self.pid}")
                 return 0
-            self.notes.append(
-                f"{self._name} outlasted SIGTERM by {_KILL_TIMEOUT} s, and was killed"
-            )
+            self.notes.append(f"{self._name} outlasted SIGTERM by {timeout} s, and was killed")
         try:
             status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         except ChildProcessError:

@@ -48,6 +48,7 @@ def run(args: Namespace) -> int:
         session(args, target) as current,
     ):
         grouped.check_weight_key(keys, current.run.source)
+        grouped.lower_row_cap(args, current.run.source, bool(target.file))
         info = current.start(query, (*keys, "local_weight") if args.weight else keys)
         grouped.check_order(args, current.run)
         tally, counts, interval = Tally(fields, args.max_rows), Accounting(), 0

@@ -203,6 +203,7 @@ def run(args: Namespace) -> int:
     with open_output(args.output, target.file) as output, session(args, target) as current:
         source = current.run.source
         grouped.check_weight_key(requested, source)
+        grouped.lower_row_cap(args, source, bool(target.file))
         defaults = () if args.sort or args.folded else _default_keys(args, source)
         report = _Report(args, current, output, defaults, requested)
         if args.sort or grouped.is_for_programs(args):

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from memtrace.cli import options, values
 from memtrace.cli.output import Output
-from memtrace.cli.session import session
+from memtrace.cli.session import COMPILING, on_first_compilation, session
 from memtrace.live import intervals
 from memtrace.live.keys import MAX_DELAY, MIN_DELAY, Controls
 from memtrace.live.processes import Processes
@@ -89,7 +89,8 @@ def run(args: Namespace) -> int:
         session(args, target, status=False, quiet=bool(terminal)) as current,
         contextlib.closing(Processes()) as processes,
     ):
-        info = current.start(query)
+        with on_first_compilation(lambda: terminal.say(COMPILING) if terminal else None):
+            info = current.start(query)
         screen = MemtopScreen(info, target.describe(), args.view, lambda: processes.obstacles)
         screen.warnings = lambda: current.run.notes
         screen.estimate = current.run.waiting

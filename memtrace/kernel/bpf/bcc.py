@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 
 from memtrace.kernel import disk_cache
+from memtrace.kernel.bpf import compile_listeners
 from memtrace.kernel.bpf import syscall as bpf
 from memtrace.kernel.bpf.compiled import CompiledObject, with_maps
 from memtrace.kernel.bpf.loops import with_loops_closed_by_jumps
@@ -159,6 +160,8 @@ def compiled(text: str) -> CompiledObject:
         libraries, program = cached
         if all(saved and disk_cache.identity(path) == saved for path, saved in libraries.items()):
             return CompiledObject.from_json(program)
+    for listener in compile_listeners:
+        listener()
     fresh = _compile(text)
     disk_cache.keep(key, [_compiler_libraries(), fresh.as_json()])
     return fresh
