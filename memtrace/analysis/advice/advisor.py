@@ -52,7 +52,9 @@ _PAGE_KEYS = (
     *("ip", "sym", "stack", "srcline", "app_sym", "app_line", "alloc_site", "alloc_line"),
     *("page", "page_size", "folio_size", "map_time", "node", "cpu_node"),
 )
-_FAULT_KEYS = (*_PAGE_KEYS, "tid")
+# With `map_time`, memory that is mapped again and again would get new rows each time.
+_FAULT_KEYS = (*(key for key in _PAGE_KEYS if key != "map_time"), "tid")
+_MAX_FAULT_ROWS = 300_000
 _CODE_KEYS = ("pattern_code", "footprint", "access_traits", "loop_shape", "address_origin")
 _ALL_KEYS = (
     *_PAGE_KEYS,
@@ -139,7 +141,8 @@ class Advisor:
         self._info, self._churn_only, self._probed = info, churn_only, probed
         # Every fault counts, since churn shows in the repeats of each page.
         shows_faults = info.source.shows_faults
-        self._tally = Tally(_FAULT_KEYS) if shows_faults else SampledTally(_ALL_KEYS, info.source)
+        faults = Tally(_FAULT_KEYS, _MAX_FAULT_ROWS)
+        self._tally = faults if shows_faults else SampledTally(_ALL_KEYS, info.source)
 
     def add(self, samples: Samples) -> None:
         """Add a batch."""

@@ -46,7 +46,7 @@ class AdviceCollector:
     def add(self, samples: Samples) -> None:
         """Add a batch, and read smaps if that is due."""
         self.advisor.add(samples)
-        if not (len(samples) and self._history):
+        if not (len(samples) and self._history) or self._run.source.shows_faults:
             return
         now, map_time = time.monotonic(), most_common(samples, "map_time")
         self._first_batch_time = self._first_batch_time or now

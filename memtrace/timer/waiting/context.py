@@ -20,7 +20,7 @@ from memtrace.timer.waiting.words import Calibration, Slowdowns
 
 # An access is analysed when it has so many samples. Each time, more of the code around it is known.
 _SAMPLES_TO_ANALYZE = (16, 256)
-# In time, every access gets that many. So it must also have a share of a batch, which is larger once
+# In time, every access gets that many. So it must also have a share of a batch, a larger one once
 # the run has had as many samples as a short one. An analysis takes some milliseconds.
 _EARLY_SHARE_TO_ANALYZE, _LATE_SHARE_TO_ANALYZE, _EARLY_SAMPLES = 0.003, 0.015, 4000
 # Measurements are made after so many samples: not at once, which would hold up a short command, and
