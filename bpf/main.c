@@ -24,6 +24,7 @@ static enum disposition process_sample(struct invocation *inv, struct sample *s)
 	s->cpu_node = inv->cpu->node;
 	if (READS_SAMPLE_DATA)
 		inv->data = SAMPLE_DATA(inv->ctx);
+	find_runtime(inv, s);
 
 	enum disposition outcome = read_access(inv, s);
 
@@ -59,6 +60,7 @@ static int on_sample(void *ctx, u64 event)
 	u32 zero = 0, cpu = bpf_get_smp_processor_id();
 	struct invocation inv = {ctx, event, 0, controls.lookup(&zero), cpu_states.lookup(&cpu)};
 	struct sample on_stack, *s = IS_WIDE ? whole_samples.lookup(&zero) : &on_stack;
+	enum disposition outcome = FILTERED;
 
 	if (!inv.control || !inv.cpu || !s)
 		return 0;
@@ -76,8 +78,10 @@ static int on_sample(void *ctx, u64 event)
 		inv.counts->throttled++;
 	if (!non_target && !is_duplicate(&inv)) {
 		inv.counts->seen++;
-		inv.counts->dispositions[process_sample(&inv, s)]++;
+		outcome = process_sample(&inv, s);
+		inv.counts->dispositions[outcome]++;
 	}
 	fetch_and_increment(&inv.cpu->runs_finished);
+	call_runtime(ctx, s, outcome);
 	return 0;
 }

@@ -15,24 +15,6 @@
 #define NODE_LEAF 1
 #define NODE_ARANGE 3
 
-/* Returns all ones if `a` is less than `b`, and otherwise 0. `b` must be below 2**63. */
-static u64 mask_if_less(u64 a, u64 b)
-{
-	s64 difference = (a - b) & ~a;
-
-	asm volatile("" : "+r"(difference)); /* Stops the compiler from using a branch. */
-	difference >>= 63;
-	asm volatile("" : "+r"(difference));
-	return difference;
-}
-
-/* Returns the address if it is in the kernel's direct map of RAM, and otherwise 0, where a read
- * fails safely. A pointer from freed memory can be anything, even an address of a device. */
-static u64 ram_or_null(struct control *control, u64 address)
-{
-	return address & mask_if_less(address - control->direct_map, control->memory_end);
-}
-
 /* Reads a word of a node. The barrier stops the compiler from turning the sum that gave `index`
  * into an OR, whose bounds the verifier of Linux 6.1 loses. */
 static u64 node_word(u64 *words, u64 index)

@@ -114,6 +114,53 @@ static bool read_user_word(struct control *control, u64 address, u64 *word)
 	return !bpf_probe_read_user(word, sizeof(*word), (void *)address);
 }
 
+/* Returns all ones if `a` is less than `b`, and otherwise 0. `b` must be below 2**63. */
+static u64 mask_if_less(u64 a, u64 b)
+{
+	s64 difference = (a - b) & ~a;
+
+	asm volatile("" : "+r"(difference)); /* Stops the compiler from using a branch. */
+	difference >>= 63;
+	asm volatile("" : "+r"(difference));
+	return difference;
+}
+
+/* Returns the address if it is in the kernel's direct map of RAM, and otherwise 0, where a read
+ * fails safely. A pointer from freed memory can be anything, even an address of a device. */
+static u64 ram_or_null(struct control *control, u64 address)
+{
+	return address & mask_if_less(address - control->direct_map, control->memory_end);
+}
+
+/* Translates a user address to the address of its page in the kernel's direct map. Returns 0
+ * unless the page is present and is normal cached RAM. Reading through the direct map takes no
+ * lock, so it is safe even when kernel code was interrupted, and it cannot touch a device.
+ *
+ * This is walk() and is_ordinary() without branches. Once the walk has ended, `table` is 0. */
+static u64 direct_map_page(struct control *control, u64 address)
+{
+	u64 is_user = mask_if_less(address, 1ULL << (control->levels * 9 + 11));
+	u64 table = current_pgd() & is_user, mapped = 0;
+
+#pragma unroll
+	for (int level = 5; level > 0; level--) {
+		u64 size = 1ULL << (3 + 9 * level);
+		u64 entry = read_kernel_u64(table + address / size % 512 * 8);
+		u64 frame = entry & control->address_mask;
+		u64 is_present = mask_if_less(~entry & (ENTRY_PRESENT | ENTRY_USER), 1);
+		u64 is_leaf = level == 1 ? NA : level <= 3 ? mask_if_less(~entry & ENTRY_HUGE, 1) : 0;
+		u64 special_bits = entry & (ENTRY_UNCACHED | ENTRY_PAT(level) | ENTRY_SPECIAL);
+		u64 page = frame & -size | address % size & -SMALL_PAGE;
+		u64 next = ram_or_null(control, control->direct_map + frame) & is_present & ~is_leaf;
+		u64 is_skipped = level == 5 ? mask_if_less(control->levels, 5) : 0;
+
+		if (level <= 3)
+			mapped |= control->direct_map + page & is_present & is_leaf & mask_if_less(special_bits, 1);
+		table = table & is_skipped | next & ~is_skipped;
+	}
+	return ram_or_null(control, mapped);
+}
+
 /* The self-test that capture/pagewalk.py runs. Its arguments are an address of that process and
  * the physical address that the walk must find for it. */
 int check_page_walk(void *ctx)

@@ -91,8 +91,9 @@ static u64 send_frames(void *ctx, struct stack *stack)
 	return hash;
 }
 
+/* A language runtime finds the program's own line without the native stack. */
 static void read_stack(struct invocation *inv, struct sample *s)
 {
-	if (NEED_frames)
+	if (NEED_frames && (SHOWS_STACKS || !NEED_runtime_code || s->runtime_code == NA))
 		s->frames = sampled_stack(inv, in_kernel(s->ip));
 }

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from memtrace.analysis.result import EventRows, by_event
 from memtrace.analysis.tally import Tally, overhead
 from memtrace.model.program.layouts import LAYOUTS, Layout, Part
+from memtrace.model.program.runtimes import with_runtime_lines
 from memtrace.model.samples import NA, Samples
 from memtrace.model.stream import Info
 from memtrace.model.text import LABELS
 
-FIELDS = ("layout", "member", "typeoff", "srcline", "op")
+KEYS = ("layout", "member", "typeoff", "srcline", "op")
+FIELDS = (*KEYS, "runtime_line")
 
 Place = tuple[int, ...]  # of a part: its position in the type, then in that part, and so on
 
@@ -131,7 +133,7 @@ def _text(code: int) -> str | None:
 def _profile(own: EventRows) -> TypeProfile:
     rows, profile = own.rows, TypeProfile(own, [], AccessTotals(), AccessTotals(), has_ops=False)
     waits = rows["wait_ns"].tolist() if profile.is_probed else [0] * len(rows)
-    columns = [rows[name].tolist() for name in (*FIELDS, "samples")]
+    columns = [rows[name].tolist() for name in (*KEYS, "samples")]
     amounts = overhead(rows, own.goes_by_weight).tolist()
     types: dict[int, HotType] = {}
     for layout, member, offset, line, op, samples, amount, wait_ns in zip(
@@ -155,12 +157,12 @@ class TypeCounts:
     """Takes batches that have the FIELDS."""
 
     def __init__(self) -> None:
-        self._tally = Tally(FIELDS)
+        self._tally = Tally(KEYS)
         self.rows = self._tally.rows
 
     def add(self, samples: Samples) -> None:
         """Count a batch in."""
-        self._tally.add(samples)
+        self._tally.add(with_runtime_lines(samples))
 
     def profiles(self, info: Info, by_wait: bool = False) -> list[TypeProfile]:
         """One for each event that has samples."""

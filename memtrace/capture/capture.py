@@ -19,6 +19,7 @@ from memtrace.capture.layout import KeyLayout
 from memtrace.capture.limits import Limits
 from memtrace.capture.planning import plan_capture
 from memtrace.capture.rate import TimerRate
+from memtrace.capture.runtimes import RuntimeWatcher
 from memtrace.capture.sideband.feed import RecordFeed
 from memtrace.capture.state import SharedState
 from memtrace.capture.target.controller import TargetController
@@ -32,6 +33,7 @@ from memtrace.model.fields import named_inputs
 from memtrace.model.filter import Filter
 from memtrace.model.machine.topology import Topology
 from memtrace.model.perf.attr import Attr
+from memtrace.model.program.runtimes import RUNTIME_FIELDS
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import Mask, Samples
 from memtrace.model.sources import PAGE_FIELDS
@@ -69,6 +71,7 @@ class Capture:
         self._controller: TargetController | None = None
         self._collector: Collector | None = None
         self._records: RecordFeed | None = None
+        self._runtimes: RuntimeWatcher | None = None
         self._late_filter = Filter()
         self._notes: list[str] = []
         self._parts: list[_HasNotes] = []  # whose warnings are reported with our own
@@ -140,6 +143,14 @@ class Capture:
         self._parts.append(drain)
         coverage.on_cpu_online.append(drain.renew_rings)
 
+        self.namer = Symbolizer(query.fields, gather=query.recording)
+        if sideband and needed & RUNTIME_FIELDS:
+            self._runtimes = RuntimeWatcher(plan, query, module, state.control, self.namer)
+            stack.callback(self._runtimes.close)
+            self._parts.append(self._runtimes)
+            sideband.observers.append(self._runtimes.follow)
+            coverage.on_cpu_online.append(self._runtimes.renew_rings)
+
         controller.attach(plan, module, state, events, coverage)
         follows_threads = program.follows_threads(plan, target)
         self._thread_period = (plan.period or 0) if follows_threads else 0
@@ -154,10 +165,11 @@ class Capture:
         )
         stack.callback(self._collector.close)
 
-        self.namer = Symbolizer(query.fields, gather=query.recording)
         if self._records:
             self._records.start(self.namer, controller.may_include)
             self._collector.execs = self._records.execs
+            if self._runtimes:
+                self._runtimes.prepare(target.command)
             if unwinder and plan.samples_all:
                 command = target.command[0] if target.command else None
                 unwinder.preload(command, self._records.initial, lambda: self._stopped)
@@ -229,6 +241,8 @@ class Capture:
         for batch in in_time_order(self._collector) if self._ordered else self._collector:
             if self._records:
                 self._records.update(batch, self.namer)
+            if self._runtimes:
+                self._runtimes.complete(batch)
             if self._drain.tracker:
                 self._drain.tracker.settle(batch.samples, self.namer, self._drain.stack_code)
             self._controller.check_for_deaths()

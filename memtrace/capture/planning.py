@@ -1,5 +1,6 @@
 """Works out what the kernel must sample to answer a query, before anything is compiled."""
 
+import platform
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ from memtrace.kernel.proc import cgroups
 from memtrace.model.fields import sampled_inputs
 from memtrace.model.filter import Comparison, Condition, Filter, NameMatch, ops_filter
 from memtrace.model.program.allocations import BLOCK_FIELDS
+from memtrace.model.program.runtimes import RUNTIME_FIELDS
 from memtrace.model.query import Query, Target
 from memtrace.model.sources import PAGE_FIELDS
 from memtrace.model.waiting import PROBE_INPUTS, PROBED_PARTS
+from memtrace.runtimes.table import runtimes_for
 from memtrace.sources.choose import make_plan
 from memtrace.sources.plan import Plan, Sampling
 
@@ -58,6 +61,8 @@ def plan_capture(target: Target, sampling: Sampling, limits: Limits, query: Quer
 
     wanted = sampled_inputs((*query.all_fields, *selection.fields, "event", "time", "period"))
     wanted |= {"addr"} if wanted & BLOCK_FIELDS else set()
+    if platform.machine() != "x86_64" or not runtimes_for(query.fields):
+        wanted -= RUNTIME_FIELDS
     plan = make_plan(sampling, wanted)
     plan = replace(plan, fields=plan.fields & wanted)
     if plan.fields & BLOCK_FIELDS:

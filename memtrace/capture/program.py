@@ -10,7 +10,7 @@ import mmap
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from memtrace.capture import state
 from memtrace.capture.layout import BUCKET, WAYS, KeyLayout, index_buckets
@@ -28,9 +28,10 @@ from memtrace.model.perf.stackcopies import MAX_FRAMES
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA
 from memtrace.model.sources import PAGE_FIELDS
-from memtrace.model.structs import SAMPLE, c_enum
+from memtrace.model.structs import SAMPLE, Struct, c_enum
 from memtrace.model.text import CUT_FRAME
 from memtrace.model.waiting import ProbeFlag
+from memtrace.runtimes import table as runtimes
 from memtrace.sources.plan import Plan
 from memtrace.unwind.live import stacks
 
@@ -38,7 +39,7 @@ _ALWAYS_READ = ("event", "cpu", "ip", "period")  # The program itself uses these
 _WORDS_ON_STACK = 12  # the widest key that fits on the BPF stack; see bpf/key.c
 _COMMON_FILES = (
     *("common", "task", "membership", "fatal_signals", "cpu_coverage", "event"),
-    *("pages", "folios", "stack", "probe", "mremap"),
+    *("pages", "folios", "stack", "probe", "mremap", "runtimes"),
 )
 _OFFSET = re.compile(r"\bOFFSET\((\w+), (\w+)\)")
 
@@ -80,6 +81,11 @@ def walks_pages(plan: Plan, needed: Iterable[str]) -> bool:
 def takes_stacks(needed: Iterable[str]) -> bool:
     """Whether the program records call stacks."""
     return "frames" in needed or "alloc_origin" in needed
+
+
+def shows_stacks(query: Query) -> bool:
+    """Whether whole stacks are wanted, and not only a search of them for the program's own code."""
+    return not {"frames", "stack", "stack_with_places"}.isdisjoint(query.fields)
 
 
 def unwinds(needed: Iterable[str]) -> bool:
@@ -172,6 +178,7 @@ def program_text(
         "WALK_PAGES": walks,
         "STRUCT_PAGE_SIZE": kernel_btf().size("page"),
         "TAKES_STACKS": takes_stacks(needed),
+        "SHOWS_STACKS": shows_stacks(query),
         "UNWINDS": unwinds(needed),
         "MAX_FRAMES": MAX_FRAMES,
         "CHECKS_LONG_LOOPS": unwinds(needed) and features.checks_long_loops(),
@@ -184,9 +191,11 @@ def program_text(
         "IS_RAM(a)": _ram_test(system_ram() if "probe" in needed else []),
         **_target_defines(plan, target),
         **_rss_defines(),
+        **runtimes.DEFINES,
         **plan.defines,
     }
     structs = (SAMPLE, *state.STRUCTS, layout.key_struct, layout.row, BUCKET, *plan.structs)
+    structs += (runtimes.PROCESS, runtimes.REQUEST)
     storage_files = ("key", "emit" if layout.emits else "count")
     stack_declarations, stack_files = _stack_code(needed)
     files = (*_COMMON_FILES, *stack_files, plan.source.name, *plan.files, *storage_files, "main")
@@ -205,6 +214,21 @@ def program_text(
                 f"int on_event_{index}(void *ctx) {{ return on_sample(ctx, {index}); }}"
                 for index in range(len(plan.events))
             ),
+        ]
+    )
+
+
+def runtime_program_text(
+    defines: Mapping[str, int | str], structs: list[Struct], files: list[str]
+) -> str:
+    """The C source of a language runtime's program, which shares only the page walk with ours."""
+    unused = ("UNWINDS", *(f"NEED_{name}" for name in ("folio_size", *sorted(PAGE_FIELDS))))
+    defines = {"CPU_LIMIT": cpu_limit(), "WALK_PAGES": 1, **dict.fromkeys(unused, 0), **defines}
+    return "\n".join(
+        [
+            *(f"#define {name} {value}" for name, value in defines.items()),
+            *(struct.c for struct in (SAMPLE, *state.STRUCTS, *structs)),
+            *(_OFFSET.sub(_offset, c_file(name)) for name in ("common", "pages", *files)),
         ]
     )
 

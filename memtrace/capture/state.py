@@ -58,7 +58,8 @@ CONTROL = Struct(
     vmemmap="u64",  # for folios: where the kernel's array of `struct page` starts, or 0
     killed_count="u64",  # how many processes fatal_signals.c has reported
     last_killed_pid="u64",  # the most recent of those
-    padding=("u64", 5),
+    has_runtimes="u64",  # whether any process is known to run a language runtime
+    padding=("u64", 4),
     rows_used=("u64", 2),  # in a cache line of its own, as every CPU writes it
 )
 STRUCTS = (COUNTS, CPU_STATE, CONTROL)

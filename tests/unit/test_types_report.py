@@ -54,7 +54,7 @@ def profile_of(*rows, by_wait=False):
         place = (label("timer"), code, *names, label("/src/job.c:7"), label(op))
         return (*place, samples, samples, 0, 0, wait_ns)
 
-    names = ("event", *counts.FIELDS, "samples", "period", "weight", "weighted_samples", "wait_ns")
+    names = ("event", *counts.KEYS, "samples", "period", "weight", "weighted_samples", "wait_ns")
     columns = np.array([row_of(*row) for row in rows], np.uint64).T
     counted = counts.TypeCounts()
     counted.add(Samples(dict(zip(names, columns, strict=True))))

@@ -70,6 +70,7 @@ class Sideband:
         self.bystanders: ExcludedProcesses | None = None
         self.mremaps: MremapTracer | None = None
         self.listener: Callable[[list[Record]], None] | None = None
+        self.observers: list[Callable[[list[Record]], None]] = []  # These see each record at once.
         self._read_ahead: list[Record] = []
         self._wants_mappings = mappings
         self._target_pids: set[int] | None = None
@@ -124,6 +125,8 @@ class Sideband:
     def read_ahead(self) -> None:
         """Pass the records up to now to `listener`, and keep them for `read`."""
         found = self._read()
+        for observer in self.observers:
+            observer(found)
         if self.listener:
             self.listener([record for record in found if not isinstance(record, Remap)])
         self._read_ahead += found

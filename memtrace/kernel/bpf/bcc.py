@@ -18,7 +18,7 @@ import re
 import struct
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -175,14 +175,16 @@ class Module:
     same bytecode, and neither carries BTF.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, shared_maps: Mapping[str, int] | None = None) -> None:
+        """`shared_maps` has descriptors of another module's maps, to use instead of new ones."""
         self._compiled = compiled(text)
         self._maps: dict[str, int] = {}
         self._programs: dict[tuple[str, bpf.LoadOptions], int] = {}
         self._rings: list[Rings] = []
         try:
             for name, shape in self._compiled.maps.items():
-                self._maps[name] = bpf.create_map(name, shape)
+                shared = (shared_maps or {}).get(name)
+                self._maps[name] = bpf.create_map(name, shape) if shared is None else os.dup(shared)
         except BaseException:
             self.close()
             raise

@@ -6,6 +6,9 @@ Both are N/A for a native program. The values hold only names, so they outlive t
 
 from typing import NamedTuple
 
+import numpy as np
+
+from memtrace.model.samples import NA, Samples
 from memtrace.model.text import EVICTABLE, Interner
 
 RUNTIME_FIELDS = frozenset({"runtime_code", "runtime_data"})
@@ -46,3 +49,9 @@ class RuntimeData(NamedTuple):
 RUNTIME_CODE: Interner[RuntimeCode] = Interner()
 RUNTIME_DATA: Interner[RuntimeData] = Interner()
 EVICTABLE.extend((RUNTIME_CODE, RUNTIME_DATA))
+
+
+def with_runtime_lines(samples: Samples) -> Samples:
+    """The same rows, in whose `srcline` the language's line takes the place of the runtime's."""
+    own = samples.get("runtime_line")
+    return Samples(samples.columns | {"srcline": np.where(own == NA, samples["srcline"], own)})

@@ -1,0 +1,274 @@
+"""Follows the processes that run a language runtime, in a thread of its own.
+
+The thread attaches to each process that maps a runtime's binary, which here means only that it
+reads the process's memory and fills in the BPF tables. It then resolves the messages of the
+runtimes' BPF programs as they arrive, however slow the report is.
+"""
+
+import os
+import queue
+import select
+import struct
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from memtrace.elf.file import Elf
+from memtrace.model.errors import MemtraceError
+from memtrace.model.groupby import GroupBy
+from memtrace.model.perf.records import Mmap
+from memtrace.model.program.runtimes import RUNTIME_CODE
+from memtrace.model.samples import NA, Samples, distinct_values
+from memtrace.process import procfs
+from memtrace.runtimes.interface import NotARuntime, NotReady, Process, Resolver, Unsupported
+from memtrace.runtimes.memory import BadMemory, ProcessMemory
+from memtrace.runtimes.programs import (
+    LoadedProgram,
+    MainProgram,
+    ProcessTable,
+    exec_key,
+    start_time_ns,
+)
+from memtrace.runtimes.results import PendingResults, Resolved, resolve_messages
+from memtrace.runtimes.table import Runtime
+from memtrace.symbolize.binaries.live import open_mapped
+from memtrace.symbolize.source_text import MAX_FILES, SourceFiles
+
+_TICK_SECONDS = 0.025
+_STARTING_TICK_SECONDS = 0.005  # while a runtime that has just been mapped is starting
+_MAX_OPEN = 256  # the most processes, and the most binaries, that are kept open
+_MAX_NOTES = 8
+_PATIENCE_SECONDS = 10  # A read blocks if the target maps a file whose server does not answer.
+
+
+class _Binary(NamedTuple):
+    """A runtime's binary as it is mapped in one process, and so in its forked children."""
+
+    program: LoadedProgram
+    path: str
+    elf: Elf
+    bias: int
+    owner: int  # the user who runs the process
+    started_ns: int  # when it started, in wall time
+
+
+@dataclass
+class _Starting:
+    """A process that has mapped a runtime's binary, and to which we have yet to attach."""
+
+    runtime: Runtime
+    mapping: Mmap
+    since: float
+    next_try: float = 0
+    process: tuple[_Binary, ProcessMemory] | None = None
+
+
+class _Attached(NamedTuple):
+    memory: ProcessMemory
+    resolver: Resolver
+    binary: _Binary
+    source_files: set[str]  # those that its frames have named
+
+
+class RuntimeTracker:
+    """Call `add` for each mapping of a runtime, and `complete` for each batch of samples."""
+
+    def __init__(self, main: MainProgram, sources: SourceFiles) -> None:
+        self.notes: list[str] = []
+        self._main, self._table = main, ProcessTable(main)
+        self._sources = sources
+        self._programs: dict[Runtime, LoadedProgram | None] = {}
+        self._new: queue.SimpleQueue[_Starting] = queue.SimpleQueue()
+        self._starting: list[_Starting] = []
+        self._files: dict[tuple[object, ...], Elf] = {}
+        self._execs: dict[int, tuple[int, _Binary]] = {}  # by slot: the key and the binary
+        self._attached: OrderedDict[tuple[int, int], _Attached] = OrderedDict()  # by pid and key
+        self._results = PendingResults()
+        self._lock = threading.Lock()
+        self._error: BaseException | None = None
+        self._is_closed = self._is_stuck = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def add(self, runtime: Runtime, mapping: Mmap) -> None:
+        """Attach to a process as soon as its runtime has started. Any thread may call this."""
+        self._new.put(_Starting(runtime, mapping, time.monotonic()))
+
+    def prepare(self, runtimes: Iterable[Runtime]) -> None:
+        """Load these runtimes' programs, and try the added processes, before sampling starts."""
+        with self._lock:
+            for runtime in runtimes:
+                self._program(runtime)
+            self._attach_to_starting()
+
+    def complete(self, samples: Samples, oldest_to_come: int) -> None:
+        """Replace the ids in a batch's runtime columns by the codes of their names."""
+        if self._error:
+            raise self._error
+        self._is_stuck = not self._lock.acquire(timeout=0 if self._is_stuck else _PATIENCE_SECONDS)
+        if self._is_stuck:
+            self._note("some Python or Java names are N/A: the target's memory was slow to read")
+            if len(samples):
+                PendingResults().complete(samples)
+            return
+        try:
+            if len(samples):
+                self._read_messages()
+                self._results.complete(samples)
+            self._results.forget_before(oldest_to_come)
+        finally:
+            self._lock.release()
+
+    def renew_rings(self, cpu: int) -> None:
+        """Give new ring buffers to a CPU that has come online."""
+        with self._lock:
+            for program in filter(None, self._programs.values()):
+                program.renew_ring(cpu)
+
+    def close(self) -> None:
+        """Stop the thread, and release the programs."""
+        self._is_closed = True
+        if self._lock.acquire(timeout=0 if self._is_stuck else _PATIENCE_SECONDS):
+            for program in filter(None, self._programs.values()):
+                program.close()
+            self._programs.clear()
+            self._attached.clear()
+            self._lock.release()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                with self._lock:
+                    if self._is_closed:
+                        return
+                    self._attach_to_starting()
+                    self._read_messages()
+                    poller = select.poll()
+                    for program in filter(None, self._programs.values()):
+                        program.rings.wake(poller)
+                    soon = time.monotonic() + _TICK_SECONDS
+                    is_starting = any(each.next_try < soon for each in self._starting)
+                poller.poll(1000 * (_STARTING_TICK_SECONDS if is_starting else _TICK_SECONDS))
+        except BaseException as error:
+            self._error = error
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes and len(self.notes) < _MAX_NOTES:
+            self.notes.append(text)
+
+    def _program(self, runtime: Runtime) -> LoadedProgram | None:
+        if runtime not in self._programs:
+            try:
+                self._programs[runtime] = LoadedProgram(runtime, self._main)
+            except MemtraceError as error:
+                self._programs[runtime] = None
+                self._note(f"{runtime.language} lines and classes are N/A: {error}")
+        return self._programs[runtime]
+
+    def _open_binary(self, runtime: Runtime, mapping: Mmap) -> _Binary:
+        if not (file := open_mapped(mapping)):
+            raise NotARuntime
+        identity = (*file.identity, file.status.st_mtime_ns)
+        if len(self._files) >= _MAX_OPEN:
+            self._files.clear()
+        elf = self._files[identity] = self._files.get(identity) or Elf.of(file)
+        address = elf.code_address(mapping.offset, mapping.length)
+        if address is None or not (program := self._program(runtime)):
+            raise NotARuntime
+        owner, bias = os.stat(procfs.folder(mapping.pid)).st_uid, mapping.start - address
+        return _Binary(program, mapping.path, elf, bias, owner, start_time_ns(mapping.pid))
+
+    def _attach(self, pid: int, binary: _Binary, memory: ProcessMemory) -> _Attached:
+        program = binary.program
+        process = Process(pid, binary.path, binary.elf, binary.bias, memory, program.mark_app_code)
+        try:
+            return _Attached(memory, program.implementation.attach(process), binary, set())
+        except (BadMemory, LookupError, ValueError, OverflowError, struct.error):
+            raise NotReady from None  # The dynamic linker may not have finished.
+
+    def _remember(self, pid: int, key: int, attached: _Attached) -> None:
+        self._attached[pid, key] = attached
+        self._attached.move_to_end((pid, key))
+        if len(self._attached) > _MAX_OPEN:
+            self._attached.popitem(last=False)
+
+    def _try_to_attach(self, starting: _Starting) -> bool:
+        """Returns whether to try again later."""
+        pid, language = starting.mapping.pid, starting.runtime.language
+        try:
+            if not starting.process:
+                memory = ProcessMemory(pid)
+                starting.process = self._open_binary(starting.runtime, starting.mapping), memory
+            binary, memory = starting.process
+            if memory.has_ended:
+                return False
+            attached, key = self._attach(pid, binary, memory), exec_key(pid)
+            if not memory.has_ended:  # Otherwise the key may be that of the next exec.
+                slot = self._table.add(key, binary.program, attached.resolver.settings)
+                self._execs[slot] = key, binary
+                self._remember(pid, key, attached)
+        except NotReady:
+            return True
+        except Unsupported as reason:
+            name = os.path.basename(starting.mapping.path)
+            self._note(f"{language} lines and classes are N/A in {name}: {reason}")
+        except PermissionError:
+            self._note(f"{language} lines and classes are N/A: reading them needs CAP_SYS_PTRACE")
+        except (NotARuntime, OSError, ValueError):  # The process has gone, or the ELF is corrupt.
+            pass
+        return False
+
+    def _attach_to_starting(self) -> None:
+        while not self._new.empty():
+            self._starting.append(self._new.get())
+        waiting = []
+        for starting in self._starting:
+            if (now := time.monotonic()) >= starting.next_try:
+                starting.next_try = now + (now - starting.since) / 4
+                if not self._try_to_attach(starting):
+                    continue
+            waiting.append(starting)
+        self._starting = waiting[-_MAX_OPEN:]
+
+    def _sender(self, pid: int, key: int, slot: int) -> _Attached | None:
+        """The process that sent a message, which may be a forked child that we have not met."""
+        attached = self._attached.get((pid, key))
+        exec_in_slot = self._execs.get(slot)
+        if (not attached or attached.memory.has_ended) and exec_in_slot and exec_in_slot[0] == key:
+            try:
+                memory = ProcessMemory(pid)
+                if exec_key(pid) == key:
+                    attached = self._attach(pid, exec_in_slot[1], memory)
+            except (OSError, NotReady, Unsupported, NotARuntime):
+                pass  # It has gone. A resolver that we had still knows the names that it has seen.
+        if not attached:
+            return None
+        self._remember(pid, key, attached)
+        self._table.touch(slot)
+        return attached
+
+    def _note_source_files(self, pid: int, attached: _Attached, resolved: Resolved) -> None:
+        """Find the files of the program's own lines while its mount namespace exists."""
+        codes = (code for code in distinct_values(resolved.code["code"]).tolist() if code != NA)
+        frames = filter(None, (RUNTIME_CODE[code].app_frame for code in codes))
+        for path in {frame.file for frame in frames} - attached.source_files:
+            if len(attached.source_files) < MAX_FILES:
+                attached.source_files.add(path)
+                root, binary = f"{procfs.folder(pid)}/root", attached.binary
+                self._sources.add(path, root, binary.started_ns, binary.owner)
+
+    def _read_messages(self) -> None:
+        for program in filter(None, self._programs.values()):
+            if not len(messages := program.read()):
+                continue
+            requests = messages["request"]
+            senders = GroupBy(requests["pid"], requests["key"], requests["slot"])
+            ids = zip(*(column.tolist() for column in senders.keys), strict=True)
+            for (pid, key, slot), rows in zip(ids, senders.rows(), strict=True):
+                if attached := self._sender(pid, key, slot):
+                    resolved = resolve_messages(attached.resolver, messages[rows])
+                    self._results.add(resolved)
+                    self._note_source_files(pid, attached, resolved)

@@ -1,0 +1,162 @@
+"""Python's lines and classes, from Debian's interpreter on programs whose answers are known."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.harness import memtrace, memtrace_json, running, samples_by, sampling, workload
+from tests.support.python_programs import (
+    OBJECTS,
+    PANDAS,
+    at_work,
+    marked_lines,
+    pandas_report,
+    record_job,
+    score_classes,
+    share_on_hot_lines,
+)
+
+PYTHON = "/usr/bin/python3"  # It is stripped, and has libpython linked in.
+BY_LINE = ("hist", "-e", "timer", "--by", "app_sym,app_line")
+
+
+def _share(report, key, *values):
+    counts = samples_by(report, key)
+    return sum(counts.get(value, 0) for value in values) / sum(counts.values())
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """The recording and the census of each job, whose process has gone."""
+    folder = tmp_path_factory.mktemp("python")
+    jobs = ("slots", "attributes", "tables")
+    return {job: record_job(PYTHON, job, folder, 1.5, OBJECTS=200_000) for job in jobs}
+
+
+@pytest.mark.parametrize("job", ["slots", "attributes", "tables"])
+def test_a_recording_has_the_lines_and_classes(recorded, job):
+    data, census = recorded[job]
+    report = memtrace_json("report", "-i", data, "--sort", "app_sym,app_line")
+    assert share_on_hot_lines(report, job) >= 0.95
+    score = score_classes(data, census)
+    assert score["right"] >= 0.9 * score.total() > 0
+    assert score["wrong"] < 0.01 * score.total()
+
+
+@pytest.mark.parametrize(
+    ("job", "members"),
+    [
+        ("slots", {"Node.next"}),
+        ("attributes", {"Order.total"}),
+        ("tables", {"list.items[]", "dict.table.entries[]"}),
+    ],
+)
+def test_attributes_and_tables_are_named(recorded, job, members):
+    found = samples_by(
+        memtrace_json("report", "-i", recorded[job][0], "--sort", "member"), "member"
+    )
+    assert members <= found.keys()
+    assert not found.keys() & {"Node.seen", "Node.weight", "Order.number", "Order.note"}
+
+
+def test_a_copy_keeps_the_names_and_perf_reads_it(recorded, tmp_path):
+    data, copy = recorded["slots"][0], tmp_path / "copy.data"
+    memtrace("record", "-i", data, "-o", copy)
+    keys = ("app_line", "member", "typeoff")
+    reports = [memtrace_json("hist", "-i", each, "--by", ",".join(keys)) for each in (data, copy)]
+    assert samples_by(reports[0], *keys) == samples_by(reports[1], *keys)
+    script = subprocess.check_output(["perf", "script", "-F", "tid", "-i", data], text=True)
+    assert len(script.split()) == reports[0]["accounting"]["counted"]
+
+
+def test_types_prints_the_class_with_its_slots(recorded):
+    text = memtrace("types", "-i", recorded["slots"][0]).stdout
+    assert re.search(r"class Node \{.*object next;.*object seen;.*python_objects.py:", text, re.S)
+
+
+@pytest.mark.parametrize("job", ["thread", "fork"])
+def test_threads_and_forked_workers_are_followed(job):
+    with at_work(PYTHON, job, OBJECTS=100_000) as process:
+        try:
+            report = memtrace_json(*BY_LINE, "-p", process.pid, "--duration", 1)
+        finally:
+            children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
+            subprocess.run(["kill", *children.split()], capture_output=True, check=False)
+    assert share_on_hot_lines(report, "slots") >= 0.95
+
+
+def test_a_worker_forked_by_a_launched_script_is_followed():
+    script = f"OBJECTS=20000 {PYTHON} {OBJECTS} fork 1.5 >/dev/null"
+    report = memtrace_json(*BY_LINE, "--", "sh", "-c", script)
+    assert samples_by(report, "app_sym")["chase"] > 100
+
+
+def test_a_shared_libpython_in_another_mount_namespace_is_found(tmp_path):
+    """The library is on a tmpfs that only the process sees."""
+    version = subprocess.check_output([PYTHON, "-V"], text=True).split()[1].rpartition(".")[0]
+    library = next(Path("/usr/lib").glob(f"*/libpython{version}.so.1.0"))
+    (source := tmp_path / "main.c").write_text(
+        "int Py_BytesMain(int, char **); int main(int n, char **v) { return Py_BytesMain(n, v); }"
+    )
+    subprocess.run(["gcc", source, library, "-o", tmp_path / "embedded"], check=True)
+    (hidden := tmp_path / "hidden").mkdir()
+    script = f'mount -t tmpfs none {hidden}; cp {library} {hidden}; exec "$@"'
+    inside = ("unshare", "-m", "sh", "-c", script, "sh", "env", f"LD_LIBRARY_PATH={hidden}")
+    with at_work(tmp_path / "embedded", "slots", before=inside, OBJECTS=100_000) as process:
+        assert str(hidden) in Path(f"/proc/{process.pid}/maps").read_text()
+        report = memtrace_json(*BY_LINE, "-p", process.pid, "--duration", 1)
+    assert share_on_hot_lines(report, "slots") >= 0.95
+
+
+def test_python_frames_lie_between_the_native_ones():
+    with at_work(PYTHON, "callback", OBJECTS=100_000) as process:
+        report = memtrace_json(
+            "hist", "-e", "timer", "--by", "stack", "-p", process.pid, "--duration", 1
+        )
+    stack = ";".join(max(report["rows"], key=lambda row: row["samples"])["stack"])
+    assert re.search(r"chase;.+;by_callback;main;<module>;.*PyEval_EvalCode;.*Py_BytesMain", stack)
+    assert "_PyEval_EvalFrameDefault" not in stack
+
+
+def test_samples_in_pandas_have_the_calling_line():
+    report, _ = pandas_report(sys.executable, 500_000, 8)
+    shares = [
+        _share(report, "app_line", *marked_lines(PANDAS, step)) for step in ("merge", "group")
+    ]
+    assert min(shares) > 0.05
+    assert sum(shares) > 0.7  # The rest is the interpreter's exit.
+
+
+def test_page_faults_have_the_line_that_touched_the_page():
+    program = "import mmap, sys; m = mmap.mmap(-1, 2000 << 12); print(flush=True); input()\n"
+    program += "for page in range(2000): m[page << 12] = 1\nprint(flush=True); input()"
+    with running(PYTHON, "-c", program) as process:
+        process.stdout.readline()
+        by_line = ("hist", "--json", "-e", "faults", "--by", "app_line", "-p", process.pid)
+        with sampling(*by_line) as sampler:
+            process.communicate("\n\n")
+            assert '"<string>:2"' in sampler.communicate()[0]
+
+
+def test_an_unknown_version_gets_one_message_and_no_names(tmp_path):
+    binary = bytearray(Path(PYTHON).read_bytes())
+    symbols = subprocess.check_output(["nm", "-D", PYTHON], text=True)
+    address = int(re.search(r"(\w+) R Py_Version", symbols)[1], 16)
+    binary[address - 0x400000 + 2] = 99  # the minor version, in a program that is not relocated
+    (future := tmp_path / "python3.99").write_bytes(binary)
+    shutil.copymode(PYTHON, future)
+    with at_work(future, "slots", OBJECTS=20_000, PYTHONHOME="/usr") as process:
+        done = memtrace(*BY_LINE, "-p", process.pid, "--duration", 0.5)
+    assert done.stderr.count("it is version 3.99, and memtrace knows CPython 3.10 to") == 1
+    assert "chase" not in done.stdout
+
+
+def test_a_native_target_loads_nothing_of_the_runtimes():
+    python = (sys.executable, "-X", "importtime", "-m", "memtrace")
+    command = [*python, *BY_LINE, "--", workload("phases"), "0.2", "arithmetic"]
+    done = subprocess.run(command, input="", capture_output=True, text=True, check=True)
+    assert set(re.findall(r"memtrace\.runtimes\.(\w+)", done.stderr)) == {"table"}
