@@ -1,4 +1,4 @@
-"""Forks, execs and exits, from the kernel's process connector.
+"""Forks, execs and exits on the whole system, from the kernel's netlink process connector.
 
 pyroute2 builds and parses the messages. Its own socket is not used: that blocks, and raises on
 the event of a thread that takes a name which is not UTF-8.
@@ -15,22 +15,22 @@ from pyroute2.netlink.connector import cn_proc
 from memtrace.kernel.proc import tasks
 
 _SO_RCVBUFFORCE = 33
-_BUFFER = 8 << 20  # about 20,000 events; used only while they wait
-_WHAT = struct.Struct(f"={cn_proc.ProcEventMarshal.key_offset}xI")
+_BUFFER = 8 << 20  # about 20,000 events; memory is used only for those that are queued
+_EVENT_TYPE = struct.Struct(f"={cn_proc.ProcEventMarshal.key_offset}xI")
 _WANTED = (cn_proc.PROC_EVENT_FORK, cn_proc.PROC_EVENT_EXEC, cn_proc.PROC_EVENT_EXIT)
 
 
 @dataclass
 class Changes:
-    """What happened to processes between two looks."""
+    """The process events between two calls of `changes`, by pid."""
 
-    renewed: set[int] = field(default_factory=set)  # born, or running another program
-    ending: set[int] = field(default_factory=set)  # lost a thread, perhaps the last
+    renewed: set[int] = field(default_factory=set)  # forked, or called exec
+    ending: set[int] = field(default_factory=set)  # A thread exited, perhaps the last.
     is_whole: bool = True  # False if events were dropped, or there is no connector
 
 
 class Connector:
-    """Reports nothing where the kernel will not, and keeps the reason in `obstacle`."""
+    """A subscription to the events. If the kernel refuses it, `obstacle` says why."""
 
     def __init__(self) -> None:
         self.obstacle: str | None = None
@@ -56,7 +56,7 @@ class Connector:
         self._socket.send(message.data)
 
     def changes(self) -> Changes:
-        """Everything since the last call."""
+        """Return the events since the last call."""
         found = Changes(is_whole=not self.obstacle)
         while self._socket and not self.obstacle:
             try:
@@ -68,7 +68,10 @@ class Connector:
                     raise
                 found.is_whole = False
                 continue
-            if len(data) >= _WHAT.size and (what := _WHAT.unpack_from(data)[0]) in _WANTED:
+            if (
+                len(data) >= _EVENT_TYPE.size
+                and (what := _EVENT_TYPE.unpack_from(data)[0]) in _WANTED
+            ):
                 event = cn_proc.ProcEventMarshal.msg_map[what](data)
                 event.decode()
                 if what == cn_proc.PROC_EVENT_EXIT:
@@ -80,7 +83,7 @@ class Connector:
         return found
 
     def close(self) -> None:
-        """Before Linux 6.6 the kernel goes on making events unless it is told to stop."""
+        """Unsubscribe. Before Linux 6.6, closing the socket does not stop the kernel's events."""
         if self._socket:
             if not self.obstacle:
                 self._send(cn_proc.PROC_CN_MCAST_IGNORE)
