@@ -1,48 +1,55 @@
-/* The uprobes on an allocator's functions, which fill the table of blocks.c.
+/* The uprobes on an allocator's functions, which fill the table in blocks.c.
  *
- * Each probe's cookie says what its function does. A block leaves the table before the allocator
- * gets it back, and enters once the allocator has given it out, so it never has two owners.
+ * An entry probe reads the arguments and the call stack, and an exit probe reads the result. Both
+ * are ordinary uprobes: a return probe would replace the return address, which breaks programs that
+ * switch, move or walk their stacks. Each probe's cookie tells the program where its values are;
+ * allocations/probe_points.py computes the cookies.
+ *
+ * A block leaves the table before the allocator gets it back, and enters the table only once the
+ * allocator has chosen it, so an address never has two owners.
  */
-
-#define REGISTER(ctx, name) (*(volatile u64 *)((char *)(ctx) + (name)))
-#define FIRST_ARGUMENT OFFSET(pt_regs, di)
-#define SECOND_ARGUMENT OFFSET(pt_regs, si)
-#define THIRD_ARGUMENT OFFSET(pt_regs, dx)
-#define FOURTH_ARGUMENT OFFSET(pt_regs, cx)
-#define RESULT OFFSET(pt_regs, ax)
-#define STACK_POINTER OFFSET(pt_regs, sp)
-#define FRAME_POINTER OFFSET(pt_regs, bp)
 
 #define MMAP_FIXED 0x10
 #define ALREADY_THERE 17 /* EEXIST */
 #define LARGEST_BLOCK (1ULL << 56)
-#define DEEPEST_NESTING (64 << 10) /* bytes of stack between an allocator's entry and its calls */
+#define LONGEST_STRING (16 << 20)
+#define DEEPEST_NESTING (12 << 10) /* bytes of stack between an allocator's entry and its calls */
 #define MAX_UNMAPPED 3		   /* adjacent mappings that one munmap is followed through */
-#define OWNER_FRAMES 20
+#define MAX_SUSPENDED_CALLS 4096
+#define MAX_PENDING_COPIES 96 /* of stacks; twice as many of the largest fit in their ring buffer */
 #define HINTS (1 << 16)
 #define TIMED_ONE_IN 61
-#define LONGEST_RUN_NS 20000 /* A longer one was preempted. */
+#define LONGEST_RUN_NS 20000 /* A run of a program that takes longer was preempted. */
 
-/* Old releases of bcc have no name for this helper. */
-static u64 (*attach_cookie)(void *ctx) = (void *)174;
-
-/* The outermost call of the allocator that a thread is in. */
-struct call {
-	u64 sp;		    /* at its entry; 0 once it has returned */
-	u64 return_address; /* 0 where a return probe has replaced it */
-	u64 action, size, origin;
-	u64 copied_at;	  /* when its stack went up unfinished; otherwise 0 */
-	u64 out;	  /* where posix_memalign puts the address */
-	struct block old; /* what it resizes, to be put back if it fails */
-	u64 next_action, released, released_length; /* scratch for enter() */
+/* A call of an allocating function, from its entry probe to its exit probe. */
+struct allocator_call {
+	u64 sp; /* at its entry, where it identifies the call; 0 once it has returned */
+	u64 ip, return_address;
+	u64 operation, family, size, origin;
+	u64 result_at;	  /* where a function such as posix_memalign stores the address, or 0 */
+	struct block old; /* the block that it resizes, which is restored if it fails */
 };
 
-BPF_F_TABLE("hash", u64, struct call, calls, MAX_THREADS, BPF_F_NO_PREALLOC);
-BPF_F_TABLE("hash", u64, struct origin, origins, MAX_ORIGINS, BPF_F_NO_PREALLOC);
-BPF_ARRAY(level_hints, u64, HINTS); /* by a hash of an address, the level of its latest block */
+struct probed_thread {
+	struct allocator_call call; /* the outermost one that is in progress */
+	u64 operands[8];	    /* 0, 1 and the arguments; an entry cookie holds indexes of these */
+	/* Values pass through these, so that the verifier can merge the paths that computed them. */
+	u64 released, released_length;
+};
 
-/* An atomic OR, spelled as fetch_and_increment() is. */
-static void set_bits(u64 *word, u64 bits)
+struct call_key {
+	u64 pid, sp;
+};
+
+BPF_F_TABLE("hash", u64, struct probed_thread, probed_threads, MAX_THREADS, BPF_F_NO_PREALLOC);
+BPF_ARRAY(blank_threads, struct probed_thread, 1); /* The BPF stack has no room for one. */
+/* Calls whose thread has switched to another stack, as a fiber's does. They may never return. */
+BPF_TABLE("lru_hash", struct call_key, struct allocator_call, suspended_calls, MAX_SUSPENDED_CALLS);
+BPF_F_TABLE("hash", u64, struct origin, origins, MAX_ORIGINS, BPF_F_NO_PREALLOC);
+BPF_ARRAY(size_class_hints, u64, HINTS); /* the class of the latest block, by a hash of its start */
+
+/* An atomic OR. It is written as bytes for the same reason as fetch_and_increment(). */
+static void atomic_set_bits(u64 *word, u64 bits)
 {
 	asm volatile(".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9\n"
 		     ".set .Lnumber_of_r\\n, \\n\n"
@@ -56,14 +63,14 @@ static void set_bits(u64 *word, u64 bits)
 		     : "memory");
 }
 
-static u64 *hint_for(u64 address)
+static u64 *size_class_hint(u64 address)
 {
 	u32 at = (hash_combine(0, address) >> 32) % HINTS;
 
-	return level_hints.lookup(&at);
+	return size_class_hints.lookup(&at);
 }
 
-static u64 user_word(u64 address)
+static u64 read_user_u64(u64 address)
 {
 	u64 word;
 
@@ -71,73 +78,75 @@ static u64 user_word(u64 address)
 	return word;
 }
 
-static u64 whole_pages(u64 length)
+static u64 round_up_to_page(u64 length)
 {
 	return length + SMALL_PAGE - 1 & -SMALL_PAGE;
 }
 
-static long shelve(struct process *process, u64 shelf, struct block *block, u64 flags)
+static long store_block(struct process *process, u64 partition, struct block *block, u64 flags)
 {
-	u64 level = level_of(block->size);
-	struct block_key key = {shelf, cell_of(block->start, level)};
+	u64 size_class = size_class_of(block->size);
+	struct block_key key = {partition, cell_of(block->start, size_class)};
 
-	if (!(process->layers[0].levels & level))
-		set_bits(&process->layers[0].levels, level);
+	if (!(process->layers[0].size_classes & size_class))
+		atomic_set_bits(&process->layers[0].size_classes, size_class);
 	if (flags == BPF_NOEXIST)
 		return blocks.insert(&key, block);
 	return blocks.update(&key, block);
 }
 
 static void add_block(struct process *process, struct probe_counts *counts, u64 start, u64 size,
-		      u64 origin)
+		      u64 origin, u64 family)
 {
-	struct block block = {start, size, origin, bpf_ktime_get_ns(), NA};
-	u64 *hint = hint_for(start);
+	struct block block = {start, size, origin, family, bpf_ktime_get_ns(), NA};
+	u64 *hint = size_class_hint(start);
 
 	if (hint)
-		*hint = level_of(size);
-	if (shelve(process, LIVE_SHELF(process->layers[0].space), &block, BPF_ANY)) {
+		*hint = size_class_of(size);
+	if (store_block(process, LIVE_PARTITION(process->layers[0].space), &block, BPF_ANY)) {
 		ADD(counts->blocks_past_cap, 1);
 		ADD(counts->bytes_past_cap, size);
 	}
 }
 
-static void remove_block(struct process *process, struct search *search)
+/* Removes the block that a search found. One that is shared across a fork leaves a tombstone. */
+static void remove_block(struct process *process, struct block_search *search)
 {
 	struct block *block = &search->found;
-	struct block_key key = {search->shelf, cell_of(block->start, level_of(block->size))};
+	struct block_key key = {search->partition, cell_of(block->start, size_class_of(block->size))};
 	u64 space = process->layers[0].space;
-	bool is_own = search->shelf == LIVE_SHELF(space);
+	bool is_own = search->partition == LIVE_PARTITION(space);
 
-	if (!is_own || block->born < process->forked) {
-		block->freed = bpf_ktime_get_ns();
+	if (!is_own || block->allocated_at < process->forked_at) {
+		block->freed_at = bpf_ktime_get_ns();
 
-		long error = shelve(process, FREED_SHELF(space), block, BPF_NOEXIST);
+		long error = store_block(process, FREED_PARTITION(space), block, BPF_NOEXIST);
 
-		/* With no room to say that this one is gone, no inherited block can be trusted. */
+		/* If there is no room for a tombstone, no inherited block can be trusted. */
 		if (error && error != -ALREADY_THERE && !is_own)
-			process->shelves = 1;
+			process->partitions = 1;
 	}
 	if (is_own)
 		blocks.delete(&key);
 }
 
-/* Nearly every free finds its block at the first try. */
-static bool find_by_hint(struct process *process, struct search *search)
+/* The fast path, on which nearly every free finds its block with one lookup. */
+static bool find_by_hint(struct process *process, struct block_search *search)
 {
-	u64 *hint = hint_for(search->address);
+	u64 *hint = size_class_hint(search->address);
 
-	if (!hint || !search->is_start)
+	if (!hint || !search->exact)
 		return false;
-	search_level(search, LIVE_SHELF(process->layers[0].space), *hint, NA);
+	search_size_class(search, LIVE_PARTITION(process->layers[0].space), *hint, NA);
 	return search->found.size && search->found.start == search->address;
 }
 
-/* Forgets the block that starts at `address`; or, given a length, all of that range. */
+/* Removes the block that starts at `address`, or with a length, every part of a block in that
+ * range. The last block that was removed is copied to `old`. */
 static void release(struct process *process, struct probe_counts *counts, u64 address, u64 length,
 		    struct block *old)
 {
-	struct search search = {.address = address, .is_start = !length};
+	struct block_search search = {.address = address, .exact = !length};
 	u64 end = address + length;
 
 	if (find_by_hint(process, &search)) {
@@ -151,189 +160,256 @@ static void release(struct process *process, struct probe_counts *counts, u64 ad
 			return;
 		remove_block(process, &search);
 		__builtin_memcpy(old, &search.found, sizeof(*old));
-		if (search.is_start)
+		if (search.exact)
 			return;
 
-		u64 start = search.found.start, stop = start + search.found.size;
+		u64 start = old->start, stop = start + old->size;
 
 		if (start < address)
-			add_block(process, counts, start, address - start, search.found.origin);
+			add_block(process, counts, start, address - start, old->origin, old->family);
 		if (stop > end)
-			add_block(process, counts, end, stop - end, search.found.origin);
-		search.address = whole_pages(stop);
+			add_block(process, counts, end, stop - end, old->origin, old->family);
+		search.address = round_up_to_page(stop);
 		if (search.address >= end)
 			return;
 	}
 }
 
-/* A call stack, in the code that the process has loaded now. */
-static u64 origin_of(void *ctx, struct process *process, struct probe_counts *counts,
-		     struct call *call)
+/* Returns the id of the call's origin: its stack, in the code that the process has loaded now.
+ *
+ * Unwinding starts in the caller, so the allocator itself needs no unwind tables. musl has none. */
+static u64 record_origin(void *ctx, struct process *process, struct probe_counts *counts,
+			 struct allocator_call *call)
 {
-	u64 stack = user_stack(ctx, REGISTER(ctx, INSTRUCTION_POINTER), call->sp,
-			       REGISTER(ctx, FRAME_POINTER), OWNER_FRAMES);
-	u64 id = hash_combine(hash_combine(0, stack), process->era) >> 1;
+	u64 stack = user_stack(ctx, call->return_address - 1, call->sp + 8, REGISTER(ctx, RBP),
+			       ORIGIN_FRAMES);
+	u64 id = hash_combine(hash_combine(hash_combine(0, stack), call->return_address), process->code_changed_at) >> 1;
 
 	if (stack != NA && origins.lookup(&id))
 		return id;
 
-	struct origin origin = {stack, bpf_ktime_get_ns(), call->action};
+	struct origin origin = {stack, call->return_address, bpf_ktime_get_ns(), attach_cookie(ctx)};
+	struct follower_state *follower = get_follower();
 
-	/* A stack that lacked rules went up as a copy. Until Python has supplied them, so would that
-	 * of each further call, and a loop would soon fill the ring. */
-	if (stack != NA && stack & IS_COPY)
-		call->copied_at = origin.time;
-
+	/* A stack that lacks unwind rules is sent as a copy. Until Python has supplied the rules,
+	 * each further call sends one too, so they are counted to keep a loop from filling the ring. */
+	if (stack != NA && stack & IS_COPY && follower) {
+		process->stack_copied_at = origin.time;
+		ADD(follower->pending_copies, 1);
+	}
 	if (stack != NA && !origins.update(&id, &origin))
 		return id;
 	ADD(counts->blocks_without_stack, 1);
 	return NA;
 }
 
-static struct call *own_call(void)
+static struct probed_thread *get_or_add_thread(void)
 {
-	u64 thread = bpf_get_current_pid_tgid();
-	struct call *call = calls.lookup(&thread);
+	u64 id = bpf_get_current_pid_tgid();
+	struct probed_thread *thread = probed_threads.lookup(&id);
 
-	if (call)
-		return call;
+	if (thread)
+		return thread;
 
-	struct call none = {};
+	u32 zero = 0;
+	struct probed_thread *blank = blank_threads.lookup(&zero);
 
-	calls.update(&thread, &none);
-	return calls.lookup(&thread);
+	if (!blank)
+		return NULL;
+	probed_threads.update(&id, blank);
+	return probed_threads.lookup(&id);
 }
 
-/* Whether the allocator is calling itself, or mmap. */
-static bool is_nested(struct call *call, u64 sp)
+/* Whether a function was reached from the call in progress, by a call or a tail call, as when
+ * malloc calls mmap. If an exception has ended that call, its return address is soon overwritten. */
+static bool is_nested(struct allocator_call *call, u64 ip, u64 sp)
 {
-	if (call->sp - sp > DEEPEST_NESTING)
+	if (call->sp - sp > DEEPEST_NESTING || (sp == call->sp && ip == call->ip))
 		return false;
-	if (!call->return_address)
-		return true;
-	/* An exception may have ended the call. Its return address does not last long then. */
-	return sp < call->sp && user_word(call->sp) == call->return_address;
+	return read_user_u64(call->sp) == call->return_address;
 }
 
-static u64 size_asked(void *ctx, u64 action)
+static struct entry_cookie entry_cookie_of(void *ctx)
 {
-	u64 first = REGISTER(ctx, FIRST_ARGUMENT), second = REGISTER(ctx, SECOND_ARGUMENT);
-	u64 third = REGISTER(ctx, THIRD_ARGUMENT);
+	union {
+		u64 word;
+		struct entry_cookie members;
+	} cookie = {attach_cookie(ctx)};
 
-	if (action == MALLOC)
-		return first;
-	if (action == CALLOC)
-		return first * second;
-	if (action == REALLOCARRAY)
-		return second * third;
-	if (action == POSIX_MEMALIGN || action == MREMAP)
-		return third;
-	return second;
+	return cookie.members;
 }
 
-static void enter(void *ctx, struct process *process, struct probe_counts *counts)
+/* Removes what a call gives back to the allocator. This is done for nested calls too, because a
+ * block that outlived its release would give a wrong name to the next one at its address. */
+static void release_argument(void *ctx, struct process *process, struct probe_counts *counts,
+			     struct probed_thread *thread, struct block *old)
 {
-	u64 cookie = attach_cookie(ctx), action = cookie & ~ENDS_AT_EXIT;
-	u64 sp = REGISTER(ctx, STACK_POINTER), address = REGISTER(ctx, FIRST_ARGUMENT), length = 0;
-	struct call *call = own_call();
+	struct entry_cookie cookie = entry_cookie_of(ctx);
+	u64 address = thread->operands[cookie.block % 8], length = 0;
+
+	if (cookie.operation == OP_FREE_ARENA)
+		process->arena_freed_at = bpf_ktime_get_ns();
+	if (cookie.by_reference)
+		address = cookie.operation == OP_REALLOCATE ? read_user_u64(address) : 0;
+	if (cookie.family == FAMILY_MAPPING) {
+		length = round_up_to_page(REGISTER(ctx, ARGUMENT_2));
+		if (!length || address % SMALL_PAGE ||
+		    (cookie.operation == OP_ALLOCATE && !(REGISTER(ctx, ARGUMENT_4) & MMAP_FIXED)))
+			address = 0;
+	}
+	ONCE(thread->released) = address;
+	ONCE(thread->released_length) = length;
+	if (ONCE(thread->released))
+		release(process, counts, ONCE(thread->released), ONCE(thread->released_length), old);
+}
+
+static void enter_call(void *ctx, struct process *process, struct probe_counts *counts)
+{
+	struct probed_thread *thread = get_or_add_thread();
+	struct block old = {};
+
+	if (!thread)
+		return;
+	thread->operands[1] = 1;
+	thread->operands[2] = REGISTER(ctx, ARGUMENT_1);
+	thread->operands[3] = REGISTER(ctx, ARGUMENT_2);
+	thread->operands[4] = REGISTER(ctx, ARGUMENT_3);
+	thread->operands[5] = REGISTER(ctx, ARGUMENT_4);
+	release_argument(ctx, process, counts, thread, &old);
+
+	struct entry_cookie cookie = entry_cookie_of(ctx);
+	struct allocator_call *call = &thread->call;
+	u64 ip = REGISTER(ctx, RIP), sp = REGISTER(ctx, RSP);
+
+	if (cookie.operation <= OP_FREE_ARENA) {
+		ADD(counts->calls, 1);
+		return;
+	}
+	if (is_nested(call, ip, sp))
+		return;
+	if (call->sp && call->sp != sp) {
+		struct call_key key = {current_pid(), call->sp};
+
+		suspended_calls.update(&key, call);
+	}
+	ADD(counts->calls, 1);
+	ADD(counts->entries, 1);
+	__builtin_memcpy(&call->old, &old, sizeof(old));
+	call->ip = ip;
+	call->sp = sp;
+	call->return_address = read_user_u64(sp);
+	call->operation = cookie.operation;
+	call->family = cookie.family;
+	call->result_at = thread->operands[cookie.block % 8] * cookie.by_reference;
+	call->size = thread->operands[cookie.size % 8] * thread->operands[cookie.count % 8];
+	if (cookie.operation == OP_DUPLICATE)
+		call->size = MIN_BLOCK_SIZE; /* The true size is known only at the exit. */
+	if (NEED_alloc_origin && ONCE(call->size) - MIN_BLOCK_SIZE < LARGEST_BLOCK)
+		call->origin = record_origin(ctx, process, counts, call);
+}
+
+/* Whether an x86 condition code holds for the flags. An odd code is the negation of the even code
+ * before it. */
+static bool condition_holds(u64 code, u64 flags)
+{
+	u64 carry = flags & 1, parity = flags >> 2 & 1, zero = flags >> 6 & 1, sign = flags >> 7 & 1;
+	u64 overflow = flags >> 11 & 1, less = sign ^ overflow;
+	u64 truth = overflow | carry << 1 | zero << 2 | (carry | zero) << 3 | sign << 4 |
+		    parity << 5 | less << 6 | (less | zero) << 7 | 1 << CONDITION_ALWAYS / 2;
+
+	return (truth >> code / 2 % 16 ^ code) & 1;
+}
+
+static void finish_call(struct process *process, struct probe_counts *counts,
+			struct allocator_call *call, u64 start)
+{
+	struct block *old = &call->old;
+	struct ballast *scratch = get_ballast();
+	u64 size = call->size;
+
+	call->sp = 0;
+	ADD(counts->exits, 1);
+	if (call->result_at) /* The function itself returns an error number. */
+		start = (u32)start ? 0 : read_user_u64(call->result_at);
+	if (call->operation == OP_DUPLICATE && scratch)
+		size = bpf_probe_read_user_str(scratch, LONGEST_STRING, (void *)start);
+	if (call->operation == OP_RESIZE) { /* It returns the size that it reached. */
+		if (old->size)
+			add_block(process, counts, old->start, start, old->origin, old->family);
+	} else if (!start || start == NA) {
+		/* A realloc that fails keeps its block, but one to 0 bytes has freed it. */
+		if (old->size && size && call->operation == OP_REALLOCATE)
+			add_block(process, counts, old->start, old->size, old->origin, old->family);
+	} else if (size - MIN_BLOCK_SIZE < LARGEST_BLOCK) {
+		ADD(counts->blocks, 1);
+		add_block(process, counts, start, size, call->origin, call->family);
+	}
+}
+
+/* An exit probe may be on the last branch before a `ret`. Its cookie gives the condition under
+ * which that branch leads to the `ret`, and the registers from which RSP and RAX will be set. */
+static void exit_call(void *ctx, struct process *process, struct probe_counts *counts)
+{
+	union {
+		u64 word;
+		struct exit_cookie members;
+	} cookie = {attach_cookie(ctx)};
+
+	if (!condition_holds(cookie.members.condition, REGISTER(ctx, RFLAGS)))
+		return;
+
+	u64 id = bpf_get_current_pid_tgid();
+	u64 sp = read_kernel_u64((u64)ctx + 8 * cookie.members.sp_slot) + cookie.members.sp_offset;
+	u64 result = read_kernel_u64((u64)ctx + 8 * cookie.members.result_slot) + cookie.members.result_offset;
+	struct probed_thread *thread = probed_threads.lookup(&id);
+
+	if (thread && thread->call.sp == sp) {
+		finish_call(process, counts, &thread->call, result);
+		return;
+	}
+
+	struct call_key key = {current_pid(), sp};
+	struct allocator_call *call = suspended_calls.lookup(&key);
 
 	if (!call)
 		return;
-
-	/* A free is never passed over, as a block that outlives its own would get a wrong name. */
-	bool only_releases = action == FREE || action == MUNMAP;
-
-	if (!only_releases && is_nested(call, sp))
-		return;
-	ADD(counts->calls, 1);
-	if (action == MUNMAP || action == MREMAP ||
-	    (action == MMAP && REGISTER(ctx, FOURTH_ARGUMENT) & MMAP_FIXED)) {
-		length = whole_pages(REGISTER(ctx, SECOND_ARGUMENT));
-		if (!length || address % SMALL_PAGE)
-			address = 0;
-	} else if (action != FREE && action != REALLOC && action != REALLOCARRAY &&
-		   action != XALLOCX) {
-		address = 0;
-	}
-
-	struct block old = {};
-
-	/* Through memory, so that the verifier forgets which action led here. */
-	ONCE(call->next_action) = cookie;
-	ONCE(call->released) = address;
-	ONCE(call->released_length) = length;
-	if (ONCE(call->released))
-		release(process, counts, ONCE(call->released), ONCE(call->released_length), &old);
-	cookie = ONCE(call->next_action);
-	action = cookie & ~ENDS_AT_EXIT;
-	if (action == FREE || action == MUNMAP)
-		return;
-	__builtin_memcpy(&call->old, &old, sizeof(old));
-	call->sp = sp;
-	call->return_address = cookie & ENDS_AT_EXIT ? user_word(sp) : 0;
-	call->action = action;
-	call->out = REGISTER(ctx, FIRST_ARGUMENT);
-	call->size = size_asked(ctx, action);
-	call->copied_at = 0;
-	if (NEED_alloc_origin && ONCE(call->size) - MIN_BLOCK_SIZE < LARGEST_BLOCK)
-		call->origin = origin_of(ctx, process, counts, call);
+	if (call->return_address == read_user_u64(sp))
+		finish_call(process, counts, call, result);
+	suspended_calls.delete(&key);
 }
 
-static void leave(void *ctx, struct process *process, struct probe_counts *counts)
+/* A child that is seen running before Python has confirmed its probes may already have freed any
+ * block that it inherited, so it loses them all. */
+static void check_for_late_child(struct process *process, struct probe_counts *counts)
 {
-	u64 thread = bpf_get_current_pid_tgid(), sp = REGISTER(ctx, STACK_POINTER);
-	struct call *call = calls.lookup(&thread);
-
-	/* A return probe fires after the return address has been popped, an exit's before. */
-	if (!call || call->sp != (attach_cookie(ctx) & ENDS_AT_EXIT ? sp : sp - 8))
+	if (process->stage != STAGE_UNPROBED)
 		return;
-	call->sp = 0;
-
-	u64 action = call->action, start = REGISTER(ctx, RESULT), size = call->size;
-
-	if (action == POSIX_MEMALIGN)
-		start = (u32)start ? 0 : user_word(call->out);
-	if (action == XALLOCX) { /* It resizes in place, and returns the size that it reached. */
-		if (call->old.size)
-			add_block(process, counts, call->old.start, start, call->old.origin);
-	} else if (!start || start == NA) {
-		if (call->old.size && size && action != MMAP) /* A realloc to 0 bytes is a free. */
-			add_block(process, counts, call->old.start, call->old.size, call->old.origin);
-	} else if (size - MIN_BLOCK_SIZE < LARGEST_BLOCK) {
-		ADD(counts->blocks, 1);
-		add_block(process, counts, start, size, call->origin);
-	}
-}
-
-/* A newborn that is seen at work ran before it had probes, and may have freed any block that it
- * inherited. */
-static void notice_late_child(struct process *process, struct probe_counts *counts)
-{
-	if (process->stage != NEWBORN)
-		return;
-	if (process->shelves > 1)
+	if (process->partitions > 1)
 		ADD(counts->late_children, 1);
-	process->shelves = 1;
-	process->stage = WATCHED;
+	process->partitions = 1;
+	process->stage = STAGE_TRACKED;
 }
 
-static int on_probe(void *ctx, bool is_entry)
+/* Runs either probe, and times one run in TIMED_ONE_IN. Returns the process if it is tracked. */
+static struct process *on_allocator_probe(void *ctx, bool is_entry)
 {
 	u64 pid = current_pid();
 	struct process *process = processes.lookup(&pid);
-	struct probe_counts *counts = own_probe_counts();
+	struct probe_counts *counts = this_cpu_probe_counts();
 
-	if (!process || !counts || process->stage == IGNORED)
-		return 0;
-	notice_late_child(process, counts);
+	if (!process || !counts || process->stage == STAGE_IGNORED)
+		return NULL;
+	/* An exit may be in code that fork calls too, as musl's __syscall_ret is. */
+	if (is_entry)
+		check_for_late_child(process, counts);
 	ADD(counts->hits, 1);
 
 	u64 began = counts->hits % TIMED_ONE_IN ? process->zero : bpf_ktime_get_ns();
 
 	if (is_entry)
-		enter(ctx, process, counts);
+		enter_call(ctx, process, counts);
 	else
-		leave(ctx, process, counts);
+		exit_call(ctx, process, counts);
 
 	u64 took = began ? bpf_ktime_get_ns() - began : NA;
 
@@ -341,28 +417,22 @@ static int on_probe(void *ctx, bool is_entry)
 		ADD(counts->timed_hits, 1);
 		ADD(counts->timed_ns, took);
 	}
-	return 0;
+	return process;
 }
 
 int on_allocator_entry(void *ctx)
 {
-	return on_probe(ctx, true);
+	on_allocator_probe(ctx, true);
+	return 0;
 }
 
-/* This one may sleep. */
-int on_allocator_return(void *ctx)
+/* This program is sleepable, so that it can hold the thread. */
+int on_allocator_exit(void *ctx)
 {
-	on_probe(ctx, false);
+	struct process *process = on_allocator_probe(ctx, false);
+	struct follower_state *follower = get_follower();
 
-	u64 thread = bpf_get_current_pid_tgid();
-	struct call *call = calls.lookup(&thread);
-	struct lineage *lineage = the_lineage();
-
-	if (NEED_alloc_origin && call && call->copied_at && !call->sp && lineage) {
-		u64 copied_at = call->copied_at;
-
-		call->copied_at = 0;
-		hold_until(lineage, &lineage->stacks_read_at, copied_at, REGISTER(ctx, STACK_POINTER));
-	}
+	if (process && follower)
+		catch_up(ctx, follower, process, follower->pending_copies > MAX_PENDING_COPIES);
 	return 0;
 }

@@ -1,23 +1,21 @@
-"""What the traps of the probes cost on this machine, which no program can time from within."""
+"""Measures the cost of a uprobe's trap on this machine, which a BPF program cannot time itself."""
 
 import ctypes
 import os
 import time
-from dataclasses import replace
 
-from memtrace.allocations import runtimes
-from memtrace.allocations.allocators import find_probes
-from memtrace.allocations.probed import Probed
-from memtrace.allocations.tables import ENDS_AT_EXIT, Action
+from memtrace.allocations.functions import find_functions
+from memtrace.allocations.probe_manager import ProbeManager
+from memtrace.allocations.probe_points import plan_probes
 from memtrace.elf.file import Elf
 from memtrace.process import procfs
 from memtrace.symbolize.binaries.live import open_mapped
 
 _ROUNDS, _PAIRS = 5, 200
-_HITS_OF_A_PAIR = 3  # malloc's entry and its return, and free's entry
+_TRAPS_PER_PAIR = 3  # the entry and exit of malloc, and the entry of free
 
 
-def _pair_ns(libc: ctypes.CDLL) -> float:
+def _time_malloc_and_free(libc: ctypes.CDLL) -> float:
     times = []
     for _ in range(_ROUNDS):
         began = time.thread_time_ns()
@@ -27,22 +25,23 @@ def _pair_ns(libc: ctypes.CDLL) -> float:
     return min(times) / _PAIRS
 
 
-def trap_ns(probed: Probed) -> float:
-    """Measured on our own malloc and free. We are no target, so the programs return at once."""
+def measure_trap_ns(probes: ProbeManager) -> float:
+    """Probe our own malloc and free. We are not a target, so the programs return at once."""
     pid, libc = os.getpid(), ctypes.CDLL("libc.so.6")
     libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
     address = ctypes.cast(libc.malloc, ctypes.c_void_p).value or 0
-    record = next(it for it in procfs.mappings(pid) if 0 <= address - it.start < it.length)
+    record = next(each for each in procfs.mappings(pid) if 0 <= address - each.start < each.length)
     if not (file := open_mapped(record)):
         return 0
-    probes = find_probes(Elf.of(file), record.path, "/", runtimes.survives_return_probes(pid))
-    plain = [it for it in probes.entries if it[1] & ~ENDS_AT_EXIT in (Action.MALLOC, Action.FREE)]
-    returns = [it for it in probes.returns if it[0] in dict(plain)]
-    before, fds = _pair_ns(libc), list[int]()
+    elf = Elf.of(file)
+    found = find_functions(elf, record.path, "/").items()
+    functions = (plan_probes(elf, name, *key) for key, name in found if name in ("malloc", "free"))
+    points = [point for function in functions if function for point in function.points]
+    unprobed_ns, fds = _time_malloc_and_free(libc), list[int]()
     try:
-        probed.attach_allocator(fds, pid, file, replace(probes, entries=plain, returns=returns))
-        return max(_pair_ns(libc) - before, 0) / _HITS_OF_A_PAIR
+        probes.attach_points(fds, pid, file, points)
+        return max(_time_malloc_and_free(libc) - unprobed_ns, 0) / _TRAPS_PER_PAIR
     finally:
-        probed.closers.begin(fds)
-        if not probed.uses_links:
-            probed.closers.wait()  # or they would meet the target's first hold
+        probes.reaper.close_now(fds)
+        if not probes.uses_links:
+            probes.reaper.wait()  # Otherwise the closes would delay the target's first attach.

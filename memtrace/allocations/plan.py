@@ -1,4 +1,4 @@
-"""What tracking allocations adds to a source's plan, and where it cannot be done."""
+"""Adds the BPF code of `--allocations` to a source's plan, where the machine supports it."""
 
 import platform
 from dataclasses import replace
@@ -14,7 +14,7 @@ _UNAVAILABLE = "tracking allocations needs x86-64, and Linux 6.1 or later with u
 
 
 def with_allocations(plan: Plan, target: Target, min_size: int, max_blocks: int) -> Plan:
-    """The plan, with the code that keeps the table of blocks and looks samples up in it."""
+    """Return the plan with the code that keeps the table of blocks and looks samples up in it."""
     if not (target.pids or target.tids or target.follows_command):
         raise UsageError(
             "--allocations and the alloc_ keys need a command or -p PID: probes on a whole "

@@ -1,31 +1,31 @@
-"""The providers of the keys that name a block's owner."""
+"""The providers of the keys `alloc_site` and `alloc_line`, which the field table names."""
 
 from collections.abc import Callable
 
 from memtrace.model.program.allocations import SITES, Site
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.text import label
-from memtrace.symbolize.lookup import Lookup
+from memtrace.symbolize.lookup import BatchLookup
 
 
-def _part(lookup: Lookup, part: Callable[[Site], str | None]) -> Column:
+def _site_member(lookup: BatchLookup, member: Callable[[Site], str | None]) -> Column:
     def label_of(code: int) -> int:
-        text = part(SITES[code])
+        text = member(SITES[code])
         return label(text) if text else NA
 
     return map_distinct(lookup.samples["alloc_origin"], label_of)
 
 
-def site(lookup: Lookup) -> Column:
+def site(lookup: BatchLookup) -> Column:
     """The function that asked for the block."""
-    return _part(lookup, lambda it: it.function)
+    return _site_member(lookup, lambda it: it.function)
 
 
-def site_or_place(lookup: Lookup) -> Column:
-    """The same or, where it has no name, its file and offset."""
-    return _part(lookup, lambda it: it.place)
+def site_or_place(lookup: BatchLookup) -> Column:
+    """The function that asked for the block or, if it has no name, its file and offset."""
+    return _site_member(lookup, lambda it: it.place)
 
 
-def line(lookup: Lookup) -> Column:
-    """The line on which it did."""
-    return _part(lookup, lambda it: it.line)
+def line(lookup: BatchLookup) -> Column:
+    """The source line of the call that asked for the block."""
+    return _site_member(lookup, lambda it: it.line)

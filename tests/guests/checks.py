@@ -20,7 +20,7 @@ import pytest
 from memtrace.allocations import follower, tables
 from memtrace.analysis.advice.advisor import Advisor, fields_for
 from memtrace.capture.limits import Limits
-from memtrace.doctor.check import Verdict
+from memtrace.doctor.check import CheckStatus
 from memtrace.doctor.selftest import self_test
 from memtrace.live.processes import Processes
 from memtrace.model.fields import KEYS
@@ -34,6 +34,7 @@ from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 from tests.guests.qemu import GUESTS, TAINT_AT_BOOT
 from tests.support import sysfs
+from tests.support.allocation_sites import patched_target
 from tests.support.faults import REGION
 from tests.support.harness import running, workload
 
@@ -220,14 +221,29 @@ def test_stacks_without_frame_pointers():
     assert {(stack[1:6], stack[-1]) for stack in stacks} == {(callers, "_start")}
 
 
-@pytest.mark.timeout(600)
-def test_allocation_sites_with_stacks(monkeypatch):
-    """By faults: an emulated CPU decodes the timer's first samples after their blocks are gone.
+@pytest.fixture
+def long_holds(monkeypatch):
+    """An emulated CPU needs seconds to attach probes, so a program is held that much longer."""
+    monkeypatch.setattr(tables, "HOLD_TIMEOUT_NS", EMULATION * tables.HOLD_TIMEOUT_NS)
+    monkeypatch.setattr(follower, "_HOLD_BUDGET_SECONDS", EMULATION * follower._HOLD_BUDGET_SECONDS)
 
-    It also needs seconds to attach the probes, so the program is held that much longer.
-    """
-    monkeypatch.setattr(tables, "LONGEST_WAIT_NS", EMULATION * tables.LONGEST_WAIT_NS)
-    monkeypatch.setattr(follower, "_FREE_WAIT", EMULATION * follower._FREE_WAIT)
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("when", ["early", "late"])
+def test_allocation_probes_follow_a_patched_munmap_and_leave_it_intact(long_holds, when):
+    query = Query(("sym", "alloc_site"), parse_filter("sym ~ touch_*"))
+    with (
+        patched_target("absolute", when) as (pid, work, sites),
+        sampled(Target(pids=(pid,)), Sampling("faults"), query) as rows,
+    ):
+        work()
+    found = totals(rows, "sym", "alloc_site").items()
+    assert {(LABELS[sym], LABELS[at] if at != NA else None): n for (sym, at), n in found} == sites
+
+
+@pytest.mark.timeout(600)
+def test_allocation_sites_with_stacks(long_holds):
+    """By faults: an emulated CPU decodes the timer's first samples after their blocks are gone."""
     query = Query(("pid", "sym", "alloc_site", "stack"), parse_filter("sym ~ touch_*"))
     # The second is held when the probes of the first are due to be closed.
     twice = ("sh", "-c", '"$0" 500 faults; exec "$0" 500 faults', workload("owners"))
@@ -366,7 +382,7 @@ def test_time_in_execute_only_code_is_explained():
 
 def test_the_self_test_of_watchpoints():
     findings = list(self_test(SOURCES["watchpoint"]))
-    assert {finding.verdict for finding in findings} == {Verdict.OK}, findings
+    assert {finding.verdict for finding in findings} == {CheckStatus.OK}, findings
 
 
 def test_debians_strictest_paranoid_level_is_named_with_its_cure():

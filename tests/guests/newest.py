@@ -9,7 +9,7 @@ from tests.support.harness import running, sampling, workload
 
 
 def test_a_target_may_fork_after_the_first_of_two_memtraces_has_left():
-    """Return probes on fork would make each child free the same memory of the kernel's."""
+    """With return probes on fork, parent and child would free the same kernel memory."""
     with running(workload("guest")) as target, contextlib.ExitStack() as stack:
         assert target.stdout.readline()
         options = ("hist", "-e", "faults", "--by", "alloc_site", "-p", target.pid)

@@ -16,13 +16,13 @@ from pathlib import Path
 import pytest
 
 import memtrace as api
-from memtrace.kernel.perf.attacher import Attacher
+from memtrace.kernel.perf.attacher import UprobeAttacher
 from memtrace.kernel.perf.perf_event import open_event
 from memtrace.kernel.proc import tasks
 from memtrace.model.perf.attr import Attr
 from memtrace.process import procfs
 from tests.support import allocation_sites, sysfs
-from tests.support.allocation_sites import ALLOCATORS, KEYS, verdicts
+from tests.support.allocation_sites import ALLOCATORS, KEYS, WORKLOADS, verdicts
 from tests.support.faults import REGION
 from tests.support.harness import (
     MEMTRACE,
@@ -36,7 +36,6 @@ from tests.support.harness import (
     workload,
 )
 
-WORKLOADS = ROOT / "tests" / "workloads"
 TIMER, FAULTS = ("-e", "timer", "--freq", 2999), ("-e", "faults")
 OWNERS = [
     *("vector", "map", "hash", "string", "shared", "new", "aligned", "nothrow", "tagged"),
@@ -270,7 +269,7 @@ def assert_no_breakpoints_soon(pid):
 @pytest.mark.parametrize("links", [True, False])
 def test_only_the_target_is_probed_and_sigkill_leaves_no_probe(links, tmp_path):
     # Without links, this is what runs on kernels before 6.12.
-    patch = "from memtrace.kernel import uprobes; uprobes.have_links = lambda: False"
+    patch = "from memtrace.kernel.perf import uprobes; uprobes.have_links = lambda: False"
     (tmp_path / "sitecustomize.py").write_text("" if links else patch)
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
     with running(workload("pairs")) as target, running(workload("pairs")) as other:
@@ -323,12 +322,12 @@ def test_sigkill_in_the_middle_of_attaching_leaves_no_probe(attempt):
 
 
 def test_an_attacher_that_has_died_is_named():
-    attacher = Attacher()
+    attacher = UprobeAttacher()
     os.kill(attacher_of(os.getpid()), signal.SIGKILL)
     with open(workload("pairs"), "rb") as file:
         for _ in range(2):
             with pytest.raises(OSError, match="the process that attaches probes has ended"):
-                attacher.event(file.fileno(), file.fileno(), (0, 0), os.getpid(), False)
+                attacher.attach(file.fileno(), file.fileno(), [(0, 0)], os.getpid(), False)
     attacher.close()
 
 
@@ -345,14 +344,6 @@ def test_another_tools_probe_on_malloc_is_named_as_the_obstacle(tmp_path):
         with open(open_event(attr, target.pid), "rb"):
             done = memtrace("--allocations", *FAULTS, "--duration", 1, "-p", target.pid, status=1)
     assert "another tool" in done.stderr
-
-
-def test_go_is_refused_and_runs_unharmed_below_the_command(tmp_path):
-    program = tmp_path / "touch"
-    subprocess.run(["go", "build", "-o", program, WORKLOADS / "touch.go"], check=True)
-    assert "Go moves" in memtrace("--allocations", *FAULTS, "--", program, status=1).stderr
-    below = memtrace("--allocations", *FAULTS, "--", "sh", "-c", f"{program} && sleep 0.1")
-    assert "Go moves" in below.stderr
 
 
 @pytest.mark.parametrize(

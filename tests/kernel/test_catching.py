@@ -5,20 +5,15 @@ import json
 import re
 import select
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from memtrace.allocations.allocators import find_probes
-from memtrace.elf.file import Elf
-from memtrace.files.untrusted import open_regular
 from memtrace.kernel import fork_tracer
 from memtrace.kernel.proc import tasks
 from tests.support.allocation_sites import ALLOCATORS, KEYS
 from tests.support.harness import checked, running, samples_by, sampling, stopped, workload
 
-LIBC = "/lib/x86_64-linux-gnu/libc.so.6"
 TOUCHES = ("hist", "--json", "-e", "faults", "--by", "alloc_site")
 TOUCHES += ("--filter", "sym == touch_inherited, mapping == anon")
 
@@ -53,15 +48,6 @@ def caught_child(target):
                 if status_of(child, "State") == "t":
                     return child
     return None
-
-
-def test_fork_gets_no_return_probe():
-    symbols = subprocess.check_output(["nm", "-DS", LIBC], text=True)
-    forks = re.findall(r"(\w+) (\w+) [TW] (?:_Fork|fork)@", symbols)
-    extents = [range(int(start, 16), int(start, 16) + int(size, 16)) for start, size in forks]
-    probes = find_probes(Elf.of(open_regular(LIBC)), LIBC, "/", True)
-    assert probes.returns and any(at in extent for at, _ in probes.forking for extent in extents)
-    assert not [at for at, _ in probes.returns for extent in extents if at in extent]
 
 
 def test_every_child_knows_its_inherited_block_and_no_signal_is_lost(target):
@@ -109,10 +95,10 @@ def test_two_memtraces_that_both_want_to_trace_a_fork_give_no_wrong_site(target)
 
 @pytest.mark.parametrize("how", ["release", "close", "patience"])
 def test_a_caught_child_stands_still_and_then_goes_on(how, target):
-    holder = fork_tracer.Catcher()
+    holder = fork_tracer.ForkTracer()
     try:
         for tries_left in reversed(range(3)):
-            holder.catch_child_of(target.pid)
+            holder.stop_child_of(target.pid)
             print(1, file=target.stdin)
             if caught_child(target):
                 break

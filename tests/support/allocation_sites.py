@@ -7,8 +7,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.support.harness import running
+from tests.support.harness import ROOT, running, workload
 
+WORKLOADS = ROOT / "tests" / "workloads"
 ALLOCATORS = {
     "glibc": (),
     "jemalloc": ("-Wl,--no-as-needed", "-l:libjemalloc.so.2"),
@@ -29,6 +30,28 @@ def verdicts(report):
             counts[truth, verdict] += row["samples"]
             counts["all"] += row["samples"]
     return counts
+
+
+@contextlib.contextmanager
+def patched_target(style, when):
+    """Runs workloads/patched.c. Yields its pid, a function that makes it work, and the true sites.
+
+    Afterwards, it checks that the program still works and that its patch is intact.
+    """
+    is_hooked = style != "inline"
+    sites = {("touch_heap", "make_heap"): 10, ("touch_unmapped", None): 10}
+    sites["touch_mapping", None if style in ("inline", "writable") else "make_mapping"] = 10
+    with running(workload("patched"), style, when) as target:
+        assert target.stdout.readline() == "ready\n"
+        answers = []
+
+        def work():
+            print(file=target.stdin)
+            answers.append(target.stdout.readline())
+
+        yield target.pid, work, sites
+        work()
+        assert answers == [f"{calls * is_hooked} intact\n" for calls in (10, 20)]
 
 
 @contextlib.contextmanager

@@ -10,17 +10,21 @@ import numpy as np
 import pytest
 
 from memtrace.elf.file import Elf
-from memtrace.elf.headers import Corrupt
+from memtrace.elf.headers import ElfError
 from memtrace.model.program.allocations import SITES, Site
 from memtrace.model.samples import NA
 from memtrace.perfdata.extras import Extras
-from memtrace.perfdata.format import Damaged
+from memtrace.perfdata.format import CorruptRecording
 from tests.support.harness import workload
 
 pytest.importorskip("iced_x86")
-from memtrace.allocations import allocators, flow, runtimes
-from memtrace.allocations.machinecode import ARGUMENTS, MachineCode
-from memtrace.allocations.tables import ENDS_AT_EXIT, Action
+from memtrace.allocations import wrappers
+from memtrace.allocations.call_graph import CallGraph
+from memtrace.allocations.functions import Prototype, find_functions
+from memtrace.allocations.probe_points import EXIT_PROGRAM, plan_probes
+from memtrace.allocations.tables import Operation
+from memtrace.allocations.unsafe_targets import why_unsafe
+from memtrace.x86.registers import RDI
 
 LIBRARIES = "/usr/lib/x86_64-linux-gnu/"
 # Each calls malloc once. Those that are named w_ are wrappers.
@@ -59,35 +63,40 @@ def test_machine_code_tells_wrappers_from_owners(tmp_path, compiler, level):
     command = [compiler, level, "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "some.so"]
     subprocess.run(command, input=FUNCTIONS, text=True, check=True)
     elf = elf_of(tmp_path / "some.so")
-    code, names = MachineCode(elf), re.findall(r"^\w+ \*?(\w+)\(", FUNCTIONS, re.M)
-    stubs = {name: address for address, name in code.stubs.items()}
-    named = {start: name for name, start in allocators.defined_functions([elf], names).items()}
+    names = re.findall(r"^\w+ \*?(\w+)\(", FUNCTIONS, re.M)
+    stubs = {name: address for address, name in elf.plt_imports.items()}
     verdicts = {}
-    for call in code.calls_of(stubs["malloc"]):
-        passing = flow.Passing(frozenset(ARGUMENTS[:1]))
-        does = flow.handling(
-            code, call, passing, lambda it: it.near_branch_target == stubs["memset"]
+    for call in CallGraph(elf).call_sites(stubs["malloc"]):
+        convention = wrappers.SizeConvention(frozenset({RDI}))
+        flow = wrappers.trace_block(
+            elf, call, convention, lambda it: it.near_branch_target == stubs["memset"]
         )
-        verdicts[named[code.extent(call).start]] = does.passes_block and bool(does.size_arguments)
+        verdicts[elf.symbol_at(call).name] = flow.returns_block and bool(flow.size_arguments)
     assert verdicts == {name: name.startswith("w_") for name in names}
 
 
-@pytest.mark.parametrize("name", ["libjemalloc.so.2", "libtcmalloc_minimal.so.4"])
-def test_new_gets_no_return_probe_and_frees_are_probed_first(name):
+def planned(elf):
+    found = find_functions(elf, "a.so", "/").items()
+    return [plan_probes(elf, name, *key) for key, name in found]
+
+
+@pytest.mark.parametrize("name", ["libc.so.6", "libjemalloc.so.2", "libtcmalloc_minimal.so.4"])
+def test_frees_come_first_and_probes_are_on_instructions_that_objdump_sees(name):
+    listing = subprocess.check_output(["objdump", "-d", LIBRARIES + name], text=True)
+    starts = {int(at, 16) for at in re.findall(r"^ +(\w+):\t[^\t\n]*\t", listing, re.M)}
     elf = elf_of(LIBRARIES + name)
-    code, probes = MachineCode(elf), allocators.find_probes(elf, name, "/", True)
-    new = allocators.defined_functions([elf], ["_Znwm"])["_Znwm"]
-    entry = code.offset_of(code.cheapest_entry(new, 1))
-    assert (entry, Action.MALLOC | ENDS_AT_EXIT) in probes.entries
-    assert entry not in dict(probes.returns)
-    assert {elf.bytes_at(offset, 1) for offset, _ in probes.exits} == {b"\xc3"}
-    assert probes.entries[0][1] == Action.FREE
-    assert not allocators.find_probes(elf, name, "/", False).returns
+    functions = planned(elf)
+    assert functions[0].role.operation == Operation.FREE
+    for function in functions:
+        assert {elf.code_address(point.offset, 1) for point in function.points} <= starts
+        allocates = isinstance(function.role, Prototype) and "s" in function.role.arguments
+        assert allocates == any(point.program == EXIT_PROGRAM for point in function.points)
 
 
-def test_a_sanitized_program_is_refused():
-    assert "sanitizer" in runtimes.danger_in(elf_of(LIBRARIES + "libasan.so.8"), "libasan.so.8")
-    assert not runtimes.danger_in(elf_of(workload("pairs")), "pairs")
+def test_only_sanitizers_that_fix_the_layout_of_memory_are_refused():
+    assert "sanitizer" in why_unsafe(elf_of(LIBRARIES + "libtsan.so.2"), "libtsan.so.2")
+    assert not why_unsafe(elf_of(LIBRARIES + "libasan.so.8"), "libasan.so.8")
+    assert not why_unsafe(elf_of(workload("pairs")), "pairs")
 
 
 def test_a_damaged_file_gives_probes_or_is_corrupt():
@@ -99,10 +108,10 @@ def test_a_damaged_file_gives_probes_or_is_corrupt():
         for _ in range(8):
             region = chance.choice([(0, 700), (0, 30_000), (len(data) - 2000, len(data))])
             data[chance.randrange(*region)] = chance.choice([0, 255, chance.randrange(256)])
-        with contextlib.suppress(Corrupt):
+        with contextlib.suppress(ElfError):
             elf = Elf.in_memory(bytes(data))
-            if not runtimes.danger_in(elf, "a.so"):
-                survivors += bool(allocators.find_probes(elf, "a.so", "/", True).entries)
+            if not why_unsafe(elf, "a.so"):
+                survivors += bool(planned(elf))
     assert survivors > 30
 
 
@@ -121,5 +130,5 @@ def test_a_recordings_sites():
     "line", [{"site": []}, {"site": ["x", 1, 2, 3]}, {"site": [1]}, {"allocations": {"calls": "a"}}]
 )
 def test_a_recordings_damaged_lines(line):
-    with pytest.raises(Damaged):
+    with pytest.raises(CorruptRecording):
         read_line(**line)

@@ -1,4 +1,8 @@
-"""Uprobes that belong to a descriptor, so that none outlives us, and to one process."""
+"""Attaches and removes uprobes.
+
+Each probe is limited to one process, and belongs to a descriptor, so that it cannot outlive us.
+Return probes are deliberately not offered: they replace return addresses on the target's stack.
+"""
 
 import contextlib
 import ctypes
@@ -18,12 +22,12 @@ _PIN, _LINK_CREATE = 6, 28
 _FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432  # system calls
 _CLOSE_ON_EXEC, _CREATE_FILE_SYSTEM = 1, 6
 _PERF_EVENT = 41
-UPROBE_MULTI = 48  # an attach type, which a program for `link` must be loaded with
+UPROBE_MULTI = 48  # an attach type, which a program for `attach_link` must be loaded with
 _PMU = Path("/sys/bus/event_source/devices/uprobe/type")
 
 
 def are_available() -> bool:
-    """Whether the kernel has uprobes whose programs may sleep (6.0)."""
+    """Whether the kernel has uprobes whose programs may sleep (Linux 6.0)."""
     return _PMU.exists() and kernel_btf().has_function("bpf_copy_from_user_task")
 
 
@@ -42,30 +46,26 @@ def _path(fd: int) -> "ctypes.Array[ctypes.c_char]":
     return ctypes.create_string_buffer(b"/proc/self/fd/%d" % fd)
 
 
-def link(
-    program: int, file: int, points: Sequence[tuple[int, int]], pid: int, returns: bool
-) -> int:
-    """Probe each (offset, cookie) of an open file, in that order. Raises OSError."""
+def attach_link(program: int, file: int, points: Sequence[tuple[int, int]], pid: int) -> int:
+    """Probe each (offset, cookie) of an open file, in order, with one link. Raises OSError."""
     path = _path(file)
     offsets, cookies = ((ctypes.c_uint64 * len(points))(*it) for it in zip(*points, strict=True))
     addresses = (ctypes.addressof(path), ctypes.addressof(offsets), 0, ctypes.addressof(cookies))
     layout = "=4I4Q3I4x"
     return bpf.call(
         _LINK_CREATE,
-        struct.pack(layout, program, 0, UPROBE_MULTI, 0, *addresses, len(points), returns, pid),
+        struct.pack(layout, program, 0, UPROBE_MULTI, 0, *addresses, len(points), 0, pid),
     )
 
 
-def event(program: int, file: int, point: tuple[int, int], pid: int, returns: bool) -> int:
-    """The same for one point, as a perf event, which serves all who share the process's memory.
+def attach_event(program: int, file: int, points: Sequence[tuple[int, int]], pid: int) -> int:
+    """Probe a single point with a perf event, which serves every task that shares the memory.
 
-    It is never inherited: the kernel would look for its path in the memory of the process that
-    forks, and fail the fork.
+    The event is never inherited: the kernel would look for its path in the memory of the process
+    that forks, and fail the fork.
     """
-    path, (offset, cookie) = _path(file), point
-    attr = Attr(
-        int(_PMU.read_text()), config=int(returns), config1=ctypes.addressof(path), config2=offset
-    )
+    path, [(offset, cookie)] = _path(file), points
+    attr = Attr(int(_PMU.read_text()), config1=ctypes.addressof(path), config2=offset)
     fd = open_event(attr, pid)
     try:
         # Only a link can give the program a cookie. It keeps the event open.
@@ -82,8 +82,8 @@ def _system_call(number: int, *arguments: int | bytes | None) -> int:
 
 
 @functools.cache
-def _folder_of_pins() -> int:
-    """A BPF file system that is mounted nowhere, and so ends with this process."""
+def _private_bpffs() -> int:
+    """Return the root of a BPF file system that is mounted nowhere, and so ends with us."""
     system = _system_call(_FSOPEN, b"bpf", _CLOSE_ON_EXEC)
     try:
         _system_call(_FSCONFIG, system, _CREATE_FILE_SYSTEM, None, None, 0)
@@ -93,14 +93,15 @@ def _folder_of_pins() -> int:
 
 
 def remove(fd: int) -> None:
-    """Close what `link` or `event` returned. Its breakpoints go a moment later.
+    """Close the descriptor of some probes. Their breakpoints are removed a moment later.
 
-    If SIGKILL reaches a thread while it removes breakpoints, they stay for ever. A link whose last
-    holder is a pin is removed by a thread of the kernel's, which no signal reaches.
+    If SIGKILL reaches a thread while it removes breakpoints, they stay for ever. So the link is
+    pinned first. When a pin is its last reference, a kernel thread removes it, and no signal can
+    reach that.
     """
     pin = None
     with contextlib.suppress(OSError):  # A container may forbid mounts.
-        path = b"/proc/self/fd/%d/%d" % (_folder_of_pins(), threading.get_native_id())
+        path = b"/proc/self/fd/%d/%d" % (_private_bpffs(), threading.get_native_id())
         name = ctypes.create_string_buffer(path)
         bpf.call(_PIN, struct.pack("=QII", ctypes.addressof(name), fd, 0))
         pin = path

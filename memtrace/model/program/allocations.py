@@ -1,4 +1,4 @@
-"""What a run knows of allocations beside its samples: the sites, and what the probes saw."""
+"""The data that `--allocations` adds to a run: allocation sites, and the totals of the probes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +10,7 @@ MAX_BLOCKS, MOST_MAX_BLOCKS = 1 << 22, 1 << 26
 
 
 class Site(NamedTuple):
-    """Who asked for a block."""
+    """An allocation site: the code that asked for a block."""
 
     function: str | None
     line: str | None  # "path:number"
@@ -22,7 +22,7 @@ SITES: Interner[Site] = Interner()  # the `alloc_origin` column holds codes in i
 
 @dataclass
 class Allocations:
-    """Totals since the run began. They grow while it is sampled or read."""
+    """The probes' totals since the run began. Recordings store the names of these members."""
 
     min_size: int = 0
     calls: int = 0  # of the allocator, frees included
@@ -30,8 +30,8 @@ class Allocations:
     blocks_past_cap: int = 0
     bytes_past_cap: int = 0
     blocks_without_stack: int = 0
-    bytes_before_attach: int = 0  # the anonymous memory that was resident by then
+    bytes_before_attach: int = 0  # the anonymous memory that was resident at the attach
     samples_with_address: int = 0
-    samples_without_block: int = 0  # among those
+    samples_without_block: int = 0  # among the samples with an address
     probe_ns: int = 0  # an estimate of the CPU time that the probes took from the target
-    held_ns: int = 0  # for how long processes waited for their probes, after fork, exec or dlopen
+    held_ns: int = 0  # how long the target's threads waited for memtrace, as after a fork or dlopen
