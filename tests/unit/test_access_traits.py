@@ -66,6 +66,13 @@ def test_a_chain_that_starts_at_a_bucket(traits):
     assert traits(f"inc rdx; {walk}").form == AddressForm.POINTER
 
 
+def test_a_tree_whose_links_are_both_loaded_before_the_branch(traits):
+    links = "at: mov rcx, [rax + 16]; mov rsi, [rax + 24]; cmp [rax + 32], rdi"
+    tree = counted(f"{links}; jb 2f; mov rax, rcx; jmp 3f; 2: mov rax, rsi; 3:")
+    assert traits(tree).form == AddressForm.CHOSEN_POINTER
+    assert traits(counted(f"{links}; add rbx, rsi; mov rax, rcx")).form == AddressForm.POINTER
+
+
 def test_only_its_value_tells_a_column_offset_from_a_table_of_bytes(traits):
     loop = counted("mov rax, [rdi]; add rdi, 8; at: add bl, [rax + rsi]")
     assert traits(loop, rsi=400).form == AddressForm.ROW_TABLE

@@ -5,8 +5,7 @@ written out so that the access comes last. Unlike the loops of the estimate of w
 may contain calls, and its blocks may lie in any order, as they do after Go's bounds checks.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from iced_x86 import Instruction, MemorySizeExt, Mnemonic, OpKind
 
@@ -68,17 +67,16 @@ def _loads_pointer(instruction: Instruction) -> bool:
 
 
 def _has_sibling_links(graph: ControlFlowGraph, code: list[Instruction]) -> bool:
-    """Whether another branch of the loop follows a different link, as `left` is to `right`."""
-
-    def links(instructions: Iterable[Instruction]) -> set[tuple[int, int, int]]:
-        loads = filter(_loads_pointer, instructions)
-        return {(e.op0_register, e.memory_base, e.memory_displacement) for e in loads}
-
-    access = code[-1]
-    nearby = (e for e in graph.instructions.values() if abs(e.ip - access.ip) < _SIBLING_REACH)
-    offsets = Counter(link[:2] for link in links(nearby))
-    own = [link[:2] for link in links(code) if access.memory_base == link[1]]
-    return any(offsets[each] > 1 for each in own)
+    """Whether the code near an access can follow either of two links, such as `left` or `right`."""
+    at, node = code[-1].ip, code[-1].memory_base
+    nearby = [each for each in graph.instructions.values() if abs(each.ip - at) < _SIBLING_REACH]
+    copied = {each.op1_register for each in nearby if _copies(each) and each.op0_register == node}
+    offsets = {
+        load.memory_displacement
+        for load in filter(_loads_pointer, nearby)
+        if load.memory_base == node and load.op0_register in (node, *copied)
+    }
+    return len(offsets) > 1
 
 
 def _starts_at_bucket(graph: ControlFlowGraph, code: list[Instruction]) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from memtrace.analysis.advice.finding import Finding
 from memtrace.analysis.advice.gain import Saving, speedup_without
+from memtrace.analysis.advice.languages import Language
 from memtrace.analysis.advice.patterns.accesses import (
     AccessScope,
     HotAccess,
@@ -37,8 +38,8 @@ _SHORT_LOOP = 96  # instructions
 _LOOP_BYTES = 128
 # These constants are assumed. An exchange also lets the compiler vectorize a short loop, which
 # gains even where little waiting was measured. Tiles still fetch every line once from far away.
-_VECTOR_FACTOR, _MIN_EXCHANGE_SPEEDUP = 1.4, 3.3
-_TILE_EXPONENT, _MAX_TILE_SPEEDUP = 0.55, 3.4
+_VECTOR_FACTOR, _MIN_EXCHANGE_SPEEDUP = 1.4, 4.6
+_TILE_EXPONENT, _MIN_TILE_SPEEDUP, _MAX_TILE_SPEEDUP = 0.55, 2.0, 3.4
 
 
 def _row_stride(access: HotAccess) -> int:
@@ -118,14 +119,15 @@ def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Fi
             "present two stay inside it. Exchanging the loops would only move the problem to the "
             "other array."
         )
-        speedup = min(speedup**_TILE_EXPONENT, _MAX_TILE_SPEEDUP)
+        speedup = min(max(speedup**_TILE_EXPONENT, _MIN_TILE_SPEEDUP), _MAX_TILE_SPEEDUP)
     else:
         finding.remedy = (
             "Exchange the loops, so that the inner one steps through adjacent elements. If their "
             "order is fixed, store the data transposed, or process a strip of columns at a time."
         )
         if not first.traits.has_calls and first.loop.instructions[0] <= _SHORT_LOOP:
-            speedup = max(_VECTOR_FACTOR * speedup, _MIN_EXCHANGE_SPEEDUP)
+            factor = 1 if first.language is Language.GO else _VECTOR_FACTOR  # Go has no vectorizer.
+            speedup = max(factor * speedup, _MIN_EXCHANGE_SPEEDUP)
     if stride and stride % (8 * LINE) == 0:
         finding.remedy += (
             f" For a part of the gain, pad each row by {LINE} bytes, since rows of this length "

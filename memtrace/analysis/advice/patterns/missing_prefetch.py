@@ -32,9 +32,10 @@ from memtrace.timer.waiting.words import OriginKind
 
 _MIN_SIZE = 4 << 20
 _MIN_LATENCY_NS = 20  # The CPU hides a hit in the L2 cache well enough.
+_RAM_NS, _STALLED_SHARE = 60, 0.95
 _MIN_WAIT_SHARE = 0.15
 _LONG_LOOP = 64  # With so many instructions for each miss, a reorder buffer holds about four.
-_REMOVED_SHARE = 0.83  # of the waiting. This is assumed: page walks and bandwidth remain.
+_REMOVED_SHARE = 0.85  # of the waiting. This is assumed: page walks and bandwidth remain.
 _MIN_DISTANCE, _MAX_DISTANCE = 8, 32
 _KNOWN_EARLY = (AddressForm.OTHER, AddressForm.HASH, AddressForm.POINTER_ARRAY)
 
@@ -100,6 +101,8 @@ def _remedy(first: HotAccess, distance: int) -> str:
 def _finding(scope: AccessScope, loads: list[HotAccess]) -> Finding:
     rows, first = rows_of(loads), loads[0]
     finding, waits = scope.new_finding("missing_prefetch", rows), wait_share(rows)
+    if (latency_ns(rows) or 0) >= _RAM_NS:  # Such a load does little but wait.
+        waits = max(waits, _STALLED_SHARE * rows.total("period") / cpu_time(rows))
     # One miss lasts as long as the work of this many iterations. Twice that allows for variation.
     iterations = max(2 * (speedup_without(waits) - 1), _MIN_DISTANCE)
     distance = min(1 << math.ceil(math.log2(iterations)), _MAX_DISTANCE)
