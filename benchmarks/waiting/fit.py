@@ -24,7 +24,7 @@ from tests.support import corpus
 _ROWS = 100  # of each case, which are enough once the evidence has been gathered from all
 _FACTORS = (2, 1.4, 1.15, 1.4, 1.15, 1.05)
 _SMALL_ERROR = 0.05  # The loss grows with the square of an error below this, and linearly above.
-_MISS_RATE = 0.05  # of the intervals
+_MISS_RATE = 0.06  # of the intervals
 _OTHER_ERROR = 0.04  # about what model/waiting.py adds, for sampling and for what no probe sees
 
 

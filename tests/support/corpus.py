@@ -34,7 +34,7 @@ class Truth:
 def store(truth, recording, folder):
     """Add a recording and its truth to a folder of the corpus."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{truth.name}.data.xz").write_bytes(lzma.compress(recording.read_bytes(), preset=9))
+    (folder / f"{truth.name}.data.xz").write_bytes(lzma.compress(recording.read_bytes()))
     others = [each for each in truths_in(folder) if each.name != truth.name]
     rows = sorted(json.dumps(asdict(each)) + "\n" for each in (*others, truth))
     (folder / "truth.jsonl").write_text("".join(rows))

@@ -20,6 +20,8 @@ from memtrace.timer.waiting.evidence import Evidence
 from memtrace.timer.waiting.parameters import Parameters
 from memtrace.timer.waiting.words import IRREGULAR, LoopKind
 
+_LARGEST_ERROR = 1 / 4  # In the corpus, 98% of the estimates are closer than this.
+
 
 class WaitEstimate(NamedTuple):
     """Each member has a row for each sample, and is in periods of the timer."""
@@ -35,7 +37,7 @@ def _choose(condition: Mask, chosen: WaitEstimate, otherwise: WaitEstimate) -> W
 
 
 def _sensitivity(share: Floats) -> Floats:
-    """How far a share of waiting moves if the time that is waited is off by a factor of e."""
+    """How strongly a share of waiting follows a relative error in the time that is waited."""
     return np.maximum(share * (1 - share), 0)
 
 
@@ -102,7 +104,7 @@ class _Estimators:
         evidence, fitted, shape = self._evidence, self._fitted, self._evidence.shape
         # Outside a known loop, the samples around an access tell how far apart its misses are.
         cycles_apart = evidence.latency_ns / evidence.machine.cycle_ns * (1 / evidence.density - 1)
-        crowding = np.nan_to_num(1 / (1 + np.maximum(cycles_apart, 0) / fitted.crowded_within))
+        crowding = np.nan_to_num(1 / (1 + cycles_apart.clip(0) / fitted.crowded_within_cycles))
         iteration = np.maximum(shape.free_cycles, shape.fed_cycles)
         cases = (
             (evidence.is_locked, fitted.locked_cycles),
@@ -111,7 +113,7 @@ class _Estimators:
             (~evidence.is_read, fitted.store_cycles),
             (shape.kind == LoopKind.INDEPENDENT, fitted.iterations_ahead * shape.free_cycles),
         )
-        otherwise = fitted.lone_load_cycles + fitted.crowded_load_cycles * crowding
+        otherwise = fitted.chain_cycles + fitted.crowded_cycles * crowding
         return np.select([case for case, _ in cases], [cycles for _, cycles in cases], otherwise)
 
     def independent(self) -> WaitEstimate:
@@ -177,5 +179,7 @@ def estimate(evidence: Evidence, patterns: Column, fitted: Parameters) -> WaitEs
         if applies.any():
             result = _choose(applies, estimator(), result)
     waiting, error, translating = map(np.nan_to_num, result)
-    error = error + fitted.miss_error * evidence.misses + waiting * evidence.doubt
+    error *= 1 - np.nan_to_num(evidence.data.from_ram) * (1 - fitted.ram_error)
+    error = np.minimum(error, _LARGEST_ERROR * np.fmax(evidence.ticks, 1))
+    error += waiting * evidence.doubt
     return WaitEstimate(waiting, error, np.minimum(translating, waiting) * evidence.on_small_page)
