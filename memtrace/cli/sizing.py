@@ -12,7 +12,7 @@ from memtrace.analysis.wss.working_set import WorkingSet, working_set
 from memtrace.clock import kernel_time
 from memtrace.kernel.caches import read_caches
 from memtrace.kernel.proc.smaps import read_smaps
-from memtrace.model.program.residence import Reading
+from memtrace.model.program.residence import SmapsSnapshot
 from memtrace.model.stream import Batch, Info
 
 MAX_PROCESSES = 512  # smaps is read for this many of the busiest processes.
@@ -47,7 +47,7 @@ class WorkingSetCollector:
     def _read_smaps(self) -> None:
         for pid, _ in () if self._is_file else self._counts.by_pid.most_common(MAX_PROCESSES):
             with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-                self._resident.add(pid, Reading(kernel_time(), read_smaps(pid)))
+                self._resident.add(pid, SmapsSnapshot(kernel_time(), read_smaps(pid)))
 
     def estimate(self, top: int) -> WorkingSet:
         """Estimate the curves, once the run has ended."""

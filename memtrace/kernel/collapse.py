@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from memtrace.model.program.residence import Area
+from memtrace.model.program.residence import SmapsEntry
 
 _PROCESS_MADVISE, _MADV_COLLAPSE = 440, 25
 _PM_PRESENT, _PM_MMAP_EXCLUSIVE = np.uint64(1 << 63), np.uint64(1 << 56)
@@ -35,7 +35,7 @@ class CollapsePlan:
 
 
 def blocks_of(
-    pid: int, areas: list[Area], ranges: Iterable[tuple[int, int]], size: int
+    pid: int, areas: list[SmapsEntry], ranges: Iterable[tuple[int, int]], size: int
 ) -> CollapsePlan:
     """Plan each block that lies within one of `areas`, overlaps a range, and is partly resident."""
     plan, pages = CollapsePlan(pid, size), size // mmap.PAGESIZE

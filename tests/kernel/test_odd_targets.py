@@ -10,7 +10,7 @@ import pytest
 
 from memtrace.capture.sideband import reader
 from memtrace.kernel.proc import smaps, tasks
-from memtrace.model.program.residence import Residence
+from memtrace.model.program.residence import SmapsHistory
 from memtrace.model.query import Query, Target
 from memtrace.run import Run
 from memtrace.sources import choose, software
@@ -36,7 +36,7 @@ def test_a_process_whose_main_thread_has_exited_still_has_memory():
         process.stdout.readline()
         while Path(f"/proc/{process.pid}/statm").read_text()[0] != "0":
             time.sleep(0.01)
-        residence = Residence(smaps.huge_page_settings())
+        residence = SmapsHistory(smaps.huge_page_settings())
         smaps.read_into(residence, process.pid)
         assert residence.readings[process.pid][0] and tasks.usage(process.pid).resident
         said = memtrace("--tid", process.pid, status=1).stderr

@@ -8,7 +8,12 @@ from memtrace.analysis.advice.huge_pages.obstacles import obstacles_in
 from memtrace.model.field import Context
 from memtrace.model.fields import sampled_inputs
 from memtrace.model.perf.attr import Attr
-from memtrace.model.program.residence import Area, HugePageSettings, Reading, Residence
+from memtrace.model.program.residence import (
+    HugePageSettings,
+    SmapsEntry,
+    SmapsHistory,
+    SmapsSnapshot,
+)
 from memtrace.model.program.software import Software
 from memtrace.model.resolver import resolve
 from memtrace.model.samples import NA, Samples
@@ -88,9 +93,9 @@ def test_one_pass_over_a_buffer_is_not_hot():
 
 
 def test_multi_size_thp_is_noted():
-    area = Area(BASE, BASE + 64 * MIB, 64 * MIB, 0, frozenset(), True)
+    area = SmapsEntry(BASE, BASE + 64 * MIB, 64 * MIB, 0, frozenset(), True)
     settings = HugePageSettings(mode="madvise", smaller_sizes=(65536,))
-    residence = Residence(settings, {5: [Reading(1, [area]), Reading(10**11, [])]})
+    residence = SmapsHistory(settings, {5: [SmapsSnapshot(1, [area]), SmapsSnapshot(10**11, [])]})
     (finding,) = findings(spread(0, 64 * MIB, 3000), residence=residence)
     assert "Multi-size THP is on for 64K" in " ".join(finding.evidence)
     assert (finding.details["obstacle"], finding.details["resident_bytes"]) == (
@@ -114,7 +119,9 @@ def test_multi_size_thp_is_noted():
     ],
 )
 def test_obstacles(name, start, size, flags, mode, expected):
-    area = Area(start * MIB, (start + size) * MIB, 1, 0, frozenset(flags.split()), name[0] != "/")
+    area = SmapsEntry(
+        start * MIB, (start + size) * MIB, 1, 0, frozenset(flags.split()), name[0] != "/"
+    )
     assert obstacles_in(area, name, HugePageSettings(mode=mode), False)[0].name == expected
 
 
@@ -157,7 +164,7 @@ def test_small_pages_are_those_of_the_machine_that_was_sampled(base_page):
 
 
 def area(start, size, *flags):
-    return Area(BASE + start, BASE + start + size, size, 0, frozenset(flags), True)
+    return SmapsEntry(BASE + start, BASE + start + size, size, 0, frozenset(flags), True)
 
 
 def mapped(start, size, count, seed=1, **columns):
@@ -167,14 +174,17 @@ def mapped(start, size, count, seed=1, **columns):
 
 
 def in_mode(mode, *readings):
-    return Residence(HugePageSettings(mode=mode), {5: list(readings)})
+    return SmapsHistory(HugePageSettings(mode=mode), {5: list(readings)})
 
 
 def test_each_mapping_of_an_address_has_its_own_obstacle():
     times = np.random.default_rng(1).integers(1, 10**9, 3000)
     first = mapped(0, 64 * MIB, 3000, time=times)
     second = mapped(0, 64 * MIB, 2000, 2, time=times[:2000] + 2 * 10**9, map_time=2 * 10**9)
-    readings = Reading(10**8, [area(0, 64 * MIB, "nh")]), Reading(22 * 10**8, [area(0, 64 * MIB)])
+    readings = (
+        SmapsSnapshot(10**8, [area(0, 64 * MIB, "nh")]),
+        SmapsSnapshot(22 * 10**8, [area(0, 64 * MIB)]),
+    )
     found = findings(first, second, residence=in_mode("madvise", *readings))
     assert [(each.samples, each.details["obstacle"]) for each in found] == [
         (3000, "nohugepage"),
@@ -183,14 +193,14 @@ def test_each_mapping_of_an_address_has_its_own_obstacle():
 
 
 def test_a_mapping_that_was_never_read_borrows_no_obstacle():
-    later = Reading(10**11, [area(0, 64 * MIB, "nh")])
+    later = SmapsSnapshot(10**11, [area(0, 64 * MIB, "nh")])
     (finding,) = findings(mapped(0, 64 * MIB, 3000), residence=in_mode("madvise", later))
     assert finding.details["obstacle"] is None and finding.details["resident_bytes"] is None
 
 
 def test_a_finding_cites_one_obstacle():
     areas = [area(0, 64 * MIB, "nh"), area(64 * MIB, 64 * MIB, "hg")]
-    residence = in_mode("madvise", Reading(1, areas))
+    residence = in_mode("madvise", SmapsSnapshot(1, areas))
     found = findings(mapped(0, 128 * MIB, 6000), residence=residence)
     assert sorted(each.details["obstacle"] for each in found) == ["nohugepage", "not_collapsed"]
     assert all(" ".join(each.evidence).count("In the way") == 1 for each in found)
@@ -264,6 +274,6 @@ def test_a_long_tail_is_found_behind_many_warm_pages():
 def test_readings_after_an_exit_displace_none():
     residence = in_mode("madvise")
     for time, size in enumerate([MIB, 64 * MIB] + [0] * 100, 1):
-        residence.add(5, Reading(time, [area(0, size)] if size else []))
+        residence.add(5, SmapsSnapshot(time, [area(0, size)] if size else []))
     (finding,) = findings(mapped(0, 64 * MIB, 3000), residence=residence)
     assert finding.details["resident_bytes"] == 64 * MIB

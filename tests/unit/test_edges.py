@@ -14,7 +14,12 @@ from memtrace.model.errors import UsageError
 from memtrace.model.field import Context
 from memtrace.model.fields import SAMPLED
 from memtrace.model.perf import datasrc
-from memtrace.model.program.residence import Area, HugePageSettings, Reading, Residence
+from memtrace.model.program.residence import (
+    HugePageSettings,
+    SmapsEntry,
+    SmapsHistory,
+    SmapsSnapshot,
+)
 from memtrace.model.resolver import resolve
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import SOURCES
@@ -78,10 +83,10 @@ def test_a_filter_adds_to_what_was_filtered_before():
 
 
 def test_the_latest_reading_that_has_a_range_tells_of_it():
-    small, huge = (Area(0, GIGA, GIGA, size, frozenset(), True) for size in (0, GIGA))
-    residence = Residence(HugePageSettings())
+    small, huge = (SmapsEntry(0, GIGA, GIGA, size, frozenset(), True) for size in (0, GIGA))
+    residence = SmapsHistory(HugePageSettings())
     for time, areas in enumerate([[small], [huge], []]):
-        residence.add(5, Reading(time, areas))
+        residence.add(5, SmapsSnapshot(time, areas))
     place = SimpleNamespace(start=0, end=4096)
     assert _reading_of(residence.readings[5], place, 0, 9).areas == [huge]
 

@@ -16,7 +16,7 @@ from memtrace.kernel.thp import huge_page_settings
 from memtrace.model.errors import UsageError
 from memtrace.model.filter_parser import TERMS, parse_filter
 from memtrace.model.perf import datasrc
-from memtrace.model.program.residence import Area, HugePageSettings
+from memtrace.model.program.residence import HugePageSettings, SmapsEntry
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import CALLS, label, printable
 from memtrace.model.units import format_count, format_duration, format_size, parse_cpus, parse_size
@@ -205,8 +205,11 @@ def test_smaps_whatever_the_file_is_called(name, resident, huge):
     text = entry % (4096, 8192, 7, b"/" + name.replace(b"\n", b"\\012"), resident, huge)
     text += entry % (8192, 12288, 0, b"", 4, 0) + entry % (12288, 16384, 0, b"", 0, 0)
     flags = frozenset({"rd", "hg"})
-    expected = [Area(4096, 8192, resident << 10, huge << 10, flags, False)]
-    expected += [Area(8192, 12288, 4096, 0, flags, True), Area(12288, 16384, 0, 0, flags, True)]
+    expected = [SmapsEntry(4096, 8192, resident << 10, huge << 10, flags, False)]
+    expected += [
+        SmapsEntry(8192, 12288, 4096, 0, flags, True),
+        SmapsEntry(12288, 16384, 0, 0, flags, True),
+    ]
     assert parse_smaps(text) == expected
 
 

@@ -6,7 +6,7 @@ from memtrace.analysis.advice.huge_pages.causes import SmallPageCause
 from memtrace.analysis.advice.huge_pages.obstacles import obstacles_in
 from memtrace.analysis.advice.huge_pages.remedies import RemedyContext, remedy_for
 from memtrace.analysis.advice.owners import MemoryOwner
-from memtrace.model.program.residence import Area, HugePageSettings
+from memtrace.model.program.residence import HugePageSettings, SmapsEntry
 from memtrace.model.program.software import Software
 
 MALLOC, GLIBC = MemoryOwner.MALLOC, Software.GLIBC
@@ -52,7 +52,7 @@ STEPS = {
 def test_there_is_one_step_for_each_obstacle(owner, software, mapping, mode, conditions, steps):
     conditions, settings = frozenset(conditions.split()), HugePageSettings(mode=mode)
     size = 1 << 20 if "small" in conditions else 64 << 20
-    entry = Area(0, size, size, 0, conditions & {"nh", "hg"}, mapping == "anon")
+    entry = SmapsEntry(0, size, size, 0, conditions & {"nh", "hg"}, mapping == "anon")
     obstacles = obstacles_in(entry, mapping, settings, "prctl" in conditions)
     context = RemedyContext(software, settings, size)
     text, commands = remedy_for(SmallPageCause(owner, obstacles, 5, entry), mapping, context)

@@ -16,7 +16,7 @@ from memtrace.kernel.caches import tlb_reach
 from memtrace.kernel.proc.smaps import parse_smaps
 from memtrace.model.machine.caches import Caches
 from memtrace.model.perf.records import Fork, Mmap
-from memtrace.model.program.residence import Reading
+from memtrace.model.program.residence import SmapsSnapshot
 from memtrace.model.samples import NA
 from memtrace.model.text import label
 from tests.support.batches import batch_of, example, write
@@ -248,9 +248,9 @@ def test_the_resident_size_counts_a_shared_object_once():
         )
 
     resident = ResidentSizes()
-    resident.add(5, Reading(1, smaps(100, 60)))
-    resident.add(6, Reading(1, smaps(80, 40)))
-    resident.add(6, Reading(2, smaps(8, 4)))  # which is far below its peak
+    resident.add(5, SmapsSnapshot(1, smaps(100, 60)))
+    resident.add(6, SmapsSnapshot(1, smaps(80, 40)))
+    resident.add(6, SmapsSnapshot(2, smaps(8, 4)))  # which is far below its peak
     assert resident.total() == (100 + 2 * 8) << 10
     assert resident.within([(6, 0x10000, 0x90000)]) == 100 << 10
     assert resident.within([(6, 0x1000, 0x9000)]) == 8 << 10

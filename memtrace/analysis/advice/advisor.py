@@ -24,7 +24,7 @@ from memtrace.analysis.advice.unexplained import Unexplained, unexplained_waitin
 from memtrace.analysis.result import by_event
 from memtrace.analysis.sampled_tally import SampledTally
 from memtrace.analysis.tally import Tally, group, with_span
-from memtrace.model.program.residence import Residence
+from memtrace.model.program.residence import SmapsHistory
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import Source
 from memtrace.model.stream import Accounting, Info
@@ -195,7 +195,7 @@ class Advisor:
         return [f"{huge_share:.0%} of the samples are on huge pages."]
 
     def _findings(
-        self, kinds: list[str], pages: Samples, history: Residence | None
+        self, kinds: list[str], pages: Samples, history: SmapsHistory | None
     ) -> list[Finding]:
         info, findings = self._info, list[Finding]()
         for event in by_event(info, pages):
@@ -216,7 +216,7 @@ class Advisor:
                 finding.runtime = runtime_of_rows(finding.rows, history)
         return merge_forked_workers(findings)
 
-    def advice(self, history: Residence | None, waiting: Waiting | None = None) -> Advice:
+    def advice(self, history: SmapsHistory | None, waiting: Waiting | None = None) -> Advice:
         """Analyse the samples so far.
 
         `history` has the snapshots of smaps, and is None for a recording. Without `waiting`, the

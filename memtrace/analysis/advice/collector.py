@@ -13,7 +13,7 @@ from memtrace.analysis.advice.finding import most_common
 from memtrace.analysis.tally import group
 from memtrace.kernel.proc import smaps, tasks
 from memtrace.kernel.thp import huge_page_settings
-from memtrace.model.program.residence import Residence
+from memtrace.model.program.residence import SmapsHistory
 from memtrace.model.samples import NA, Samples
 from memtrace.model.stream import Accounting, Info
 from memtrace.run import Run
@@ -28,7 +28,7 @@ class AdviceCollector:
     def __init__(self, run: Run, info: Info, accounting: Accounting) -> None:
         self._run, self._accounting = run, accounting
         self.advisor = Advisor(info, probed=run.probes)
-        self._history = None if run.target.file else Residence(huge_page_settings())
+        self._history = None if run.target.file else SmapsHistory(huge_page_settings())
         self._first_batch_time: float | None = None  # Starting a run can take seconds.
         self._next_reading = self._next_extra_reading = 0.0
         self._newest_map_time = -1  # of the mappings that have caused an extra reading

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from memtrace.analysis.advice.finding import most_common
 from memtrace.analysis.advice.spaces import with_original_addresses
-from memtrace.model.program.residence import Area, Residence
+from memtrace.model.program.residence import SmapsEntry, SmapsHistory
 from memtrace.model.program.software import Software
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import ANONYMOUS, LABELS, SHARED_ANONYMOUS
@@ -75,7 +75,9 @@ def jemalloc_variable(software: Software) -> str:
     return "JE_MALLOC_CONF" if Software.PREFIXED_JEMALLOC in software else "MALLOC_CONF"
 
 
-def _is_from_malloc(mapping: SampledMapping, entry: Area | None, in_glibc_chunk: bool) -> bool:
+def _is_from_malloc(
+    mapping: SampledMapping, entry: SmapsEntry | None, in_glibc_chunk: bool
+) -> bool:
     allocator = allocator_of(mapping.software)
     if allocator == Software.JEMALLOC:  # It maps with MAP_NORESERVE, which few programs do.
         return mapping.name != "[heap]" and (not entry or "nr" in entry.flags)
@@ -83,7 +85,7 @@ def _is_from_malloc(mapping: SampledMapping, entry: Area | None, in_glibc_chunk:
 
 
 def owner_of(
-    mapping: SampledMapping, entry: Area | None, in_glibc_chunk: bool
+    mapping: SampledMapping, entry: SmapsEntry | None, in_glibc_chunk: bool
 ) -> MemoryOwner | None:
     """Return None if the program mapped the memory itself, or if its owner cannot be told.
 
@@ -126,7 +128,7 @@ def runtime_name(owner: MemoryOwner | None, software: Software) -> str | None:
     return next((str(each.name).lower() for each in candidates if each in software), None)
 
 
-def runtime_of_rows(rows: Samples, history: Residence | None) -> str | None:
+def runtime_of_rows(rows: Samples, history: SmapsHistory | None) -> str | None:
     """Name the runtime that owns the memory of most of the samples."""
     rows = with_original_addresses(rows)
     rows = rows.take(rows["pid"] == (pid := most_common(rows, "pid")))

@@ -4,12 +4,12 @@ import bisect
 from collections import Counter
 from collections.abc import Iterable
 
-from memtrace.model.program.residence import Area, Reading
+from memtrace.model.program.residence import SmapsEntry, SmapsSnapshot
 
 _NEAR_PEAK = 0.95  # A newer snapshot is preferred to the largest one if it has this much of it.
 
 
-def _total(entries: Iterable[tuple[int, Area]]) -> int:
+def _total(entries: Iterable[tuple[int, SmapsEntry]]) -> int:
     """Sum (pid, mapping) pairs.
 
     smaps does not say which pages of a shared object each process has. Together they have at least
@@ -33,16 +33,16 @@ class ResidentSizes:
     """One smaps snapshot of each process: the latest that was near the process's peak."""
 
     def __init__(self) -> None:
-        self.snapshots: dict[int, Reading] = {}
+        self.snapshots: dict[int, SmapsSnapshot] = {}
         self._peaks: Counter[int] = Counter()
 
-    def add(self, pid: int, snapshot: Reading) -> None:
+    def add(self, pid: int, snapshot: SmapsSnapshot) -> None:
         """Offer a newer snapshot. That of an exited process is empty, and is ignored."""
         size = sum(entry.resident for entry in snapshot.areas)
         if size and size >= _NEAR_PEAK * self._peaks[pid]:
             self.snapshots[pid], self._peaks[pid] = snapshot, max(size, self._peaks[pid])
 
-    def _entries(self, pids: Iterable[int]) -> list[tuple[int, Area]]:
+    def _entries(self, pids: Iterable[int]) -> list[tuple[int, SmapsEntry]]:
         snapshots = self.snapshots
         return [(pid, entry) for pid in pids if pid in snapshots for entry in snapshots[pid].areas]
 
@@ -70,6 +70,6 @@ class ResidentSizes:
 
     def last_seen(self, pid: int, start: int, end: int) -> int:
         """When a snapshot showed this whole range as mapped, or 0 if none did."""
-        snapshot = self.snapshots.get(pid, Reading(0, []))
+        snapshot = self.snapshots.get(pid, SmapsSnapshot(0, []))
         at = bisect.bisect(snapshot.areas, start, key=lambda entry: entry.start)
         return snapshot.time if at and end <= snapshot.areas[at - 1].end else 0

@@ -9,7 +9,7 @@ import mmap
 import os
 import struct
 
-from memtrace.model.program.residence import Area
+from memtrace.model.program.residence import SmapsEntry
 
 _HEADER = struct.Struct("=4Q")
 _IS_MMAPPED = 2  # a flag in a chunk's size field
@@ -34,7 +34,7 @@ def _block_size(header: bytes, address: int) -> int:
     return int(usable) if is_heap and address % _HEAP_MAX_SIZE == 0 else 0
 
 
-def malloc_end(memory: int, pagemap: int, area: Area) -> int:
+def malloc_end(memory: int, pagemap: int, area: SmapsEntry) -> int:
     """Return the end of the series of chunks and heaps at the start of a mapping, or 0 if none.
 
     `memory` and `pagemap` are descriptors of /proc/PID/mem and /proc/PID/pagemap.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from memtrace.clock import kernel_time
 from memtrace.kernel.proc import glibc_blocks, tasks
-from memtrace.model.program.residence import Area, Reading, Residence
+from memtrace.model.program.residence import SmapsEntry, SmapsHistory, SmapsSnapshot
 
 _MAX_EXAMINED = 64  # Only this many of a process's largest mappings are searched for malloc chunks.
 _ENTRY = re.compile(rb"^(\w+)-(\w+) (\S+) \S+ (\S+) (\d+) *(.*)\n((?:[A-Z].*\n)+)", re.M)
@@ -20,7 +20,7 @@ _RESIDENT, _PROPORTIONAL = (b"Rss", *_HUGETLB), (b"Pss", b"Private_Hugetlb")
 _HUGE = (b"AnonHugePages", b"ShmemPmdMapped", b"FilePmdMapped", *_HUGETLB)
 
 
-def parse_smaps(text: bytes) -> list[Area]:
+def parse_smaps(text: bytes) -> list[SmapsEntry]:
     """Parse every entry, in address order."""
     entries = []
     for start, end, permissions, device, inode, path, details in _ENTRY.findall(text):
@@ -34,16 +34,16 @@ def parse_smaps(text: bytes) -> list[Area]:
         is_shared = permissions.endswith(b"s") or not (is_anonymous or b"w" in permissions)
         file = (device, inode, path) if is_shared else None
         bounds = int(start, 16), int(end, 16)
-        entries.append(Area(*bounds, resident, huge, flags, is_anonymous, 0, pss, file))
+        entries.append(SmapsEntry(*bounds, resident, huge, flags, is_anonymous, 0, pss, file))
     return entries
 
 
-def read_smaps(pid: int) -> list[Area]:
+def read_smaps(pid: int) -> list[SmapsEntry]:
     """Read every entry of a process. Raises OSError if it is gone or may not be read."""
     return parse_smaps(Path(tasks.folder(pid), "smaps").read_bytes())
 
 
-def _with_malloc_ends(proc: Path, entries: list[Area]) -> list[Area]:
+def _with_malloc_ends(proc: Path, entries: list[SmapsEntry]) -> list[SmapsEntry]:
     """Fill in `malloc_end` for the anonymous mappings with over 1 MB on small pages."""
     candidates = [e for e in entries if e.is_anonymous and e.resident - e.huge > 1 << 20]
     ends = {}
@@ -57,17 +57,17 @@ def _with_malloc_ends(proc: Path, entries: list[Area]) -> list[Area]:
     return [replace(e, malloc_end=ends[e]) if e in ends else e for e in entries]
 
 
-def read(pid: int) -> Reading:
+def read(pid: int) -> SmapsSnapshot:
     """Take a snapshot of the mappings that have resident pages. Raises OSError."""
     proc = Path(tasks.folder(pid))
     status = (proc / "status").read_bytes()
     thp_disabled = bool(re.search(rb"^VmRSS:.*^THP_enabled:\s0", status, re.M | re.S))
     now = kernel_time()
     entries = [entry for entry in read_smaps(pid) if entry.resident]
-    return Reading(now, _with_malloc_ends(proc, entries), thp_disabled)
+    return SmapsSnapshot(now, _with_malloc_ends(proc, entries), thp_disabled)
 
 
-def read_into(residence: Residence, pid: int) -> None:
+def read_into(residence: SmapsHistory, pid: int) -> None:
     """Add a snapshot to the history, unless the process has exited."""
     try:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):

@@ -7,7 +7,7 @@ MAX_READINGS = 32  # snapshots per process; at the cap, every second one is drop
 
 
 @dataclass(frozen=True)
-class Area:
+class SmapsEntry:
     """One mapping, as smaps describes it. Sizes are in bytes and include hugetlb pages."""
 
     start: int
@@ -23,11 +23,11 @@ class Area:
 
 
 @dataclass(frozen=True)
-class Reading:
+class SmapsSnapshot:
     """A process's resident mappings at one moment."""
 
     time: int  # on the same clock as the samples
-    areas: list[Area]  # in address order
+    areas: list[SmapsEntry]  # in address order
     opted_out: bool = False  # PR_SET_THP_DISABLE is in effect
 
 
@@ -44,14 +44,14 @@ class HugePageSettings:
 
 
 @dataclass
-class Residence:
+class SmapsHistory:
     """The snapshots that were taken during a run, while the processes were still alive."""
 
     settings: HugePageSettings
-    readings: dict[int, list[Reading]] = field(default_factory=dict)  # by pid, oldest first
+    readings: dict[int, list[SmapsSnapshot]] = field(default_factory=dict)  # by pid, oldest first
     obstacle: str = "it was gone before its smaps could be read"  # why a process has no snapshot
 
-    def add(self, pid: int, reading: Reading) -> None:
+    def add(self, pid: int, reading: SmapsSnapshot) -> None:
         """Append a snapshot. That of an exited process is empty, and is ignored."""
         if not reading.areas:
             return

@@ -20,7 +20,7 @@ from memtrace.analysis.advice.huge_pages.obstacles import (
 from memtrace.analysis.advice.owners import MemoryOwner, SampledMapping, owner_of
 from memtrace.analysis.advice.spaces import address_shifts
 from memtrace.model.groupby import GroupBy, groups
-from memtrace.model.program.residence import Area, Reading, Residence
+from memtrace.model.program.residence import SmapsEntry, SmapsHistory, SmapsSnapshot
 from memtrace.model.samples import NA, Column, Index, Samples
 from memtrace.model.text import ANONYMOUS
 
@@ -35,7 +35,7 @@ class SmallPageCause(NamedTuple):
     owner: MemoryOwner | None
     obstacles: tuple[ThpObstacle, ...]
     pid: int
-    entry: Area | None
+    entry: SmapsEntry | None
 
     @property
     def obstacle_names(self) -> tuple[str, ...]:
@@ -43,13 +43,13 @@ class SmallPageCause(NamedTuple):
         return tuple(obstacle.name for obstacle in self.obstacles)
 
 
-def _overlapping(snapshot: Reading, mapping: SampledMapping) -> list[Area]:
+def _overlapping(snapshot: SmapsSnapshot, mapping: SampledMapping) -> list[SmapsEntry]:
     first = bisect.bisect(snapshot.areas, mapping.start, key=attrgetter("end"))
     last = bisect.bisect_left(snapshot.areas, mapping.end, key=attrgetter("start"))
     return snapshot.areas[first:last]
 
 
-def _has_only_grown(mapping: SampledMapping, entries: list[Area]) -> bool:
+def _has_only_grown(mapping: SampledMapping, entries: list[SmapsEntry]) -> bool:
     """Whether entries from another time are the same memory, with only one end moved."""
     if mapping.name != ANONYMOUS:
         return mapping.name in ("[heap]", "[stack]")
@@ -57,8 +57,8 @@ def _has_only_grown(mapping: SampledMapping, entries: list[Area]) -> bool:
 
 
 def _reading_of(
-    snapshots: list[Reading], mapping: SampledMapping, created: int, last_sampled: int
-) -> Reading | None:
+    snapshots: list[SmapsSnapshot], mapping: SampledMapping, created: int, last_sampled: int
+) -> SmapsSnapshot | None:
     """Return the latest snapshot from the time in which the mapping is known to have existed."""
     covering = [each for each in snapshots if _overlapping(each, mapping)]
     if during := [each for each in covering if created <= each.time <= last_sampled]:
@@ -78,7 +78,7 @@ def _rows_by_mapping(rows: Samples) -> list[Index]:
 class CauseTable:
     """Holds a copy of the rows with the extra column `cause`, which is an index into `causes`."""
 
-    def __init__(self, rows: Samples, history: Residence | None) -> None:
+    def __init__(self, rows: Samples, history: SmapsHistory | None) -> None:
         self._rows, self._history, self._shifts = rows, history, address_shifts(rows)
         self.causes: list[SmallPageCause] = []
         column = np.full(len(rows), NA, np.uint64)
@@ -95,7 +95,7 @@ class CauseTable:
     def _pid(self, indexes: Index) -> int:
         return int(self._rows["pid"][indexes[0]])
 
-    def _snapshots(self, indexes: Index) -> list[Reading]:
+    def _snapshots(self, indexes: Index) -> list[SmapsSnapshot]:
         return self._history.readings.get(self._pid(indexes), []) if self._history else []
 
     def _was_read_in_time(self, indexes: Index) -> bool:

@@ -23,7 +23,7 @@ from memtrace.kernel.proc.memory_limits import headroom_for
 from memtrace.kernel.thp import huge_page_settings
 from memtrace.model.errors import MemtraceError
 from memtrace.model.groupby import groups
-from memtrace.model.program.residence import Area
+from memtrace.model.program.residence import SmapsEntry
 from memtrace.model.units import format_size
 from memtrace.timer.progress import RegisterSampler, speedup
 
@@ -45,7 +45,7 @@ class _CannotTry(Exception):
     """The message says why a finding cannot be tried."""
 
 
-def _is_collapsible(entry: Area) -> bool:
+def _is_collapsible(entry: SmapsEntry) -> bool:
     return "nh" not in entry.flags and (entry.is_anonymous or "sh" in entry.flags)
 
 

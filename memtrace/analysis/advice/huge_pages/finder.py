@@ -28,7 +28,7 @@ from memtrace.analysis.advice.spaces import by_address_space, by_mapping
 from memtrace.analysis.result import EventRows
 from memtrace.analysis.tally import group
 from memtrace.model.groupby import groups
-from memtrace.model.program.residence import Area, Residence
+from memtrace.model.program.residence import SmapsEntry, SmapsHistory
 from memtrace.model.samples import NA, Samples, distinct_values
 from memtrace.model.stream import Info
 from memtrace.model.units import format_size
@@ -79,7 +79,7 @@ def _saving(rows: Samples, owner: MemoryOwner | None) -> Saving | None:
     return probed
 
 
-def _folio_evidence(rows: Samples, history: Residence | None) -> list[str]:
+def _folio_evidence(rows: Samples, history: SmapsHistory | None) -> list[str]:
     """Multi-size THP is mapped with base pages, and so is a huge page that was partly unmapped."""
     sizes = rows.get("folio_size")
     large = rows.take((sizes != NA) & (sizes > rows["page_size"]))
@@ -95,10 +95,10 @@ def _folio_evidence(rows: Samples, history: Residence | None) -> list[str]:
     return []
 
 
-def _smaps_entries(causes: Counter[SmallPageCause], pid: int) -> list[Area]:
+def _smaps_entries(causes: Counter[SmallPageCause], pid: int) -> list[SmapsEntry]:
     """Return one process's entries. Of a mapping that was read at several sizes, the largest."""
     entries = {cause.entry for cause in causes if cause.entry and cause.pid == pid}
-    kept: list[Area] = []
+    kept: list[SmapsEntry] = []
     for entry in sorted(entries, key=lambda entry: (entry.start, -entry.end, -entry.resident)):
         if not kept or entry.start >= kept[-1].end:
             kept.append(entry)
@@ -119,7 +119,7 @@ def _main_cause(causes: Counter[SmallPageCause]) -> tuple[SmallPageCause, int]:
 class _HugePageFinder:
     """Finds the candidates among the base-page rows of one address space."""
 
-    def __init__(self, info: Info, event: EventRows, rows: Samples, history: Residence | None):
+    def __init__(self, info: Info, event: EventRows, rows: Samples, history: SmapsHistory | None):
         self._info, self._event, self._history = info, event, history
         self._table = CauseTable(rows, history)
         settings = history.settings if history else None
@@ -212,7 +212,7 @@ class _HugePageFinder:
                 yield self._finding(alike)
 
 
-def find(info: Info, event: EventRows, history: Residence | None) -> Iterator[Finding]:
+def find(info: Info, event: EventRows, history: SmapsHistory | None) -> Iterator[Finding]:
     """Yield the `huge_pages` findings of one event. `history` is None for a recording."""
     for rows in by_address_space(event, ranges.on_base_pages(event.rows)):
         yield from _HugePageFinder(info, event, rows, history).findings()

@@ -6,7 +6,7 @@ Several can hold at once, and a remedy only works if it removes all of them.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memtrace.model.program.residence import Area, HugePageSettings
+from memtrace.model.program.residence import HugePageSettings, SmapsEntry
 from memtrace.model.text import SHARED_ANONYMOUS
 from memtrace.model.units import format_size
 
@@ -38,7 +38,7 @@ def obstacles_from_name(mapping: str) -> tuple[ThpObstacle, ...]:
 
 
 def _obstacles(
-    entry: Area, mapping: str, thp: HugePageSettings, thp_disabled: bool
+    entry: SmapsEntry, mapping: str, thp: HugePageSettings, thp_disabled: bool
 ) -> Iterator[ThpObstacle]:
     size, is_shmem = format_size(thp.size), mapping.startswith(_SHARED_MEMORY)
     if thp_disabled:
@@ -65,7 +65,7 @@ def _obstacles(
 
 
 def obstacles_in(
-    entry: Area, mapping: str, thp: HugePageSettings, thp_disabled: bool
+    entry: SmapsEntry, mapping: str, thp: HugePageSettings, thp_disabled: bool
 ) -> tuple[ThpObstacle, ...]:
     """Return every obstacle for an entry of smaps, the most fundamental first.
 
