@@ -170,7 +170,7 @@ class Capture:
             self._collector.execs = self._records.execs
             if self._runtimes:
                 self._runtimes.prepare(target.command)
-            if unwinder and plan.samples_all:
+            if unwinder and (plan.samples_all or "alloc_origin" in needed):
                 command = target.command[0] if target.command else None
                 unwinder.preload(command, self._records.initial, lambda: self._stopped)
         if "alloc_size" in needed:

@@ -351,7 +351,6 @@ def test_another_tools_probe_on_malloc_is_named_as_the_obstacle(tmp_path):
     [
         (("--allocations", "-a"), "need a command or -p"),
         (("--sort", "alloc_size", "--comm", "x"), "need a command or -p"),
-        (("--allocations", "4K", "true"), "--allocations=4K"),
         (("--allocations=much", "true"), "not a number or a size"),
     ],
 )

@@ -1,8 +1,8 @@
-"""Uploads unwind rules before the run starts, for sources that sample every event.
+"""Uploads unwind rules before the run starts, for allocations and exhaustive sources.
 
-Page faults and watchpoints can come faster than Python can finish the stacks that miss the cache.
-So the binaries that the target is likely to run are loaded whole. That takes seconds, and the
-result is kept on disk for later runs.
+Page faults, watchpoints and allocations can come faster than Python can finish the stacks that miss
+the cache. So the binaries that the target is likely to run are loaded whole. That takes seconds,
+and the result is kept on disk for later runs.
 """
 
 import os
