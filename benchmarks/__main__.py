@@ -24,15 +24,17 @@ SUITES = (
     "diff",
     "wss",
     "types",
+    "cost",
 )
 
 
 def main() -> None:
     """Each suite is a module whose run(scratch folder) yields Results."""
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)} (default: all)")
+    choices = f"some of {', '.join(SUITES)}, or a part such as cost.cpu (default: all)"
+    parser.add_argument("suites", nargs="*", help=choices)
     suites = parser.parse_args().suites or SUITES
-    if unknown := set(suites) - set(SUITES):
+    if unknown := {suite.partition(".")[0] for suite in suites} - set(SUITES):
         parser.error(f"no such suite: {min(unknown)}")
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{os.cpu_count()} x {(models or [platform.machine()])[0]}, Linux {platform.release()}")

@@ -95,14 +95,14 @@ def loop(name, size, pages="4K", program=None):
     return _self_timed(program or workload("loops"), name, size, pages)
 
 
-def cpython(_folder, keys):
-    return _self_timed(sys.executable, WORKLOADS / "dictionary.py", keys)
+def cpython(_folder, keys, script="dictionary.py"):
+    return _self_timed(sys.executable, WORKLOADS / script, keys)
 
 
-def jvm(folder, keys):
-    if not (folder / "LookUps.class").exists():
-        subprocess.run(["javac", "-d", folder, WORKLOADS / "LookUps.java"], check=True)
-    return _self_timed("java", "-Xmx2g", "-cp", folder, "LookUps", keys)
+def jvm(folder, keys, main="LookUps"):
+    if not (folder / f"{main}.class").exists():
+        subprocess.run(["javac", "-d", folder, WORKLOADS / f"{main}.java"], check=True)
+    return _self_timed("java", "-Xmx2g", "-cp", folder, main, keys)
 
 
 @contextlib.contextmanager

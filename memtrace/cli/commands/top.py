@@ -23,9 +23,7 @@ from memtrace.model.errors import UsageError
 from memtrace.model.query import Query
 from memtrace.symbolize.source_text import SourceFiles
 
-_HALVINGS = (
-    2  # At 249 Hz, a frame still has enough samples of a process that uses a tenth of a CPU.
-)
+HALVINGS = 2  # At 249 Hz, a frame still has enough samples of a process that uses a tenth of a CPU.
 _EXAMPLES = """Press h on the screen for the keys.
 
 examples:
@@ -82,7 +80,7 @@ def run(args: Namespace) -> int:
     target = options.target_of(args, claims_stdout=True)
     fields, selection = intervals.FIELDS, options.filter_of(args)
     query = Query(fields, selection, True, interval=args.delay, places=True, probe=args.probe)
-    query = replace(query, halvings=_HALVINGS)
+    query = replace(query, halvings=HALVINGS)
     output = Output(sys.stdout)
     with (
         _deferred_output() if terminal else contextlib.nullcontext(),

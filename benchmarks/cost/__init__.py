@@ -1,0 +1,17 @@
+"""What memtrace itself costs: CPU time, the target's slow-down, memory, and the time to end.
+
+Each part can be run alone, as `tools/bench cost.cpu`. Two more take the long way to the same
+figures, and run only when they are named: `cost.alone` (20 minutes) and `cost.hour`.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.cost import cpu, ending, memory, starting
+from benchmarks.harness import Result
+
+
+def run(scratch: Path) -> Iterator[Result]:
+    """Each part in turn."""
+    for part in (cpu, memory, ending, starting):
+        yield from part.run(scratch)
