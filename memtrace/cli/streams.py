@@ -16,7 +16,7 @@ from memtrace.kernel.outputs import full_outputs
 from memtrace.model.errors import MemtraceError
 
 _CHECK_SECONDS = 0.5
-_MAX_BLOCKED_CHECKS = 6
+_MAX_BLOCKED_CHECKS = 4
 _IDLE_CPU_SECONDS = 0.02  # A thread that used less than this between two checks is blocked.
 
 
@@ -51,7 +51,7 @@ def _redirect_to_null(fd: int) -> None:
 
 
 class OutputWatchdog:
-    """While it is armed, abandons an output that has blocked the main thread for three seconds."""
+    """While it is armed, abandons an output that has blocked the main thread for two seconds."""
 
     def __init__(self) -> None:
         self._blocked_checks, self._cpu_time = 0, 0.0

@@ -28,6 +28,7 @@ from memtrace.kernel.bpf.btf import kernel_btf
 from tests.guests import compiling
 from tests.support import sysfs
 from tests.support.faults import REGION
+from tests.support.on_demand import WORKLOADS
 
 AT_ONCE = 4
 # The highest rate that each takes. A guest has no PMU, so faults stand in for the hardware's.
@@ -45,6 +46,14 @@ COMMANDS = (
     ("advise",),
     ("script",),
 )
+# These make the timer run the BPF programs of CPython and HotSpot.
+RUNTIME_COMMANDS = (
+    ("hist", "--by", "app_line,type,member"),
+    ("hist", "-g", "--by", "stack,member", "--interval", "1"),
+    ("record", "-g", "-o", "perf.data"),
+    ("advise",),
+)
+RUNTIMES = ("Python", "Java")
 ALLOCATIONS = ("--allocations", "--allocations=4K")  # for a command or -p
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
 LONGEST_LIFE = 360  # seconds of sampling
@@ -58,16 +67,36 @@ def warm_up():
     kernel_btf()
 
 
+def start_targets(workload, classes):
+    """The programs that run throughout, by their language. `classes` is the folder of Ledger's."""
+    commands = {
+        "C": [workload],
+        "Python": [sys.executable, WORKLOADS / "ledger.py", "10000"],
+        "Java": ["java", "-Xmx64m", "-XX:+UseG1GC", "-cp", classes, "Ledger", "10000"],
+    }
+    targets = {"C": subprocess.Popen(["nice", *commands.pop("C")], start_new_session=True)}
+    os.killpg(targets["C"].pid, signal.SIGSTOP)  # so that the others start sooner
+    for language, command in commands.items():
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        targets[language] = subprocess.Popen(["nice", *command], start_new_session=True, **pipes)
+    for language in commands:
+        assert targets[language].stdout.readline() == "ready\n"
+        print(10**9, file=targets[language].stdin, flush=True)  # milliseconds of work
+    return targets
+
+
 class Tracer:
     """One memtrace, in a session and a folder of its own.
 
     One that may not end early samples for a while, even if the soak's time is up by then.
     """
 
-    def __init__(self, source, workload, target_pid, chance, may_end_early):
-        self.source, self._folder = source, tempfile.TemporaryDirectory()
-        targets = [("-a",), ("-p", str(target_pid)), ("--", "nice", workload)]
-        self.words = [*chance.choice(COMMANDS), *SOURCES[source], *chance.choice(targets)]
+    def __init__(self, source, language, workload, target_pid, chance, may_end_early):
+        self.source, self.language, self._folder = source, language, tempfile.TemporaryDirectory()
+        targets, commands = [("-p", str(target_pid))], RUNTIME_COMMANDS
+        if language == "C":
+            targets, commands = [("-a",), *targets, ("--", "nice", workload)], COMMANDS
+        self.words = [*chance.choice(commands), *SOURCES[source], *chance.choice(targets)]
         if self.words[0] != "advise" and "-a" not in self.words and chance.random() < 0.4:
             self.words.insert(1, chance.choice(ALLOCATIONS))
         self._signal, self._luck = chance.choice(SIGNALS), chance.random()
@@ -163,38 +192,49 @@ class Tracer:
         return False
 
 
-def soak(workload, sources, minutes, chance):
-    """Returns each source's runs, those that sampled, and their samples."""
+def soak(workload, classes, sources, minutes, chance):
+    """Returns the runs, those that sampled, and their samples, by source and by language."""
     totals = defaultdict(Counter)
-    # Each source comes once. After that half are timers, whose interrupts nothing else limits.
-    likely = sources + ["timer"] * 2 * ("timer" in sources)
-    turns = itertools.chain(sources, iter(lambda: chance.choice(likely), None))
-    target = subprocess.Popen(["nice", workload], start_new_session=True)
+    # Each kind of run comes once. After that most are timers, whose interrupts nothing else limits.
+    kinds = [("timer", language) for language in RUNTIMES if "timer" in sources]
+    kinds += [(source, "C") for source in sources]
+    likely = kinds + [("timer", "C")] * ("timer" in sources)
+    turns = itertools.chain(kinds, iter(lambda: chance.choice(likely), None))
+    targets = start_targets(workload, classes)
     started, tracers, deadline = 0, [], math.inf
     began = said = looked = time.monotonic()
     seconds_with = Counter()  # so many sampling at once
     while tracers or time.monotonic() < deadline:
         while len(tracers) < AT_ONCE and time.monotonic() < deadline:
-            tracers.append(Tracer(next(turns), workload, target.pid, chance, started >= AT_ONCE))
+            source, language = next(turns)
+            pid, may_end_early = targets[language].pid, started >= max(len(kinds), AT_ONCE)
+            tracers.append(Tracer(source, language, workload, pid, chance, may_end_early))
             started += 1
         sampling = sum(tracer.is_sampling for tracer in tracers)
         if sampling:  # The minutes count from the first sample.
             deadline = min(deadline, time.monotonic() + 60 * minutes)
-        os.killpg(target.pid, signal.SIGCONT if sampling else signal.SIGSTOP)  # to save CPU
+        for language, target in targets.items():  # Those that nobody samples stop, to save CPU.
+            watchers = [each for each in tracers if language == each.language or "-a" in each.words]
+            is_sampled = any(each.is_sampling for each in watchers)
+            os.killpg(target.pid, signal.SIGCONT if is_sampled else signal.SIGSTOP)
         time.sleep(1)
         for tracer in [each for each in tracers if each.is_over(deadline)]:
             tracers.remove(tracer)
-            totals[tracer.source].update(runs=1, sampled=tracer.has_sampled, samples=tracer.samples)
-            print(f"{tracer.samples:9,} samples: {' '.join(tracer.words)}", flush=True)
+            for kind in (tracer.source, tracer.language):
+                totals[kind].update(runs=1, sampled=tracer.has_sampled, samples=tracer.samples)
+            words = " ".join(tracer.words)
+            print(f"{tracer.samples:9,} samples ({tracer.language}): {words}", flush=True)
         now = time.monotonic()
         seconds_with[sampling] += now - looked
         looked = now
         if now > said + 60:
             said = now
             print(f"{now - began:.0f} s: {sampling} of {len(tracers)} are sampling", flush=True)
-        if target.poll() is not None:
-            sys.exit(f"the workload ended with {target.returncode}")
-    os.killpg(target.pid, signal.SIGKILL)
+        for language, target in targets.items():
+            if target.poll() is not None:
+                sys.exit(f"the {language} workload ended with {target.returncode}")
+    for target in targets.values():
+        os.killpg(target.pid, signal.SIGKILL)
     shares = (f"{count} for {seconds:.0f} s" for count, seconds in sorted(seconds_with.items()))
     print("sampling at once:", ", ".join(shares))
     return totals
@@ -203,6 +243,7 @@ def soak(workload, sources, minutes, chance):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload")
+    parser.add_argument("classes")
     parser.add_argument("minutes", type=float)
     parser.add_argument("seed")
     parser.add_argument("sources", nargs="*", default=list(SOURCES))
@@ -215,11 +256,12 @@ def main():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until each memtrace sets its own
     warm_up()
     compiling.leave_to_host()
-    totals = soak(args.workload, args.sources, args.minutes, random.Random(args.seed))
-    for source in args.sources:
+    totals = soak(args.workload, args.classes, args.sources, args.minutes, random.Random(args.seed))
+    kinds = [*args.sources, *(RUNTIMES if "timer" in args.sources else ())]
+    for source in kinds:
         runs, sampled, samples = (totals[source][key] for key in ("runs", "sampled", "samples"))
         print(f"{source}: {runs} runs, {sampled:d} got as far as sampling, {samples:,} samples")
-    if idle := [source for source in args.sources if not totals[source]["samples"]]:
+    if idle := [source for source in kinds if not totals[source]["samples"]]:
         sys.exit(f"no samples from {', '.join(idle)}, so this shows nothing; soak for longer")
 
 
