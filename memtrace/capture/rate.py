@@ -30,6 +30,6 @@ class TimerRate:
         """The period to change to, if any, after `age` seconds and with `left` to go."""
         if min(age, left) < FULL_RATE_SECONDS:
             return None
-        halvings = (self._target_ns // (FULL_RATE_SECONDS * 10**9)).bit_length()
+        halvings = int(self._target_ns / 1e9 / FULL_RATE_SECONDS).bit_length()
         period = self._first_period << min(halvings, self._halvings)
         return period if period > self.period else None
