@@ -8,14 +8,11 @@ on. A ring buffer that is filling up wakes it early, as do an exec and the targe
 """
 
 import math
-import os
 import queue
 import select
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 import numpy as np
 
@@ -28,6 +25,7 @@ from memtrace.capture.sideband.reader import Sideband
 from memtrace.capture.target.lifetime import TaskHandles
 from memtrace.clock import kernel_time
 from memtrace.kernel.outputs import full_outputs
+from memtrace.kernel.wakeup import Wakeup
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.model.query import MAX_DELAY, Query
 from memtrace.model.samples import Samples
@@ -78,8 +76,7 @@ class Collector:
         self._interval = query.interval
         self._alert_until = self._execs_muted_until = self._last_round = 0.0
         self._hung_up: set[int] = set()  # the exec events of a command that has ended
-        # A file object, since writing to one that another thread has closed does no harm.
-        self._wakeup = open(os.eventfd(0), "r+b", buffering=0)  # noqa: SIM115
+        self._wakeup = Wakeup()
         self.execs: ExecEvents | None = None  # It closes them.
 
     def start(self, duration: float | None, on_end: Callable[[], None]) -> None:
@@ -89,19 +86,15 @@ class Collector:
         self._thread = threading.Thread(target=self._run, args=(duration, on_end), daemon=True)
         self._thread.start()
 
-    def _wake(self) -> None:
-        with suppress(ValueError):
-            self._wakeup.write((1).to_bytes(8, sys.byteorder))
-
     def set_interval(self, seconds: float) -> None:
         """Change the length of intervals, from the current one on."""
         self._interval = seconds
-        self._wake()
+        self._wakeup.set()
 
     def stop(self) -> None:
         """End sampling soon. Safe in a signal handler or another thread."""
         self._stopping = True
-        self._wake()
+        self._wakeup.set()
 
     def close(self) -> None:
         """Stop the thread and wait for it."""
@@ -213,7 +206,7 @@ class Collector:
             ready = dict(poller.poll(1000 * min(until - now, step)))
             for fd, events in ready.items():
                 if fd == self._wakeup.fileno():
-                    self._wakeup.read(8)
+                    self._wakeup.clear()
                 elif events & (select.POLLHUP | select.POLLERR) or fd in self._pidfds:
                     poller.unregister(fd)  # Otherwise poll() would never block again.
                     self._hung_up |= execs & {fd}

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from memtrace.elf.file import Elf
+from memtrace.kernel.wakeup import Wakeup
 from memtrace.model.errors import MemtraceError
 from memtrace.model.groupby import GroupBy
 from memtrace.model.perf.records import Mmap
@@ -37,7 +38,11 @@ from memtrace.runtimes.table import Runtime
 from memtrace.symbolize.binaries.live import open_mapped
 from memtrace.symbolize.source_text import MAX_FILES, SourceFiles
 
-_TICK_SECONDS = 0.025
+# Messages are read at the short tick for a while after a new process has been met, since it may not
+# live long. After that the tick grows with the time since then: each reading has a fixed cost, and
+# a large batch has more repeats.
+_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.025, 2.0
+_ALERT_SECONDS, _TICK_SHARE = 2, 1 / 12
 _STARTING_TICK_SECONDS = 0.005  # while a runtime that has just been mapped is starting
 _MAX_OPEN = 256  # the most processes, and the most binaries, that are kept open
 _MAX_NOTES = 8
@@ -90,12 +95,15 @@ class RuntimeTracker:
         self._lock = threading.Lock()
         self._error: BaseException | None = None
         self._is_closed = self._is_stuck = False
+        self._met_process_at = time.monotonic()
+        self._wakeup = Wakeup()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def add(self, runtime: Runtime, mapping: Mmap) -> None:
         """Attach to a process as soon as its runtime has started. Any thread may call this."""
         self._new.put(_Starting(runtime, mapping, time.monotonic()))
+        self._wakeup.set()
 
     def prepare(self, runtimes: Iterable[Runtime]) -> None:
         """Load these runtimes' programs, and try the added processes, before sampling starts."""
@@ -131,6 +139,7 @@ class RuntimeTracker:
     def close(self) -> None:
         """Stop the thread, and release the programs."""
         self._is_closed = True
+        self._wakeup.set()
         if self._lock.acquire(timeout=0 if self._is_stuck else _PATIENCE_SECONDS):
             for program in filter(None, self._programs.values()):
                 program.close()
@@ -144,16 +153,27 @@ class RuntimeTracker:
                 with self._lock:
                     if self._is_closed:
                         return
+                    self._wakeup.clear()
                     self._attach_to_starting()
                     self._read_messages()
                     poller = select.poll()
                     for program in filter(None, self._programs.values()):
                         program.rings.wake(poller)
-                    soon = time.monotonic() + _TICK_SECONDS
-                    is_starting = any(each.next_try < soon for each in self._starting)
-                poller.poll(1000 * (_STARTING_TICK_SECONDS if is_starting else _TICK_SECONDS))
+                    poller.register(self._wakeup, select.POLLIN)
+                    tick = self._tick()
+                poller.poll(1000 * tick)
         except BaseException as error:
             self._error = error
+        finally:
+            self._wakeup.close()
+
+    def _tick(self) -> float:
+        """The seconds until the thread next has something to do."""
+        now = time.monotonic()
+        tick = (now - self._met_process_at - _ALERT_SECONDS) * _TICK_SHARE
+        tick = min(max(tick, _TICK_SECONDS), _LONGEST_TICK_SECONDS)
+        tries = (each.next_try - now for each in self._starting)
+        return max(min([tick, *tries]), _STARTING_TICK_SECONDS)
 
     def _note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MAX_NOTES:
@@ -190,6 +210,8 @@ class RuntimeTracker:
             raise NotReady from None  # The dynamic linker may not have finished.
 
     def _remember(self, pid: int, key: int, attached: _Attached) -> None:
+        if (pid, key) not in self._attached:
+            self._met_process_at = time.monotonic()
         self._attached[pid, key] = attached
         self._attached.move_to_end((pid, key))
         if len(self._attached) > _MAX_OPEN:
@@ -245,6 +267,7 @@ class RuntimeTracker:
             except (OSError, NotReady, Unsupported, NotARuntime):
                 pass  # It has gone. A resolver that we had still knows the names that it has seen.
         if not attached:
+            self._met_process_at = time.monotonic()  # so as to be in time for its siblings
             return None
         self._remember(pid, key, attached)
         self._table.touch(slot)

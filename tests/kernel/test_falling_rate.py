@@ -26,7 +26,9 @@ def _short_full_rate(monkeypatch):
 def sampled(sampling, recording):
     """Sample 2 seconds of a loop's CPU time. Returns the samples, the counts and that time."""
     with (
-        on_demand.loop("congruential_gather", 1 << 20, program=workload("held_out_loops")) as program,
+        on_demand.loop(
+            "congruential_gather", 1 << 20, program=workload("held_out_loops")
+        ) as program,
         Run(Target(pids=(program.pid,)), sampling) as run,
     ):
         info = run.start(QUERY)

@@ -37,7 +37,9 @@ _SYMBOLS = (
 )
 _FRAMES, _FRAMES_WITH_STACKS = 64, 128  # powers of two, so that a mask bounds an index
 _MAX_CACHED = 1 << 15  # code objects, and likewise types, for each process
-_TYPE_SECONDS = 1.0  # A class can gain attributes, so it is read again after this long.
+# A class can gain attributes, so it is read again: after the first of these seconds, and then after
+# twice as long each time, up to the second.
+_TYPE_SECONDS, _LONGEST_TYPE_SECONDS = 1.0, 16.0
 _RELEASE_CANDIDATE = 0xC  # From this release level on, a version's structures are frozen.
 # The start of _Py_DebugOffsets: cookie, free_threaded, interpreters_head and threads_head.
 _DEBUG_OFFSETS = "=8s8xQ16xQ24xQ"
@@ -142,7 +144,7 @@ class PythonResolver:
         self.settings = settings
         self._process, self._version, self._code_type = process, version, code_type
         self._code: dict[tuple[int, int], CodeObject] = {}
-        self._types: dict[tuple[int, ...], tuple[float, ObjectType]] = {}
+        self._types: dict[tuple[int, ...], tuple[float, float, ObjectType]] = {}
 
     def _code_object(self, address: int, fingerprint: int) -> CodeObject:
         if not (code := self._code.get((address, fingerprint))):
@@ -180,8 +182,8 @@ class PythonResolver:
         storage, type_address, name = key = tuple(
             int(words[n]) for n in ("storage", "type", "name")
         )
-        read_at, described = self._types.get(key) or (0, None)
-        if described and time.monotonic() - read_at < _TYPE_SECONDS:
+        read_at, lifetime, described = self._types.get(key) or (0, _TYPE_SECONDS / 2, None)
+        if described and time.monotonic() - read_at < lifetime:
             return described
         try:
             described = classes.describe(
@@ -191,7 +193,7 @@ class PythonResolver:
             return described
         if len(self._types) >= _MAX_CACHED:
             self._types.clear()
-        self._types[key] = time.monotonic(), described
+        self._types[key] = time.monotonic(), min(2 * lifetime, _LONGEST_TYPE_SECONDS), described
         return described
 
 
