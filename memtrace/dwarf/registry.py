@@ -4,6 +4,7 @@ A warning gives one cause, and names the files in which that cause affects a not
 samples. The symbolizer prints the warnings, but knows this package only as a source of them.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from memtrace.symbolize.symbolizer import Symbolizer
 
 _MIN_SHARE = 0.01  # of the samples, below which a file is not worth a warning
 _MAX_NAMED = 3  # files in one warning
+_RUNTIME_BINARY = re.compile(r".*/((lib|platform-)?python[^/]*|libjvm\.so)")
 _MAX_COUNTED = 4096  # pairs of a file and a cause
 
 
@@ -66,6 +68,7 @@ class Describer:
         self._samples: Counter[DwarfQuery] = Counter()
         # Samples that lack something, by the query, what they lack, the cause and the file.
         self._missing: Counter[tuple[DwarfQuery, str, str, str]] = Counter()
+        self._in_runtimes: Counter[object] = Counter()  # samples that needed no DWARF, by field
 
     @classmethod
     def of(cls, symbolizer: Symbolizer) -> "Describer":
@@ -134,6 +137,10 @@ class Describer:
             if cause:
                 self._count((DwarfQuery.FRAMES, *cause, binary.path), count)
 
+    def count_runtime_samples(self, field: object, samples: int) -> None:
+        """Count samples for which a language runtime provided a field."""
+        self._in_runtimes[field] += samples
+
     def count_without_caller(self, binary: Binary, samples: int) -> None:
         """Count samples in a library's function, in a recording that has no stacks."""
         why = "the recording has no call stacks; record with -g to get the lines that call it"
@@ -148,8 +155,11 @@ class Describer:
     def warnings(self) -> dict[str, str]:
         """The warnings about debug information that is missing, keyed by their cause."""
         shares: dict[tuple[str, str], dict[str, float]] = {}
+        in_runtimes = max(self._in_runtimes.values(), default=0)
         for (query, what, why, path), samples in self._missing.items():
-            share = samples / (self._samples[query] or 1)
+            if in_runtimes and _RUNTIME_BINARY.fullmatch(path):
+                continue  # The user has the language's own names, and needs none of these.
+            share = samples / (self._samples[query] + in_runtimes or 1)
             if share >= _MIN_SHARE and path not in self._client.warned_paths:
                 by_path = shares.setdefault((what, why), {})
                 by_path[path] = max(share, by_path.get(path, 0))

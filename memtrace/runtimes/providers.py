@@ -8,9 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from memtrace.dwarf.registry import Describer
 from memtrace.model.groupby import GroupBy
 from memtrace.model.program.layouts import LAYOUTS
 from memtrace.model.program.runtimes import RUNTIME_CODE, RUNTIME_DATA, RuntimeData, RuntimeFrame
+from memtrace.model.resolver import not_available
 from memtrace.model.samples import NA, Column, Mask, map_distinct
 from memtrace.model.text import CALLS, intern_evictable
 from memtrace.runtimes.stacks import merge_stacks
@@ -21,6 +23,9 @@ Provider = Callable[[BatchLookup], Column]
 
 def _overlay(lookup: BatchLookup, native: Provider, column: Column, is_own: Mask) -> Column:
     """Ask `native` about the rows that are not the runtime's, and only about those."""
+    if is_own.any() and native is not not_available:
+        samples = int(lookup.samples["samples"][is_own].sum())
+        Describer.of(lookup.symbolizer).count_runtime_samples(native, samples)
     if is_own.all():
         return column
     column = column.copy()

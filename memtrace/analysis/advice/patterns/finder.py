@@ -9,6 +9,7 @@ from memtrace.analysis.advice.patterns import (
     column_walks,
     missing_prefetch,
     pointer_chasing,
+    python_objects,
     sparse_lines,
     struct_padding,
 )
@@ -24,7 +25,7 @@ from memtrace.model.stream import Info
 _STAGES = (
     (("cache_conflicts", cache_conflicts.find),),
     (("sparse_lines", column_walks.find),),
-    (("pointer_chasing", pointer_chasing.find),),
+    (("pointer_chasing", pointer_chasing.find), ("pointer_chasing", python_objects.find)),
     (
         ("missing_prefetch", missing_prefetch.find),
         ("struct_padding", struct_padding.find),
