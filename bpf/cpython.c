@@ -344,7 +344,8 @@ static void find_object(struct reader *r, struct object_words *out)
 		return;
 #pragma nounroll
 	for (u32 i = 0; i <= REG_ORIG_RAX; i++) {
-		u64 value = i < REG_ORIG_RAX ? r->regs[i % 32] : ONCE(b->block);
+		/* In 3.14, the lowest bit marks a borrowed reference. */
+		u64 value = (i < REG_ORIG_RAX ? r->regs[i % 32] : ONCE(b->block)) & ~1ULL;
 
 		if (value % 8 || value - r->regs[REG_SP] < 4 * SMALL_PAGE)
 			continue;

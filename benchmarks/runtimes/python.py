@@ -131,8 +131,8 @@ def _nanoseconds_per_sample(pid: int, keys: str) -> float:
     return in_bpf / (cpu_seconds * _DEFAULT_HZ)
 
 
-def _added_points(what: str, pid: int, at_most: float) -> Result:
-    keys = ("pid,ip,addr", "pid,app_line,type")
+def _added_points(what: str, pid: int, named: str, at_most: float) -> Result:
+    keys = ("pid,ip,addr", f"pid,ip,addr,{named}")
     rounds = [[_nanoseconds_per_sample(pid, each) for each in keys] for _ in range(_ALTERNATIONS)]
     without, with_names = map(statistics.median, zip(*rounds, strict=True))
     points = 100 * (with_names - without) * _DEFAULT_HZ / 1e9
@@ -146,8 +146,9 @@ def cost(python: str) -> Iterator[Result]:
     try:
         for job in ("graph", "library"):
             with programs.at_work(python, job) as process:
-                yield _added_points(f"Python, {job}", process.pid, 0.5)
+                yield _added_points(f"Python, {job}", process.pid, "app_line,type", 0.5)
         with running(workload("phases"), 600, "loads_4k", stdin=subprocess.DEVNULL) as process:
-            yield _added_points("a C program", process.pid, 0.05)
+            # Without app_line, which in native code unwinds the stack.
+            yield _added_points("a C program", process.pid, "sym,type", 0.05)
     finally:
         os.close(statistics_fd)

@@ -1,5 +1,7 @@
 """Python's lines and classes, from Debian's interpreter on programs whose answers are known."""
 
+import contextlib
+import json
 import re
 import shutil
 import subprocess
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from memtrace.runtimes.memory import BadMemory, ProcessMemory
 from tests.support.harness import memtrace, memtrace_json, running, samples_by, sampling, workload
 from tests.support.python_programs import (
     OBJECTS,
@@ -47,20 +50,52 @@ def test_a_recording_has_the_lines_and_classes(recorded, job):
     assert score["wrong"] < 0.01 * score.total()
 
 
+READER = """
+import os
+class Node: __slots__ = ("next", "seen")
+class Order: pass
+value, node, order = object(), Node(), Order()
+node.next = order.number = None
+{store}
+def read(owner):
+    for _ in range(3000):
+        {load}
+print(id(owner), id(value), flush=True)
+input()
+read(owner)
+os._exit(0)
+"""
+
+
+def _address_holding(memory, owner, value):
+    """Search an object, and then the memory that it points to, for a pointer to `value`."""
+    pointers = memory.unpack("=12Q", owner - 32)
+    for start in (owner, *(pointer + pointer % 2 for pointer in pointers)):
+        with contextlib.suppress(BadMemory):
+            if value in (words := memory.unpack("=8Q", start)):
+                return start + 8 * words.index(value)
+    raise AssertionError
+
+
 @pytest.mark.parametrize(
-    ("job", "members"),
+    ("store", "load", "member"),
     [
-        ("slots", {"Node.next"}),
-        ("attributes", {"Order.total"}),
-        ("tables", {"list.items[]", "dict.table.entries[]"}),
+        ("owner = node; owner.seen = value", "owner.seen", "Node.seen"),
+        ("owner = order; owner.total = value", "owner.total", "Order.total"),
+        ("owner = [None, value] + [None] * 500", "owner[1]", "list.items[]"),
+        ("owner = {7: value}", "owner[7]", "dict.table.entries[]"),
     ],
 )
-def test_attributes_and_tables_are_named(recorded, job, members):
-    found = samples_by(
-        memtrace_json("report", "-i", recorded[job][0], "--sort", "member"), "member"
-    )
-    assert members <= found.keys()
-    assert not found.keys() & {"Node.seen", "Node.weight", "Order.number", "Order.note"}
+def test_a_watched_attribute_or_item_is_named(store, load, member):
+    """A watchpoint samples exactly that word, whatever the caches hold."""
+    with running(PYTHON, "-c", READER.format(store=store, load=load)) as process:
+        owner, value = map(int, process.stdout.readline().split())
+        event = f"mem:{_address_holding(ProcessMemory(process.pid), owner, value):#x}/8:rw"
+        by_member = ("--by", "member,app_line", "-p", process.pid)
+        with sampling("hist", "--json", "-e", event, *by_member) as sampler:
+            process.communicate("\n")
+            counts = samples_by(json.loads(sampler.communicate()[0]), "member", "app_line")
+    assert counts[member, "<string>:10"] >= 0.9 * sum(counts.values())
 
 
 def test_a_copy_keeps_the_names_and_perf_reads_it(recorded, tmp_path):

@@ -148,11 +148,13 @@ class TypeObject:
         fields.append(("__weakref__", "ptr", max(self._word(versions.TP_WEAKLISTOFFSET), 0), 8))
         fields += self._members()
         size, item_size = self._size, self._word(versions.TP_ITEMSIZE)
-        items_at, items = size, ("items", "object[]" if item_size == 8 else "char[]")
-        if self._flags & versions.IS_STR and not self._flags & versions.HEAP_TYPE:
-            items_at, item_size, items = self._version.ascii_header, 1, ("data", "char[]")
+        items_at, items = size, ("data", "char[]")
+        if self._flags & versions.IS_TUPLE:
+            items = ("items", "object[]")
+        elif self._flags & versions.IS_STR and not self._flags & versions.HEAP_TYPE:
+            items_at, item_size = self._version.ascii_header, 1
         elif self._flags & versions.IS_BYTES:
-            items_at, items = 32, ("data", "char[]")
+            items_at = 32
         elif self._flags & versions.IS_INT:
             items_at, items = 24, ("digits", "int[]")
         elif self._version.minor >= 13 and self._flags & versions.INLINE_VALUES:
