@@ -13,6 +13,8 @@
 #define SIZE_CLASSES 32
 #define ALIGNMENT 16
 
+#define MAX_FRAME_BYTES 160	/* a frame's header and its first locals */
+#define STATIC_BYTES (1 << 20)	/* the interpreter's own data lies this close to `type` */
 #define MAX_LENGTH (1ULL << 36) /* No container or string is longer. */
 
 struct pool_header {
@@ -38,6 +40,7 @@ struct type {
 /* Buffers that are too large for the stack. */
 struct buffers {
 	u8 frame[128 + 8];
+	u64 innermost_frame;
 	u64 names[3]; /* the pointers in a code object from co_filename on */
 	u64 block_start[6];
 	u64 header; /* the bytes of the block that precede its object */
@@ -118,6 +121,7 @@ static void read_code(struct reader *r, struct code_words *out)
 
 	if (!b)
 		return;
+	b->innermost_frame = frame;
 #pragma nounroll
 	for (int i = 0; i < FRAMES && frame; i++) {
 		if (!read_user(r, frame, b->frame, FRAME_BYTES) || !add_python_frame(r, b, out))
@@ -330,6 +334,32 @@ static bool find_by_owner(struct reader *r, struct buffers *b, u64 object, u64 a
 	       report(b, out, address, STORAGE_VALUES, values, b->block_size - used);
 }
 
+static bool is_near(u64 one, u64 other, u64 distance)
+{
+	return one - other + distance < 2 * distance;
+}
+
+/* Whether an address is on the C stack or, from 3.11, on the stack of Python frames. */
+static bool is_on_stack(struct reader *r, struct buffers *b, u64 address)
+{
+	return is_near(address, r->regs[REG_SP], 4 * SMALL_PAGE) ||
+	       (r->settings->minor > 10 && address - b->innermost_frame < MAX_FRAME_BYTES);
+}
+
+/* Whether a register's value is worth the page walks that it takes to look at it. Containers are
+ * aligned and are not static, and nor is the memory that they own. */
+static bool may_lead_to(struct reader *r, struct buffers *b, u64 value, u64 address)
+{
+	u64 statics = r->settings->type_type;
+
+	if (address - value < SMALL_PAGE)
+		return value % 8 == 0;
+	if (value % ALIGNMENT || value >> 47 || is_on_stack(r, b, value))
+		return false;
+	return value >= STATIC_BYTES && !is_near(value, statics, STATIC_BYTES) &&
+	       !is_near(address, statics, STATIC_BYTES);
+}
+
 /* Most objects are in pymalloc's blocks, so the address leads to them. For other memory, such as a
  * list's items, the code that accesses it usually has its owner in a register. */
 static void find_object(struct reader *r, struct object_words *out)
@@ -337,7 +367,7 @@ static void find_object(struct reader *r, struct object_words *out)
 	struct buffers *b = buffers();
 	u64 address = r->addr;
 
-	if (!b || address - r->regs[REG_SP] + SMALL_PAGE < 4 * SMALL_PAGE) /* on the C stack */
+	if (!b || is_on_stack(r, b, address))
 		return;
 	find_block(r, b, address);
 	if (find_in_block(r, b, address, out))
@@ -347,7 +377,7 @@ static void find_object(struct reader *r, struct object_words *out)
 		/* In 3.14, the lowest bit marks a borrowed reference. */
 		u64 value = (i < REG_ORIG_RAX ? r->regs[i % 32] : ONCE(b->block)) & ~1ULL;
 
-		if (value % 8 || value - r->regs[REG_SP] < 4 * SMALL_PAGE)
+		if (!may_lead_to(r, b, value, address))
 			continue;
 		ONCE(b->owned_keys) = value;
 		if (find_by_owner(r, b, value, address, out) ||

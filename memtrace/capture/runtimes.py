@@ -72,9 +72,11 @@ class RuntimeWatcher:
 
     def prepare(self, command: tuple[str, ...]) -> None:
         """Get ready for the running processes and for a command, so that no sample is missed."""
-        expected = runtime_started_by(command[0], self._runtimes) if command else None
+        # Any word counts, since the command may be env, taskset or a line for a shell.
+        words = (word for argument in command for word in argument.split())
+        expected = set(filter(None, (runtime_started_by(word, self._runtimes) for word in words)))
         if expected or self._tracker:
-            self._started().prepare([expected] if expected else [])
+            self._started().prepare(expected)
 
     def complete(self, batch: Batch) -> None:
         """Resolve the runtime columns of a batch."""
