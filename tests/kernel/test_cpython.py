@@ -153,7 +153,9 @@ def test_python_frames_lie_between_the_native_ones():
             "hist", "-e", "timer", "--by", "stack", "-p", process.pid, "--duration", 1
         )
     stack = ";".join(max(report["rows"], key=lambda row: row["samples"])["stack"])
-    assert re.search(r"chase;.+;by_callback;main;.*<module>;.*PyEval_EvalCode;.*Py_BytesMain", stack)
+    assert re.search(
+        r"chase;.+;by_callback;main;.*<module>;.*PyEval_EvalCode;.*Py_BytesMain", stack
+    )
     assert "_PyEval_EvalFrameDefault" not in stack
 
 

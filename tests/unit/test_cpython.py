@@ -8,11 +8,15 @@ import struct
 import sys
 import types
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from memtrace.analysis.advice.patterns import python_objects
+from memtrace.model.program.layouts import LAYOUTS
 from memtrace.model.program.runtimes import RuntimeCode, RuntimeFrame
+from memtrace.model.samples import Samples, constant
 from memtrace.runtimes.cpython import classes, code
 from memtrace.runtimes.cpython.strings import read_str
 from memtrace.runtimes.cpython.versions import TP_NAME, VERSIONS
@@ -178,3 +182,20 @@ def _python(*calls, is_cut=False):
 )
 def test_python_frames_take_the_place_of_the_evaluator(native, python, merged):
     assert merge_stacks(tuple(native.split()), python) == tuple(merged.split())
+
+
+def _remedy_for(*found):
+    codes = [LAYOUTS.code(each.layout) for each in found]
+    columns = {"layout": np.array(codes, np.uint64), "wait_ns": constant(10**6, len(codes))}
+    rows = Samples.single(columns, len(codes))
+    return python_objects._remedy(rows, [*python_objects._waiting_by_class(rows)])
+
+
+def test_slots_are_advised_only_where_attributes_are_stored_apart():
+    class Order:
+        pass
+
+    values = _describe(Order, classes.Storage.VALUES)
+    assert "give Order __slots__" in _remedy_for(_describe(Order), values)
+    assert "__slots__" not in _remedy_for(_describe(Node))
+    assert _remedy_for(_describe(float)).startswith("Keep the numbers in an array")
