@@ -31,9 +31,9 @@ EVAL = "_PyEval_EvalFrameDefault"
 
 def _code_objects(outer):
     yield outer
-    for constant in outer.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_objects(constant)
+    for inner in outer.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _code_objects(inner)
 
 
 def _read(each, fingerprint=None):
