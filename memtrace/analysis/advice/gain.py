@@ -19,7 +19,7 @@ _MAX_WAIT_SHARE = 0.98  # The probes cannot tell larger shares apart.
 # The factor by which a predicted speed-up may be off, either way. `tools/bench advice_fixes` checks
 # how often that holds. Above `_LARGE_SPEEDUP`, little is left but what the new code costs, which
 # is not known, so the factor grows.
-_SPEEDUP_ERROR, _LARGE_SPEEDUP, _LARGE_SPEEDUP_ERROR = 1.7, 15, 5
+_SPEEDUP_ERROR, _LARGE_SPEEDUP, _LARGE_SPEEDUP_ERROR = 1.66, 15, 5
 
 
 def speedup_without(share: float) -> float:

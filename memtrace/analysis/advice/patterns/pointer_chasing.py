@@ -98,7 +98,8 @@ def _speedup(container: Container | None, first: HotAccess, rows: Samples) -> fl
     if container is Container.POINTER_ARRAY:
         return 1 + _ARRAY_FACTOR * (in_l1 - 1)
     if container is not Container.LIST:
-        return min(_SEARCH_SPEEDUPS[container], in_l1)
+        by_latency = (latency_ns(rows) or 0) / _CALLING_LOOP_NS
+        return min(_SEARCH_SPEEDUPS[container], max(in_l1, by_latency))
     if not (latency := latency_ns(rows)):  # Nodes that lie in order are not probed.
         return min(_IN_ORDER_LIST_SPEEDUP, 2 * in_l1)
     instructions = int(first.loop.instructions[0])
