@@ -254,7 +254,9 @@ class Collector:
             if now >= min(interval_end, last_drain + gap) or self._drain.is_due():
                 batch, last_drain = self._drain_after(now - began, deadline - now), now
                 if now >= interval_end:
-                    self._end_interval(batch)
+                    # An unhurried consumer that is behind catches up faster with fewer intervals.
+                    if not self._query.max_delay or self._queue.empty():
+                        self._end_interval(batch)
                     interval_start = interval_end if now - interval_end < _TICK else now
                 self._send(batch)
             else:
