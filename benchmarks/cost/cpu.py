@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cost.observers import Observer, cpu_seconds, memory_ratio, observing, watch
+from benchmarks.cost.observers import Observer, cpu_seconds, family, memory_ratio, observing, watch
 from benchmarks.cost.slowdown import Slowdown, slowdown
 from benchmarks.harness import MEMTRACE, Result
 from memtrace.cli.commands import top
@@ -157,7 +157,7 @@ def _documented_unit(scratch: Path, cpu: int) -> Iterator[Minute]:
     observer = Observer("serve", (*OWN_NAMESPACE, "sh", "-c", f"{script}; :"), scratch / "unit")
     try:
         observer.wait_until_sampling()
-        _, _, target, observer.pid = sorted(tasks.with_descendants([observer.pid]))[:4]
+        _, _, target, observer.pid = family(observer.pid)[:4]  # after unshare and sh
         yield Minute(observer, target)
     finally:
         observer.process.send_signal(signal.SIGKILL)

@@ -15,7 +15,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.harness import MEMTRACE, Result
-from memtrace.kernel.proc import tasks
 
 # The words of each command. Files are written in the observer's own folder.
 COMMANDS = {
@@ -32,10 +31,20 @@ _START_TIMEOUT = 120
 _SCREEN = (50, 160)
 
 
+def family(pid: int) -> list[int]:
+    """A process and its descendants, found without a scan of all of /proc."""
+    found = [pid]
+    for each in found:
+        with contextlib.suppress(OSError):
+            for children in Path(f"/proc/{each}/task").glob("*/children"):
+                found += map(int, children.read_text().split())
+    return found
+
+
 def cpu_seconds(pid: int) -> float:
     """The CPU time of a process and of its descendants, such as memtrace's workers."""
     total = 0.0
-    for each in tasks.with_descendants([pid]):
+    for each in family(pid):
         with contextlib.suppress(OSError):
             total += time.clock_gettime(~each << 3 | 2)  # what clock_getcpuclockid(3) gives
     return total
@@ -86,7 +95,7 @@ class Observer:
 
     def peak_so_far(self) -> float:
         """The largest resident sets of its processes so far, summed, in MiB."""
-        files = (Path(f"/proc/{pid}/status") for pid in tasks.with_descendants([self.pid]))
+        files = (Path(f"/proc/{pid}/status") for pid in family(self.pid))
         statuses = "".join(file.read_text() for file in files)
         return sum(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))) / 1024
 
