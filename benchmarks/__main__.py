@@ -24,6 +24,7 @@ SUITES = (
     "diff",
     "wss",
     "types",
+    "runtimes",
     "cost",
 )
 

@@ -40,8 +40,8 @@ from memtrace.symbolize.source_text import MAX_FILES, SourceFiles
 
 # Messages are read at the short tick for a while after a new process has been met, since it may not
 # live long. After that the tick grows with the time since then: each reading has a fixed cost, and
-# a large batch has more repeats.
-_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.025, 2.0
+# a large batch has more repeats. It stays short, as nothing can be read after a process has exited.
+_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.025, 0.25
 _ALERT_SECONDS, _TICK_SHARE = 2, 1 / 12
 _STARTING_TICK_SECONDS = 0.005  # while a runtime that has just been mapped is starting
 _MAX_OPEN = 256  # the most processes, and the most binaries, that are kept open
@@ -87,12 +87,13 @@ class RuntimeTracker:
         self._sources = sources
         self._programs: dict[Runtime, LoadedProgram | None] = {}
         self._new: queue.SimpleQueue[_Starting] = queue.SimpleQueue()
+        self._loaded: queue.SimpleQueue[_Starting] = queue.SimpleQueue()  # once their program is
         self._starting: list[_Starting] = []
         self._files: dict[tuple[object, ...], Elf] = {}
         self._execs: dict[int, tuple[int, _Binary]] = {}  # by slot: the key and the binary
         self._attached: OrderedDict[tuple[int, int], _Attached] = OrderedDict()  # by pid and key
         self._results = PendingResults()
-        self._lock = threading.Lock()
+        self._lock, self._loading = threading.Lock(), threading.RLock()
         self._error: BaseException | None = None
         self._is_closed = self._is_stuck = False
         self._met_process_at = time.monotonic()
@@ -107,9 +108,10 @@ class RuntimeTracker:
 
     def prepare(self, runtimes: Iterable[Runtime]) -> None:
         """Load these runtimes' programs, and try the added processes, before sampling starts."""
+        for runtime in runtimes:
+            self._load(runtime)
+        self._load_for_new_processes()
         with self._lock:
-            for runtime in runtimes:
-                self._program(runtime)
             self._attach_to_starting()
 
     def complete(self, samples: Samples, oldest_to_come: int) -> None:
@@ -138,7 +140,8 @@ class RuntimeTracker:
 
     def close(self) -> None:
         """Stop the thread, and release the programs."""
-        self._is_closed = True
+        with self._loading:
+            self._is_closed = True
         self._wakeup.set()
         if self._lock.acquire(timeout=0 if self._is_stuck else _PATIENCE_SECONDS):
             for program in filter(None, self._programs.values()):
@@ -150,10 +153,11 @@ class RuntimeTracker:
     def _run(self) -> None:
         try:
             while True:
+                self._wakeup.clear()
+                self._load_for_new_processes()
                 with self._lock:
                     if self._is_closed:
                         return
-                    self._wakeup.clear()
                     self._attach_to_starting()
                     self._read_messages()
                     poller = select.poll()
@@ -179,14 +183,24 @@ class RuntimeTracker:
         if text not in self.notes and len(self.notes) < _MAX_NOTES:
             self.notes.append(text)
 
-    def _program(self, runtime: Runtime) -> LoadedProgram | None:
-        if runtime not in self._programs:
+    def _load(self, runtime: Runtime) -> None:
+        """Compiling can take seconds, so batches are completed meanwhile."""
+        with self._loading:
+            if runtime in self._programs or self._is_closed:
+                return
+            program = None
             try:
-                self._programs[runtime] = LoadedProgram(runtime, self._main)
+                program = LoadedProgram(runtime, self._main)
             except MemtraceError as error:
-                self._programs[runtime] = None
                 self._note(f"{runtime.language} lines and classes are N/A: {error}")
-        return self._programs[runtime]
+            self._programs = self._programs | {runtime: program}  # Others may be iterating.
+
+    def _load_for_new_processes(self) -> None:
+        with self._loading:
+            while not self._new.empty():
+                starting = self._new.get()
+                self._load(starting.runtime)
+                self._loaded.put(starting)
 
     def _open_binary(self, runtime: Runtime, mapping: Mmap) -> _Binary:
         if not (file := open_mapped(mapping)):
@@ -196,7 +210,7 @@ class RuntimeTracker:
             self._files.clear()
         elf = self._files[identity] = self._files.get(identity) or Elf.of(file)
         address = elf.code_address(mapping.offset, mapping.length)
-        if address is None or not (program := self._program(runtime)):
+        if address is None or not (program := self._programs.get(runtime)):
             raise NotARuntime
         owner, bias = os.stat(procfs.folder(mapping.pid)).st_uid, mapping.start - address
         return _Binary(program, mapping.path, elf, bias, owner, start_time_ns(mapping.pid))
@@ -244,8 +258,8 @@ class RuntimeTracker:
         return False
 
     def _attach_to_starting(self) -> None:
-        while not self._new.empty():
-            self._starting.append(self._new.get())
+        while not self._loaded.empty():
+            self._starting.append(self._loaded.get())
         waiting = []
         for starting in self._starting:
             if (now := time.monotonic()) >= starting.next_try:

@@ -38,6 +38,7 @@ JOBS = {
     "most": f"hist -W --by {','.join(OF_ANY_TARGET)} --filter {FILTER}",
     "all": f"hist -W --by {','.join(KEYS)} --filter {FILTER}",
     "sizes": "hist --by alloc_size --allocations=1K",
+    "lines": "hist --by app_line,member",
     "memtop": "top -b",
     "latency": "hist --by weight --filter txn>0||mem_lvl==l3||mem_snoop==hitm,weight>30",
     "emit": "record -o {folder}/perf.data -g --phys-data --data-page-size --code-page-size",
@@ -45,6 +46,7 @@ JOBS = {
 # Whatever samples more than our own sleeper does so in a pid namespace of its own.
 TARGETS = {
     "command": "-- true",
+    "runtimes": "-- true python3 java",  # Naming a runtime loads its program.
     "pid": "-p {pid} -- true",
     "tid": "--tid {pid} -- true",
     "namespace-command": "-- true",
@@ -60,6 +62,8 @@ CASES = [
     "timer least command",
     "timer memtop namespace-system",
     "timer emit namespace-system",
+    "timer most runtimes",
+    "faults lines runtimes",
     "faults all pid",
     "faults sizes command",
     "faults all command old-kernel",
@@ -100,6 +104,7 @@ def test_it_loads(case, loaded, tmp_path, monkeypatch):
         arguments = line.format(pid=sleeper.pid, folder=tmp_path).split()
         done = subprocess.run([*namespace, *pretend, *arguments], capture_output=True, text=True)
     assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
+    assert "lines and classes are N/A" not in done.stderr
     loaded[case] = json.loads((tmp_path / "log").read_text())
     assert loaded[case]["functions"]
 
