@@ -1,19 +1,21 @@
-/* Probes: reads that the timer's handler times, from which timer/waiting/ estimates waiting.
+/* Latency probes: timed reads in the timer's handler, from which timer/waiting/ estimates waiting.
  *
  * A probe reads two lines of one page, half a page apart, and then the second again. The first read
- * pays for translation and the second does not. The third is sure to hit, and shows what the
- * timing itself costs. A near probe is of the sample's own address. A late probe is of an address
- * that the same thread used at the same instruction long enough ago for the caches to have
- * forgotten that use. A near probe also looks whether the sample's line changes.
+ * pays for any TLB miss and the second does not. The third is sure to hit the cache, and so measures
+ * the overhead of the timing itself.
+ *
+ * A near probe reads the sample's own address, and also checks whether another CPU is writing to
+ * its cache line. A late probe reads an address that the same thread used at the same instruction,
+ * long enough ago that this use no longer keeps the line in the caches.
  */
 
 #define LATE_NS 200000000
 #define NEAR_BYTES 256
 #define LINE_BYTES 64
-#define PAST_SLOTS (NEED_probe ? 1 << 16 : 1)
+#define PAST_ACCESS_SLOTS (NEED_probe ? 1 << 16 : 1)
 #define THREAD_SLOTS (NEED_thread_samples ? 1 << 14 : 1)
 
-struct past {
+struct past_access {
 	u64 address;
 	u32 site; /* a hash of the thread and the instruction */
 	u32 time; /* in units of 1024 ns */
@@ -25,7 +27,7 @@ struct unreported {
 
 /* Other CPUs may write a slot while we read it. That costs a probe, and can do no harm, since each
  * address is checked before it is read. */
-BPF_ARRAY(pasts, struct past, PAST_SLOTS);
+BPF_ARRAY(past_accesses, struct past_access, PAST_ACCESS_SLOTS);
 BPF_ARRAY(unreported_samples, struct unreported, THREAD_SLOTS);
 
 static struct unreported *unreported_of_thread(void)
@@ -39,8 +41,8 @@ static struct unreported *unreported_of_thread(void)
 	return slot;
 }
 
-/* Most samples are not kept, but each stands for CPU time. The thread's next kept sample tells how
- * many there were. Their time is summed, because the period can grow in between. */
+/* Many samples are dropped, but each stands for CPU time, which the thread's next stored sample
+ * reports. Time is summed instead of a count, because the period can grow in between. */
 static void count_thread_sample(struct sample *s)
 {
 	struct unreported *slot = NEED_thread_samples ? unreported_of_thread() : NULL;
@@ -59,32 +61,33 @@ static void report_thread_samples(struct sample *s)
 	}
 }
 
-/* Puts the sample's address in the place of an old one from its site, and returns that, or NA. */
-static u64 exchange_past(struct sample *s, u32 random)
+/* Stores the sample's address for a future late probe. Returns the address that it replaces, if
+ * that is from the same thread and instruction (its site) and is old enough, and otherwise NA. */
+static u64 exchange_past_address(struct sample *s, u32 random)
 {
 	u64 hash = hash_combine(hash_combine(0, bpf_get_current_pid_tgid()), s->ip);
-	/* A site has 256 slots. The first few are picked most often, so a rare site uses them again. */
-	u32 at = ((hash >> 32) + (random % 256 >> (random >> 8) % 8)) % PAST_SLOTS;
+	/* A site has 256 slots. Low ones are favoured, so that a rarely sampled site revisits them. */
+	u32 at = ((hash >> 32) + (random % 256 >> (random >> 8) % 8)) % PAST_ACCESS_SLOTS;
 	u32 site = hash, now = s->time >> 10;
-	struct past *slot = pasts.lookup(&at);
+	struct past_access *slot = past_accesses.lookup(&at);
 
 	if (!slot)
 		return NA;
 
-	struct past old = *slot;
+	struct past_access old = *slot;
 
 	if (old.site == site && now - old.time < LATE_NS >> 10)
 		return NA;
-	*slot = (struct past){s->addr, site, now};
+	*slot = (struct past_access){s->addr, site, now};
 	return old.site == site ? old.address : NA;
 }
 
-static u64 reading(u64 nanoseconds)
+static u64 saturate_u16(u64 nanoseconds)
 {
 	return nanoseconds < 0xffff ? nanoseconds : 0xffff;
 }
 
-static u64 hash_of_line(u64 line)
+static u64 hash_cache_line(u64 line)
 {
 	u64 hash = 0, word;
 
@@ -97,11 +100,11 @@ static u64 hash_of_line(u64 line)
 	return hash;
 }
 
-/* The sampled thread stands still meanwhile, so only another CPU can change the line. */
+/* The sampled thread is interrupted meanwhile, so only another CPU can change the line. */
 static bool line_changes(u64 address)
 {
 	u64 line = address - address % LINE_BYTES;
-	u64 before = hash_of_line(line), after = hash_of_line(line);
+	u64 before = hash_cache_line(line), after = hash_cache_line(line);
 
 	return before != after && before != NA && after != NA;
 }
@@ -123,10 +126,10 @@ static void time_reads(struct invocation *inv, struct sample *s, u64 address, u6
 	long failed;
 
 	/* This code has often left the caches since the last sample, and fetching it would be timed
-	 * too. So the same instructions first rehearse, on the user code that has just been read. */
+	 * too. So a warm-up round first reads the user's code, which is known to be cached. */
 #pragma nounroll
 	for (u64 is_real = 0; is_real < 2; is_real++) {
-		asm volatile("" : "+r"(is_real)); /* or the compiler makes a copy for each round */
+		asm volatile("" : "+r"(is_real)); /* Stops the compiler from unrolling the loop. */
 
 		void *one = (void *)(is_real ? first : code), *other = (void *)(is_real ? second : code);
 
@@ -146,8 +149,8 @@ static void time_reads(struct invocation *inv, struct sample *s, u64 address, u6
 	if (!(flags & PROBE_LATE) && line_changes(address))
 		flags |= PROBE_CHANGED;
 	s->probe_addr = aligned | flags;
-	s->probe = reading(after_first - began) | reading(after_second - after_first) << 16 |
-		   reading(after_third - after_second) << 32 | reading(page.entry_ns) << 48;
+	s->probe = saturate_u16(after_first - began) | saturate_u16(after_second - after_first) << 16 |
+		   saturate_u16(after_third - after_second) << 32 | saturate_u16(page.entry_ns) << 48;
 }
 
 /* Only the timer has probes, and it keeps only samples of user code. */
@@ -162,7 +165,7 @@ static void probe(struct invocation *inv, struct sample *s)
 	/* Half of the samples try for a late probe, and a quarter make a near one. */
 	if (random >> 31) {
 		flags |= PROBE_LATE;
-		address = exchange_past(s, random >> 8);
+		address = exchange_past_address(s, random >> 8);
 	} else if (random >> 30) {
 		return;
 	}

@@ -42,7 +42,7 @@ static bool read_user(struct reader *r, u64 address, void *to, u32 size)
 
 #pragma nounroll
 	for (u64 is_end = 0; is_end < 2; is_end++) {
-		asm volatile("" : "+r"(is_end)); /* or the compiler makes two copies of the walk */
+		asm volatile("" : "+r"(is_end)); /* Stops the compiler from unrolling the loop. */
 		if (!may_read_page(r, (address + is_end * (size - 1)) / SMALL_PAGE)) {
 			from = NA; /* The helper rejects this without touching memory. */
 			break;

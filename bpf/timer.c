@@ -2,7 +2,7 @@
  *
  * Python decodes the code into recipes, and stores them under a hash of the code's bytes, so a
  * recipe can never be applied to different code. timer/recipe.py defines the constants and structs,
- * and has the Python twin of evaluate_recipe(). A sample that finds no recipe is sent to
+ * and has evaluate_recipe() in Python too. A sample that finds no recipe is sent to
  * timer/deferred.py.
  */
 

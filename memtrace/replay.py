@@ -27,7 +27,7 @@ from memtrace.process.selection import TaskSelection
 from memtrace.sources.plan import Sampling
 from memtrace.symbolize.binaries.recorded import RecordedBinaries
 from memtrace.symbolize.buildid.cache import caches
-from memtrace.symbolize.jit.clocks import Lead, SampleClock
+from memtrace.symbolize.jit.clocks import ClockOffset, SampleClock
 from memtrace.symbolize.symbolizer import Symbolizer
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Replay:
     exit_status = 0
     followed: tuple[int, ...] = ()
 
-    def __init__(self, target: Target, sampling: Sampling, perf_clock_lead: Lead) -> None:
+    def __init__(self, target: Target, sampling: Sampling, perf_clock_lead: ClockOffset) -> None:
         assert target.file
         live_only = (target.command, target.duration, sampling.period, sampling.freq)
         if any(live_only) or sampling.ldlat is not None:
@@ -80,7 +80,7 @@ class Replay:
         self.filter = Filter()
         self.selects_by: tuple[str, ...] = ()
 
-    def _find_binaries(self, lead: Lead) -> RecordedBinaries:
+    def _find_binaries(self, lead: ClockOffset) -> RecordedBinaries:
         def all_mappings() -> Iterator[Mmap]:
             if self.reader.path != "-" and os.path.isfile(self.reader.path):
                 second_pass = PerfDataReader(self.reader.path)

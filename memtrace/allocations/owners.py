@@ -24,7 +24,7 @@ from memtrace.allocations.functions import ALLOCATING, Prototype
 from memtrace.allocations.probe_points import RETURNS_FIRST_ARGUMENT
 from memtrace.allocations.tables import BlockFamily
 from memtrace.allocations.wrappers import BlockFlow, SizeConvention, trace_block
-from memtrace.dwarf.debug_info import Described, Frame, Signature
+from memtrace.dwarf.debug_info import AllocatorSignature, Described, Frame
 from memtrace.model.program.allocations import Site
 from memtrace.model.samples import NA
 from memtrace.model.text import LABELS
@@ -200,7 +200,7 @@ class FrameClassifier:
         is_wrapper = _WELL_KNOWN_WRAPPERS.fullmatch(_CLONE_SUFFIX.sub("", frame.function))
         return FrameRole.WRAPPER if is_wrapper else None
 
-    def _role_by_signature(self, signature: Signature | None) -> FrameRole:
+    def _role_by_signature(self, signature: AllocatorSignature | None) -> FrameRole:
         """An inlined function has no machine code of its own, so its declaration decides."""
         if not (signature and signature.is_generic) or signature.peers >= _MIN_SIBLINGS:
             return FrameRole.OWNER
@@ -229,7 +229,7 @@ class FrameClassifier:
         if _LIBRARY_FILES.fullmatch(self.file_name):
             return [ClassifiedFrame(FrameRole.LIBRARY, NO_SITE)], _UNKNOWN_CONVENTION
         *inlined, outer = frames = self._frames(call)
-        signatures: list[Signature | None] = [None] * len(frames)
+        signatures: list[AllocatorSignature | None] = [None] * len(frames)
         if self._dwarf and not all(map(self._role_by_name, frames)):
             declared = self._dwarf.signatures(call)
             signatures = list(declared) if len(declared) == len(frames) else signatures

@@ -17,7 +17,7 @@ from memtrace.elf.headers import ElfError
 from memtrace.model.groupby import GroupBy
 from memtrace.model.program.allocations import SITES, Site
 from memtrace.model.samples import NA, Column, Samples
-from memtrace.model.text import CUT_FRAME, FRAMES
+from memtrace.model.text import CUT_FRAME, RAW_STACKS
 from memtrace.process.binary import Binary
 from memtrace.symbolize.symbolizer import Symbolizer
 
@@ -86,7 +86,7 @@ class SiteResolver:
             return NA, "their call stacks were lost, as there were too many"
         # The first frame is the caller's call or, by frame pointers, the allocator. In that case
         # only newer kernels give the caller next.
-        outer = [frame for frame in FRAMES[code][1:] if frame != CUT_FRAME]
+        outer = [frame for frame in RAW_STACKS[code][1:] if frame != CUT_FRAME]
         returns = np.array(outer if outer[:1] == [caller] else [caller, *outer], np.uint64)
         times = np.full(len(returns), first_seen, np.uint64)
         stack: list[ReturnAddress] = [None] * len(returns)
@@ -102,13 +102,13 @@ class SiteResolver:
             site = find_owner(stack, PROTOTYPE_BY_COOKIE[cookie])
         except ElfError:
             return NA, "a file on their call stacks is damaged, or has been rewritten"
-        reason = _why_no_site(site, stack, CUT_FRAME in FRAMES[code])
+        reason = _why_no_site(site, stack, CUT_FRAME in RAW_STACKS[code])
         return SITES.code(site) if site and site != NO_SITE else NA, reason
 
     def resolve(
         self, samples: Samples, symbolizer: Symbolizer, stack_code: Callable[[int], int]
     ) -> Column:
-        """Return the new `alloc_origin` column. `stack_code` maps a stack's id into FRAMES."""
+        """Return the new `alloc_origin` column. `stack_code` maps a stack's id into RAW_STACKS."""
         groups = GroupBy(samples["alloc_origin"])
         pids, times = (samples[name][groups.first_rows].tolist() for name in ("pid", "time"))
         counts = groups.sum(samples["samples"]).tolist()

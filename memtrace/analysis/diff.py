@@ -136,7 +136,7 @@ def _pair_events(before: Result, after: Result) -> list[tuple[EventRows, EventRo
 
 def _compare(old: EventRows, new: EventRows, keys: tuple[str, ...], by_wait: bool) -> EventDiff:
     """An outer join of the two sides on `keys`."""
-    weighted = old.goes_by_weight and new.goes_by_weight
+    weighted = old.overhead_is_weight and new.overhead_is_weight
     both = Samples.concatenate([old.rows, new.rows])
     joined = GroupBy(*(both[key] for key in (*keys, "other")))
     is_after = np.arange(len(both)) >= len(old.rows)

@@ -105,7 +105,7 @@ class HotInstructions:
         for key, runtime_key in _RUNTIME_KEYS.items():
             rows[key] = _first_known(rows[runtime_key], counted.get(key), rows[key])
         rows["app_sym"] = _first_known(rows["app_sym"], rows["sym"])
-        # A line stands for all the binaries that it calls, and an object for wherever it now lives.
+        # Do not split a line by the libraries that it calls, or a managed object by its mapping.
         rows["dso"] = np.where(rows["app_line"] == NA, rows["dso"], np.uint64(NA))
         for key in ("mapping", "data_sym"):
             rows[key] = np.where(rows["runtime_type"] == NA, rows[key], np.uint64(NA))

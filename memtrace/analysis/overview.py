@@ -18,7 +18,7 @@ DATA_KEYS = ("member", "type", "data_sym", "alloc_site", "mapping")
 ROW_KEYS = (*CODE_KEYS, *DATA_KEYS, "page_size", "pattern", "other")
 LEAST_SHARE = 0.005  # the smallest share that rounds to 1%
 _MIN_WAIT_SHARE = 0.05  # of the CPU time. A breakdown of less waiting than this is mostly noise.
-_MIN_SAMPLES = 10  # The order of rows with fewer is a matter of chance.
+_MIN_SAMPLES = 10  # The order of rows with fewer samples is a matter of chance.
 _MIN_TABLE_SHARE = 0.02
 
 
@@ -36,7 +36,7 @@ def amounts(result: Result, rows: Samples) -> Column:
     """The quantity by which rows of the leading event are ranked: waiting time or overhead."""
     if waits(result):
         return rows.get("wait_ns")
-    return overhead(rows, bool(result.events) and leading_event(result).goes_by_weight)
+    return overhead(rows, bool(result.events) and leading_event(result).overhead_is_weight)
 
 
 def can_be_ranked(rows: Samples) -> Mask:

@@ -28,30 +28,30 @@ class EventRows:
         return bool(self.event.weight_unit and self.rows["weighted_samples"].any())
 
     @property
-    def goes_by_weight(self) -> bool:
-        """Whether Overhead is a share of weight. As in perf mem, it is even if all
-        weights are 0.
-        """
+    def overhead_is_weight(self) -> bool:
+        """Whether Overhead is a share of weight. As in perf mem, it is even if all are 0."""
         return bool(self.event.weight_unit)
 
     def shares(self, chosen: Samples) -> NDArray[np.float64]:
         """The Overhead of each `chosen` row, as a fraction of this event's total."""
-        whole = overhead(self.rows, self.goes_by_weight).sum(dtype=np.float64)
-        return overhead(chosen, self.goes_by_weight) / (whole or 1.0)
+        whole = overhead(self.rows, self.overhead_is_weight).sum(dtype=np.float64)
+        return overhead(chosen, self.overhead_is_weight) / (whole or 1.0)
 
     def top(self, keys: tuple[str, ...], count: int = 0) -> Samples:
         """The largest `count` rows in descending order, or all rows if `count` is 0."""
         if keys == ("local_weight",) and not 0 < count < len(self.rows):
             return self.rows.take(np.argsort(self.rows["local_weight"]))  # in histogram order
-        amounts = self.rows["wait_ns"] if self.by_wait else overhead(self.rows, self.goes_by_weight)
+        amounts = (
+            self.rows["wait_ns"] if self.by_wait else overhead(self.rows, self.overhead_is_weight)
+        )
         return ranked(self.rows, keys, amounts, count)
 
 
 def at_first_rate(info: Info, rows: Samples) -> Samples:
-    """Make the timer's `samples` the numbers that the run's first rate would have given.
+    """Rescale the timer's `samples` to the counts that its initial rate would have given.
 
-    This is for pictures that are drawn from counts. A long run lowers its rate, so the true counts
-    would favour its beginning.
+    This is for heat maps and flame graphs, which are drawn from counts. A long run lowers its rate,
+    so the true counts would favour its beginning.
     """
     if info.source.shares_of != "time":
         return rows
@@ -84,9 +84,7 @@ class Result:
 
     @property
     def all_keys(self) -> tuple[str, ...]:
-        """The keys for formats with a single list of rows. They include `event` if there are
-        several.
-        """
+        """The keys for formats with one list of rows: `event` is added if there are several."""
         several = len(self.info.events) > 1 and "event" not in self.keys
         return ("event", *self.keys) if several else self.keys
 

@@ -8,7 +8,7 @@ from memtrace.model.groupby import GroupBy, varies
 from memtrace.model.samples import NA, Column, Samples, constant, is_constant
 
 MAX_ROWS = 2_000_000
-MAX_TIMER_ROWS = 100_000  # Past this, nearly all rows of timer samples have only one.
+MAX_TIMER_ROWS = 100_000  # Beyond this, nearly every further row holds a single sample.
 _MIN_PENDING_ROWS = 1 << 16
 _BATCH_OVERHEAD_ROWS = 64  # The fixed cost of holding a batch, expressed in rows.
 _TIME_SPAN = {"since": np.minimum, "until": np.maximum}  # the columns that `with_span` adds

@@ -130,7 +130,7 @@ class SampleDrain:
                 self.tracker.stacks_were_read(began)
 
     def stack_code(self, stack_id: int) -> int:
-        """The code in FRAMES of a stack that a taken sample refers to, or NA."""
+        """The code in RAW_STACKS of a stack that a taken sample refers to, or NA."""
         return self._stacks.code(stack_id) if self._stacks else NA
 
     @property

@@ -16,7 +16,7 @@ from memtrace.model.errors import UsageError
 from memtrace.model.fields import FIELDS, SAMPLED
 from memtrace.model.filter import Filter
 from memtrace.model.filter_parser import parse_filter
-from memtrace.model.program.allocations import MAX_BLOCKS, MOST_MAX_BLOCKS
+from memtrace.model.program.allocations import MAX_BLOCKS, MAX_BLOCKS_LIMIT
 from memtrace.model.query import Target
 from memtrace.model.sources import event_choices
 from memtrace.sources.plan import Sampling
@@ -88,7 +88,7 @@ def add_sampling(parser: ArgumentParser, short_freq: bool = True,
     add("--allocations[=MIN_SIZE]", action="store_const", const=0, dest="allocations",
         help="probe the allocator, to name the owner of each block (of at least this size); "
         "that slows each of the target's calls")
-    add("--max-blocks", type=values.number(1, MOST_MAX_BLOCKS), default=MAX_BLOCKS, metavar="N",
+    add("--max-blocks", type=values.number(1, MAX_BLOCKS_LIMIT), default=MAX_BLOCKS, metavar="N",
         help="live blocks that --allocations can track (default: %(default)s)")
     add("--map-entries", type=values.number(1, MAX_MAP_ENTRIES), metavar="N",
         help=f"rows that the kernel can count between drains (default: at most {MAP_ENTRIES})")

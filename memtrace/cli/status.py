@@ -26,7 +26,7 @@ class _LastLine:
 
     def __init__(self) -> None:
         self.is_drawn = False
-        self.is_given_up = False
+        self.is_disabled = False
 
     def draw(self, text: str) -> None:
         """The cursor stays in the first column, so other programs' output starts a clean line."""
@@ -51,7 +51,7 @@ def make_way_for(stream: TextIO) -> None:
     """
     _last_line.erase()
     with contextlib.suppress(OSError):
-        _last_line.is_given_up |= stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
+        _last_line.is_disabled |= stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
 
 
 def say(message: str) -> None:
@@ -76,7 +76,7 @@ class StatusLine:
     def _draw(self, text: str) -> None:
         now = time.monotonic()
         is_due = now - self._last_drawn >= _REDRAW_SECONDS or not _last_line.is_drawn
-        if self.is_shown and is_due and not _last_line.is_given_up:
+        if self.is_shown and is_due and not _last_line.is_disabled:
             self._last_drawn = now
             _last_line.draw(text)
 

@@ -97,7 +97,7 @@ def requirements() -> list[Check]:
     return [_check_privilege(), _check_bcc(), _check_kernel(), *_check_namespace()]
 
 
-def circumstances() -> Iterator[Check]:
+def settings() -> Iterator[Check]:
     """Report the properties and settings of this machine that affect how to read a profile."""
     nodes = len({*read_topology().cpu_nodes.values()})
     summary = f"{len(online_cpus())} CPUs on {nodes} NUMA node{'s' if nodes > 1 else ''}"

@@ -161,7 +161,7 @@ def _check_pages(result: SelfTestRun) -> Iterator[Check]:
     )
 
 
-def judge(result: SelfTestRun) -> Iterator[Check]:
+def check_samples(result: SelfTestRun) -> Iterator[Check]:
     """Run all the checks that apply to the source."""
     if result.info.source.self_test == "touch":
         pages = range(workload.FRESH + workload.STORE_AT, workload.WATCHED, mmap.PAGESIZE)
@@ -186,6 +186,6 @@ def judge(result: SelfTestRun) -> Iterator[Check]:
 def self_test(source: Source) -> list[Check]:
     """Test a source that the diagnosis found to be working."""
     try:
-        return list(judge(observe(source)))
+        return list(check_samples(observe(source)))
     except MemtraceError as error:
         return [Check(CheckStatus.FAILED, source.name, str(error))]

@@ -37,7 +37,7 @@ class Frame(NamedTuple):
     declared_in: str = ""  # the function's own source file, if it is known
 
 
-class Signature(NamedTuple):
+class AllocatorSignature(NamedTuple):
     """How much a function resembles a wrapper around an allocator. See `signatures`."""
 
     is_generic: bool  # It takes an integer, and returns a pointer to no particular type.
@@ -158,9 +158,12 @@ class Described:
 
         return _cached(self._frames, addresses, fetch)
 
-    def signatures(self, address: int) -> list[Signature]:
+    def signatures(self, address: int) -> list[AllocatorSignature]:
         """One signature for each of the frames of an address."""
-        return [Signature(*each) for each in self._ask(DwarfQuery.SIGNATURES, [address])[0] or ()]
+        return [
+            AllocatorSignature(*each)
+            for each in self._ask(DwarfQuery.SIGNATURES, [address])[0] or ()
+        ]
 
     def accesses(self, ips: Sequence[int], skid: SampleSkid) -> list[TypedAccess | None]:
         """What the samples at each ip touched, inferred from the code alone."""

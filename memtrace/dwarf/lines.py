@@ -109,7 +109,7 @@ def _run_program(program: _LineProgram, order: str) -> Iterator[list[_Row]]:
                 _read_leb128(stream)
 
 
-def _spell(unit: Die, path: str, line: int) -> str | None:
+def _format_line(unit: Die, path: str, line: int) -> str | None:
     """A line as "path:line". Line 0 is how a compiler says that code has no line."""
     return f"{os.path.join(unit.string(DwAt.COMP_DIR), path)}:{line}" if path and line > 0 else None
 
@@ -117,7 +117,7 @@ def _spell(unit: Die, path: str, line: int) -> str | None:
 def call_site_line(call: Die) -> str | None:
     """The line at which a function was inlined."""
     unit, file, line = call.unit, call.constant(DwAt.CALL_FILE), call.constant(DwAt.CALL_LINE)
-    return None if file is None or not line else _spell(unit, unit.file_name(file), line)
+    return None if file is None or not line else _format_line(unit, unit.file_name(file), line)
 
 
 class LineTables:
@@ -138,7 +138,7 @@ class LineTables:
         for rows in () if offset is None else self._live_sequences(offset):
             if rows[0][0] <= address < rows[-1][0]:
                 _, file, line = rows[bisect.bisect(rows, (address + 1,)) - 1]
-                lines.append(_spell(unit, unit.file_name(file), line))
+                lines.append(_format_line(unit, unit.file_name(file), line))
         return lines
 
     def line_at(self, unit: Die, address: int) -> str | None:
@@ -148,7 +148,7 @@ class LineTables:
         if address < MAX_DISCARDED and not self._elf.in_section(lowest):
             return next(iter(self.all_lines_at(unit, address)), None)
         row = unit.line_at(address)
-        return _spell(unit, *row) if row else None
+        return _format_line(unit, *row) if row else None
 
     @cached_property
     def _set_addresses(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:

@@ -40,8 +40,9 @@ def is_among(status: os.stat_result | None, inputs: Iterable[str | None]) -> boo
 
 
 def _duplicate(fd: int) -> int:
-    """Duplicate a writable descriptor. Unlike reopening, this keeps the offset and O_APPEND, and
-    works for a socket.
+    """Duplicate a writable descriptor.
+
+    Unlike reopening it, this keeps the offset and O_APPEND, and works for a socket.
     """
     if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
         raise _error(errno.EBADF)
@@ -239,8 +240,9 @@ class Destination:
 
 
 class RecordingDestination(Destination):
-    """The output of `record`, readable only by its owner. As in perf, whatever had the name before,
-    even a symbolic link, is kept as NAME.old.
+    """The output of `record`, readable only by its owner.
+
+    As in perf, whatever had the name before, even a symbolic link, is kept as NAME.old.
     """
 
     _mode = 0o600

@@ -33,7 +33,7 @@ class File:
         self.fd = fd
         self.status = os.fstat(fd)
         self.identity = (self.status.st_dev, self.status.st_ino)
-        self.keepers = frozenset({self.status.st_uid})  # See `check_privacy`.
+        self.private_to = frozenset({self.status.st_uid})  # See `check_privacy`.
         weakref.finalize(self, os.close, fd)
 
     @classmethod
@@ -103,7 +103,7 @@ class File:
                         users.add(status.st_uid)
         except OSError:
             return
-        self.keepers = frozenset(users)
+        self.private_to = frozenset(users)
 
 
 class OpenDirectory:

@@ -19,9 +19,7 @@ class NotPrivileged(MemtraceError):
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
-    """An error message for an unknown `what`, which suggests the closest known name or
-    lists all.
-    """
+    """An error message for an unknown `what`, with the closest known name or else all of them."""
     import difflib
 
     choices = list(known)

@@ -75,8 +75,9 @@ class Named:
 
 @dataclass(frozen=True)
 class Field:
-    """One column of `Samples`. With a title it is a *key*, which --by, --sort and
-    --filter accept.
+    """One column of `Samples`.
+
+    A field that has a title is a *key*, which --by, --sort and --filter accept.
     """
 
     name: str
@@ -109,7 +110,5 @@ class Field:
 
     @property
     def c(self) -> tuple[str, ...]:
-        """A C expression over `struct sample *s` for each of its 64-bit words; none if BPF lacks
-        it.
-        """
+        """A C expression over `struct sample *s` for each 64-bit word; none if BPF lacks it."""
         return (f"s->{self.name}",) if isinstance(self.provider, Sampled) else self.provider.c

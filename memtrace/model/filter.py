@@ -117,9 +117,7 @@ class Filter:
         )
 
     def split(self, later: Collection[str] = ()) -> tuple["Filter", "Filter"]:
-        """Split into the clauses for BPF, and those that need names or one of the
-        `later` fields.
-        """
+        """Split into the clauses for BPF, and those that need names or the `later` fields."""
         in_kernel = tuple(
             clause
             for clause in self.clauses

@@ -45,9 +45,8 @@ class Source:
     weight_is_latency: bool = True  # If not, a mean or a histogram of it is meaningless.
     weight_is_exact: bool = False  # It has few values, so the report has a row for each.
     uses_pmu: bool = False  # It gives cache levels and takes --ldlat. A hypervisor may hide it.
-    finds_own_address: bool = (
-        False  # BPF computes the address, so it must walk the page tables too.
-    )
+    # BPF computes the address, so it must walk the page tables too.
+    finds_own_address: bool = False
     shows_faults: bool = False  # A sample is a page's first touch, and says nothing of later use.
 
     @property
@@ -60,7 +59,7 @@ class Source:
         """Whether it can time memory reads of its own, to estimate the wait for memory."""
         return "probe" in self.fields
 
-    def is_spelled(self, event: str) -> bool:
+    def is_selected_by(self, event: str) -> bool:
         """Whether `-e event` selects this source."""
         is_its_name = event == self.name and not self.example
         return is_its_name or bool(self.spellings and re.match(self.spellings, event))

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from memtrace.clock import kernel_time
 
-_FEW_VALUES = 4096
+_MIN_VALUES_TO_SWEEP = 4096
 T = TypeVar("T", bound=Hashable)
 
 
@@ -64,7 +64,7 @@ class Interner(Generic[T]):
 
     def forget_before(self, time: int) -> None:
         """Evict the values last used before `time`, if their number has doubled since last time."""
-        if len(self._last_used) <= 2 * self._survivors + _FEW_VALUES:
+        if len(self._last_used) <= 2 * self._survivors + _MIN_VALUES_TO_SWEEP:
             return
         pinned = set[int]().union(*(pin.codes for pin in self._pins))
         with self._lock:
@@ -77,7 +77,7 @@ class Interner(Generic[T]):
 
 # One table per process, so that codes from different runs and files can be compared.
 LABELS: Interner[str] = Interner()
-FRAMES: Interner[tuple[int, ...]] = Interner()  # call stacks as addresses, innermost first
+RAW_STACKS: Interner[tuple[int, ...]] = Interner()  # call stacks as addresses, innermost first
 CALLS: Interner[tuple[str, ...]] = Interner()  # call stacks as names, innermost first
 EVICTABLE: list[Interner[Any]] = [LABELS, CALLS]  # the tables that `evict_names` sweeps
 
@@ -104,9 +104,7 @@ def intern_evictable(text: str) -> int:
 
 
 def evict_names(time: int) -> None:
-    """Evict unused names. The caller must be done with all batches up to the one with
-    this `time`.
-    """
+    """Evict unused names. The caller must be done with every batch up to that of `time`."""
     for interner in EVICTABLE:
         interner.forget_before(time)
 

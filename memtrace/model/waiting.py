@@ -24,7 +24,7 @@ PROBE_INPUTS = (
     *OPTIONAL_PROBE_FIELDS,
     *("pid", "tid", "time", "ip", "addr", "page_size", "data_src"),
 )
-# The fields whose values change when the probes have been judged.
+# The fields whose values change when the probes have been evaluated.
 PROBED_PARTS = ("data_src", "mem_lvl", "mem_dtlb", "mem_snoop", "mem_remote", "pattern_code")
 # Those that the timer gives only with probes.
 PROBED_KEYS = frozenset(
@@ -106,7 +106,7 @@ def waiting_of_run(rows: Samples, accounting: Accounting, info: Info) -> Waiting
     # Without a filter, the filtered samples are those of other programs.
     others = 0 if info.is_filtered else accounting.filtered
     cpu_ns = accounting.cpu_ns - (accounting.filtered_ns if others else 0)
-    if others and not info.kernel_functions:  # So may be those that are not memory.
+    if others and not info.kernel_functions:  # The not_memory samples may be others' too.
         waiting = waiting_of(rows)
     else:
         samples = accounting.seen - others - accounting.total_lost

@@ -15,7 +15,7 @@ from memtrace.perfdata.input import RecordingInput
 CHUNK = 8 << 20
 _DECOMPRESS_STEP = 256  # compressed bytes at a time, as zstd can expand each to 32,768
 # A guard against decompression bombs: real samples take several compressed bytes each.
-_FREE_RECORDS, _RECORDS_PER_BYTE = 1 << 19, 16
+_INITIAL_RECORD_BUDGET, _RECORDS_PER_BYTE = 1 << 19, 16
 
 
 class Decompressor:
@@ -27,7 +27,7 @@ class Decompressor:
         self._order = order
         self._stream = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
         self._error = zstandard.ZstdError
-        self._record_budget = _FREE_RECORDS
+        self._record_budget = _INITIAL_RECORD_BUDGET
         self.framer = RecordFramer(order)
 
     def feed(self, record: bytes) -> Iterator[RecordRun | bytes]:

@@ -11,7 +11,7 @@ from memtrace.model.perf.attr import PRECISE_SHIFT, Attr, Flag, Sample
 from memtrace.model.perf.records import Cgroup, Comm, Fork, Mmap, Record
 from memtrace.model.samples import NA, Column, Index, Samples, constant, map_distinct
 from memtrace.model.stream import Info
-from memtrace.model.text import FRAMES, label
+from memtrace.model.text import RAW_STACKS, label
 from memtrace.perfdata.decode import WEIGHT_PARTS
 from memtrace.perfdata.extras import raw_fields
 from memtrace.perfdata.features import padded
@@ -78,7 +78,7 @@ def _call_chain(code: int) -> list[int]:
         return [0]
     words = []
     previous = None
-    for address in FRAMES[code][:_MAX_FRAMES]:
+    for address in RAW_STACKS[code][:_MAX_FRAMES]:
         context = CONTEXT_KERNEL if address >> 63 else CONTEXT_USER
         if context != previous:
             words.append(context)

@@ -61,9 +61,9 @@ class _HeaderChains:
     def __init__(self, buffer: bytes, shift: int, order: str) -> None:
         words = np.frombuffer(buffer, np.uint64, (len(buffer) - shift) // 8, shift)
         layout = order + RECORD_HEADER
-        must_be_zero = np.frombuffer(struct.pack(layout, (1 << 32) - _MAX_TYPES, 0, 7), np.uint64)[
-            0
-        ]
+        # In a header, the type is below _MAX_TYPES and the size is a nonzero multiple of 8.
+        impossible_bits = struct.pack(layout, (1 << 32) - _MAX_TYPES, 0, 7)
+        must_be_zero = np.frombuffer(impossible_bits, np.uint64)[0]
         size = np.frombuffer(struct.pack(layout, 0, 0, 0xFFFF), np.uint64)[0]
         is_candidate = np.empty(len(words), np.bool_)
         for at in range(0, len(words), _STRIDE):

@@ -1,4 +1,4 @@
-"""Stores the lines and classes of Python and Java samples, as lines of the extension in extras.py.
+"""Stores the frames and classes of Python and Java samples, as JSON lines of extras.py.
 
 Each frame, stack, layout and place in an object is defined once, under a number. A further line
 then gives those numbers for some samples, which it identifies by their thread and time. So the
@@ -31,13 +31,13 @@ def _sample_keys(times: Column, tids: Column) -> Column:
 
 
 def _as_list(column: Column) -> list[int]:
-    """N/A becomes -1."""
+    """Convert a column for JSON. N/A becomes -1."""
     values: list[int] = column.view(np.int64).tolist()
     return values
 
 
 class RuntimeNameWriter:
-    """Makes the lines for one recording."""
+    """Encodes the names of one recording, and defines each of them only once."""
 
     def __init__(self) -> None:
         self._frames: dict[RuntimeFrame, int] = {}
@@ -103,7 +103,7 @@ class RuntimeNameReader:
         self._unmatched: list[Column] = []  # each has three rows: keys, code and data
 
     def parse(self, line: Line) -> None:
-        """Raises ValueError, TypeError or KeyError if the line is malformed."""
+        """Parse one JSON line. Raises ValueError, TypeError or KeyError if it is malformed."""
         if "runtime_frame" in line:
             number, function, file, line_number, is_app, is_entry = line["runtime_frame"][:6]
             self._frames[number] = RuntimeFrame(

@@ -15,7 +15,7 @@ from memtrace.model.groupby import GroupBy, groups
 from memtrace.model.perf.attr import Attr, Sample
 from memtrace.model.perf.stackcopies import StackCopies
 from memtrace.model.samples import NA, Column, Index, distinct_values
-from memtrace.model.text import CUT_FRAME, FRAMES
+from memtrace.model.text import CUT_FRAME, RAW_STACKS
 
 MAX_PENDING = 512 << 20  # bytes of records; past this, stacks are cut after their first user frame
 _HANDLE_FLAG, _ROW_BITS = np.uint64(1 << 62), np.uint64(32)
@@ -39,18 +39,18 @@ def _append_user_ip(codes: Column, ips: Column, end: tuple[int, ...] = ()) -> Co
     """The codes of call chains, each extended by its user ip and then by `end`."""
     by_pair = GroupBy(codes, ips)
     pairs = zip(*(key.tolist() for key in by_pair.keys), strict=True)
-    stacks = ((*(() if code == NA else FRAMES[code]), ip, *end) for code, ip in pairs)
-    return np.array([FRAMES.code(stack) for stack in stacks], np.uint64)[by_pair.ids]
+    stacks = ((*(() if code == NA else RAW_STACKS[code]), ip, *end) for code, ip in pairs)
+    return np.array([RAW_STACKS.code(stack) for stack in stacks], np.uint64)[by_pair.ids]
 
 
 @dataclass
 class _PendingBlock:
     copies: StackCopies
-    rows_left: int  # rows
+    rows_left: int  # the copies that have not been taken yet
 
 
 class PendingStackCopies:
-    """Keeps each block's copies until all of their handles have been redeemed."""
+    """Keeps each block's copies until `take_copies` has returned all of them."""
 
     def __init__(self) -> None:
         self._pending: dict[int, _PendingBlock] = {}
@@ -67,7 +67,7 @@ class PendingStackCopies:
         """
         names = register_names(attr)
         has_user_half = [
-            c for c in distinct_values(frames).tolist() if c != NA and FRAMES[c][-1] < 1 << 63
+            c for c in distinct_values(frames).tolist() if c != NA and RAW_STACKS[c][-1] < 1 << 63
         ]
         is_wanted = (words[registers_at] != 0) & ~np.isin(
             frames, np.array(has_user_half, np.uint64)

@@ -1,4 +1,4 @@
-"""Interns the call chains of samples in FRAMES, with one Python step for each distinct chain.
+"""Interns the call chains of samples in RAW_STACKS, with one Python step for each distinct chain.
 
 Newer kernels can defer the user half of a chain. The sample then ends in a cookie, and the frames
 come in a record of their own when the thread returns to user mode.
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memtrace.model.samples import NA, Column, Index, Mask
-from memtrace.model.text import FRAMES
+from memtrace.model.text import RAW_STACKS
 from memtrace.perfdata.format import (
     CALLCHAIN_DEFERRED,
     CONTEXT_LOWEST,
@@ -94,8 +94,10 @@ class CallChains:
             self.lost += 1
             return NA
         if (kernel, user) not in self._joined:
-            frames = tuple(frame for half in (kernel, user) if half != NA for frame in FRAMES[half])
-            self._joined[kernel, user] = FRAMES.code(frames) if frames else NA
+            frames = tuple(
+                frame for half in (kernel, user) if half != NA for frame in RAW_STACKS[half]
+            )
+            self._joined[kernel, user] = RAW_STACKS.code(frames) if frames else NA
         return self._joined[kernel, user]
 
     def _intern(self, words: Column, starts: Index, lengths: Index) -> tuple[Column, Mask]:
@@ -114,7 +116,7 @@ class CallChains:
                 start = starts[first_rows[at]]
                 chain = words[start : start + lengths[first_rows[at]]].tolist()
                 frames = tuple(address for address in chain if address < CONTEXT_LOWEST)
-                self._codes[digest] = FRAMES.code(frames) if frames else NA
+                self._codes[digest] = RAW_STACKS.code(frames) if frames else NA
             over_limit.append(digest not in self._codes)
             codes.append(self._codes.get(digest, NA))
         return np.array(codes, np.uint64)[inverse], np.array(over_limit, np.bool_)[inverse]

@@ -180,10 +180,10 @@ class ImageKey:
 
 
 class Image:
-    """One address space, which began with a fork or exec at the time `born`."""
+    """One address space, which began with a fork or exec at the time `start_time`."""
 
-    def __init__(self, born: int, history: MappingHistory | None = None) -> None:
-        self.born, self.history = born, history or MappingHistory([])
+    def __init__(self, start_time: int, history: MappingHistory | None = None) -> None:
+        self.start_time, self.history = start_time, history or MappingHistory([])
         self.key = ImageKey()
         self._size_after_compaction = len(self.history.own)
 
@@ -207,7 +207,7 @@ class Image:
 
     def frozen(self) -> "Image":
         """A snapshot, which later mappings and evictions do not affect."""
-        copy = Image(self.born, MappingHistory([*self.view.mappings]))
+        copy = Image(self.start_time, MappingHistory([*self.view.mappings]))
         copy.key = self.key
         return copy
 

@@ -76,7 +76,7 @@ class ProcessInfo(NamedTuple):
     pid: int
     namespace_pid: int  # its pid in its own pid namespace
     uid: int  # its file system uid, which owns the files that it creates
-    born: int  # its start time by CLOCK_MONOTONIC, rounded down to a tick
+    start_time: int  # its start time by CLOCK_MONOTONIC, rounded down to a tick
     stack: int  # where its stack starts, which a fork keeps and an exec chooses anew
     fork_parent: int  # its parent, if it has not called exec since its fork; otherwise 0
 
@@ -91,13 +91,13 @@ def process(pid: int) -> ProcessInfo | None:
     last_values = dict(re.findall(rb"^(NStgid|Uid):.*\t(\d+)$", status, re.M))
     parent, flags, ticks, stack = (int(stat[field - 3]) for field in (4, 9, 22, 28))
     suspended = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - kernel_time()
-    born = max(ticks * 10**9 // os.sysconf("SC_CLK_TCK") - suspended, 0)
+    start_time = max(ticks * 10**9 // os.sysconf("SC_CLK_TCK") - suspended, 0)
     fork_parent = parent if flags & _FORKED_WITHOUT_EXEC else 0
     return ProcessInfo(
         pid,
         int(last_values.get(b"NStgid", pid)),
         int(last_values[b"Uid"]),
-        born,
+        start_time,
         stack,
         fork_parent,
     )

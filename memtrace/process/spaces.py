@@ -34,7 +34,7 @@ class _PidHistory:
 
     def index_at(self, time: int) -> int:
         """The index in `images` of the one that was current at `time`."""
-        if time >= self.images[-1].born:
+        if time >= self.images[-1].start_time:
             return len(self.images) - 1
         return max(bisect.bisect(self.images, time, key=attrgetter("born")) - 1, 0)
 
@@ -137,10 +137,13 @@ class AddressSpaces:
         all_times = samples.get("time")
         for pid, rows in groups(samples["pid"]):
             images = (self._processes.get(pid) or _PidHistory()).images
-            if len(images) == 1 or (times := all_times[rows])[times.argmin()] >= images[-1].born:
+            if (
+                len(images) == 1
+                or (times := all_times[rows])[times.argmin()] >= images[-1].start_time
+            ):
                 yield pid, images[-1], rows
             else:
-                start_times = np.array([image.born for image in images[1:]], np.uint64)
+                start_times = np.array([image.start_time for image in images[1:]], np.uint64)
                 for at, chosen in groups(np.searchsorted(start_times, times, side="right")):
                     yield pid, images[at], within(rows, chosen)
 

@@ -62,9 +62,7 @@ def _widths(columns: list[TextColumn], limit: int | None) -> tuple[list[int], in
 
 
 def lay_out(columns: list[TextColumn], limit: int | None) -> tuple[list[str], list[str]]:
-    """Return the title lines and the row lines. With no `limit`, nothing is truncated
-    or wrapped.
-    """
+    """Return the title lines and the row lines. Without a `limit`, nothing is cut or wrapped."""
     widths, gap = _widths(columns, limit)
     titles = [textwrap.wrap(c.title, max(w, 1)) for c, w in zip(columns, widths, strict=True)]
     height = max(map(len, titles))

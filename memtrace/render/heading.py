@@ -29,7 +29,7 @@ def source_line(info: Info) -> str:
 def event_line(info: Info, event: EventRows) -> str:
     """Give an event's totals, and say what its Overhead column is a share of."""
     line = f"Samples: {event.rows.total():,} of event '{event.event.name}'."
-    if event.goes_by_weight and not event.is_weighted:
+    if event.overhead_is_weight and not event.is_weighted:
         return f"{line} Overhead is by samples, as none has a weight."
     if not event.is_weighted and info.source.shares_of == "time":  # Its periods are in nanoseconds.
         amount = weight_text(event.rows.total("period"), "ns")

@@ -9,8 +9,8 @@ _CLOSING_BRACKETS = {"<": ">", "(": ")", "[": "]"}
 _TOKEN = re.compile(r"operator ?(?:<=>|<<=?|>>=?|[<>]=?|\(\)|\[\]|->\*?)|->| <- |[<>()\[\]]")
 # An argument list directly follows a name, unlike Rust's `<T as Trait>::f` or Go's `main.(*T).f`.
 _BEFORE_ARGUMENTS = re.compile(r"(?:[\w>)\]]|[<>=] )$")
-# The end that tells a name from its neighbours: a member or a line number, and what follows it.
-_TELLING_END = re.compile(r"(\.[\w\[\]]+|:\d+)( (in|from) .*)?$")
+# The suffix that distinguishes similar names: a member or a line number, and what follows it.
+_SIGNIFICANT_SUFFIX = re.compile(r"(\.[\w\[\]]+|:\d+)( (in|from) .*)?$")
 _MIN_START = 4
 
 
@@ -54,7 +54,7 @@ def shortened(name: str, width: int) -> str:
 
 def with_end_kept(name: str, width: int) -> str:
     """Shorten "Type.member" or "file.c:12" by eliding the end of the type or of the file."""
-    if cell_len(name) <= width or not (end := _TELLING_END.search(name)):
+    if cell_len(name) <= width or not (end := _SIGNIFICANT_SUFFIX.search(name)):
         return name
     for ending in (end[0], end[1]):
         start, room = name[: end.start()], width - cell_len(ending)

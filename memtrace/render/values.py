@@ -1,6 +1,4 @@
-"""Formatting the values of fields for people to read. `value_of` is the counterpart
-for programs.
-"""
+"""Formats the values of fields for people. `model.fields.value_of` does so for programs."""
 
 import os
 from collections.abc import Callable

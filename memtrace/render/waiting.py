@@ -64,13 +64,13 @@ def _estimate_sentence(waiting: Waiting, subject: str) -> str:
 
 
 def headline(waiting: Waiting, subject: str = "") -> str:
-    """The estimate, and what it leaves out. `subject` qualifies one that is of part of a target."""
+    """The estimate and what it omits. `subject` says which part of the target it covers."""
     if not waiting.has_enough_samples:
         return "Too few samples to tell whether it waits for memory."
     estimate, kernel = _estimate_sentence(waiting, subject), waiting.kernel_share
     if kernel is None:
-        is_open = is_negligible(waiting) and waiting.examined_share < _MIN_EXAMINED
-        return f"{estimate} Its time in the kernel is unknown." if is_open else estimate
+        is_inconclusive = is_negligible(waiting) and waiting.examined_share < _MIN_EXAMINED
+        return f"{estimate} Its time in the kernel is unknown." if is_inconclusive else estimate
     if kernel <= NOTABLE_KERNEL_SHARE:
         return estimate
     if kernel > 0.5:

@@ -26,7 +26,7 @@ def _candidates(sampling: Sampling) -> list[Source]:
     if event == "auto":
         sources = [source for source in SOURCES.values() if source.is_automatic]
     else:
-        sources = [source for source in SOURCES.values() if source.is_spelled(event)]
+        sources = [source for source in SOURCES.values() if source.is_selected_by(event)]
     if not sources:
         raise UsageError(unknown_name("source", event, event_choices()))
     if sampling.ldlat is not None:

@@ -35,7 +35,7 @@ class Sampling:
     allocations: int | None = None  # the smallest block to track; None without --allocations
 
     @property
-    def takes_every_one(self) -> bool:
+    def samples_every_event(self) -> bool:
         """Whether the options leave a software event sampling every occurrence."""
         return not self.freq and self.period in (None, 1)
 

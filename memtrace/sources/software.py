@@ -35,7 +35,7 @@ def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
         [Event(source.name, unit, attrs[0])],
         [Trigger(attr, event=0) for attr in attrs],
         source.gives,
-        samples_all=sampling.takes_every_one,
+        samples_all=sampling.samples_every_event,
         period=sampling.period,
         filters_ops=distinguishes_ops,
     )

@@ -37,4 +37,4 @@ def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
         Event(name, None, counting_attr(_parse(name, sampling), sampling, wanted)) for name in names
     ]
     triggers = [Trigger(event.attr, index) for index, event in enumerate(events)]
-    return Plan(source, events, triggers, source.gives, samples_all=sampling.takes_every_one)
+    return Plan(source, events, triggers, source.gives, samples_all=sampling.samples_every_event)

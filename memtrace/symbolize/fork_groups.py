@@ -46,7 +46,7 @@ class _GroupImage(Image):
     """Stands in for the images of all the children in a group."""
 
     def __init__(self, view: MappingView, first_child: Image) -> None:
-        super().__init__(first_child.born)
+        super().__init__(first_child.start_time)
         self.key, self._view = first_child.key, view
 
     @property

@@ -13,7 +13,7 @@ import numpy as np
 from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import NA, Column, Index, Mask, Samples
 from memtrace.model.stream import Info
-from memtrace.model.text import CUT_FRAME, FRAMES
+from memtrace.model.text import CUT_FRAME, RAW_STACKS
 from memtrace.process.image import Image
 from memtrace.process.spaces import time_ranges
 from memtrace.symbolize.fork_groups import ForkGroup, ImageRows, find_fork_groups
@@ -141,7 +141,7 @@ class BatchLookup:
         epoch = image.view.timeline.epoch
         distinct = GroupBy(frames.values, epoch(first), epoch(last), method="hash")
         rows = distinct.first_rows
-        stacks = [() if code == NA else FRAMES[code] for code in frames.values[rows].tolist()]
+        stacks = [() if code == NA else RAW_STACKS[code] for code in frames.values[rows].tolist()]
         sites = np.array([site for stack in stacks for site in _call_addresses(stack)], np.uint64)
         depths = list(map(len, stacks))
         row_of_site = np.repeat(rows, depths)

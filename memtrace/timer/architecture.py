@@ -17,7 +17,7 @@ class Architecture:
 
     registers: type[IntEnum]  # the indexes of the array in which bpf/timer.c saves them
     instruction_pointer: int  # its index in that array
-    general_registers: int  # So many registers at the start of the array can point at data.
+    general_registers: int  # This many registers at the start of the array can point at data.
     decoder: str  # makes the recipes for a window of code
     loop_analysis: str  # describes the loop around an access
     origin_analysis: str  # finds where the address of an access comes from

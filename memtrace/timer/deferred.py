@@ -77,7 +77,7 @@ class DeferredSamples:
         self._keep_code(snapshots)
 
     def _keep_code(self, snapshots: Structs) -> None:
-        """Give the estimate of waiting each window of code, with a few samples' registers."""
+        """Pass each window of code to the ProbeContext, with the registers of a few samples."""
         for _, rows in groups(snapshots["key"] >> PLACE_BITS):
             for snapshot in snapshots[rows][:MAX_SNAPSHOTS]:
                 registers, pid = snapshot["regs"].tolist(), int(snapshot["sample"]["pid"])

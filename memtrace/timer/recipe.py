@@ -25,10 +25,7 @@ from memtrace.model.structs import Struct, Structs
 BLOCK, MARGIN = 128, 128
 WINDOW = BLOCK + 2 * MARGIN
 MAX_STEPS = 10
-SLOTS, WAYS = (
-    1 << 17,
-    8,
-)  # A key can be in any of WAYS adjacent slots of the table.
+SLOTS, WAYS = 1 << 17, 8  # A key can be in any of WAYS adjacent slots of the table.
 REGISTERS = 24  # the length of a sample's array of registers
 NO_REGISTER = REGISTERS - 1  # This last element is always 0.
 

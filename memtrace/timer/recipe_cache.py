@@ -21,12 +21,12 @@ PackedBlock = dict[int, list[bytes]]  # the packed recipes for each offset in a 
 _RECORD = struct.Struct(f"B{RECIPE.dtype.itemsize}s")
 _MAX_BYTES = disk_cache.MAX_ENTRY_SIZE * 9 // 10
 _ENTRY_OVERHEAD = 40  # bytes of JSON, with the hash
-# It is saved when it has so many new blocks, but not more often than this.
+# The cache is saved once it has this many new blocks, but at most once in this many seconds.
 _SAVE_AFTER_BLOCKS, _SAVE_SECONDS = 32, 3
 
 
 def _cache_key() -> list[object]:
-    """It changes whenever the code that makes recipes does."""
+    """A key for the disk cache, which changes whenever the code that makes recipes does."""
     package, decoder = Path(__file__).parents[1], importlib.util.find_spec("iced_x86")
     patterns = ("timer/recipe*.py", "timer/x86/*.py", "x86/*.py")
     files = [str(path) for pattern in patterns for path in sorted(package.glob(pattern))]

@@ -21,8 +21,8 @@ from memtrace.timer.recipe import BLOCK, SLOT, SLOTS, WAYS, Recipes
 from memtrace.timer.recipe_cache import PackedBlock, RecipeCache
 
 _SLOT_BYTES = SLOT.dtype.itemsize
-# A whole block is decoded after so many misses in it, and costs about as much as ten instructions
-# one by one. Early in a run that is worth it, since a deferred sample has no probe. Later, few are.
+# A whole block is decoded after this many misses in it. That costs as much as decoding about ten
+# instructions singly. Early in a run it is done sooner, because a deferred sample has no probe.
 _EARLY_MISSES, _LATE_MISSES, _EARLY_SECONDS = 2, 10, 10
 _BLOCKS_BEFORE_CACHE = 16  # For a program with less hot code, loading the cache would not pay.
 

@@ -13,7 +13,7 @@ from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.model.perf.stackcopies import MAX_FRAMES, StackCopies
 from memtrace.model.samples import NA, Column, Index, Mask, Samples
 from memtrace.model.structs import Structs
-from memtrace.model.text import CUT_FRAME, FRAMES
+from memtrace.model.text import CUT_FRAME, RAW_STACKS
 from memtrace.process.image import Image, Mapping
 from memtrace.process.spaces import AddressSpaces
 from memtrace.unwind.rules import MAX_FRAME_SIZE, PAGE, UNKNOWN_VALUE, FrameKind, FrameSlot
@@ -85,7 +85,7 @@ class StackWalker:
         self._codes: dict[tuple[int, ...], int] = {}
 
     def unwind(self, copies: StackCopies, pids: Column, times: Column, limits: Column) -> Column:
-        """Return each stack's code in FRAMES. `limits` caps its frames, counting from its IP."""
+        """Each stack's code in RAW_STACKS. `limits` caps its frames, counting from its IP."""
         codes = np.empty(len(copies), np.uint64)
         for start in range(0, len(copies), _BATCH_SIZE):
             part = slice(start, start + _BATCH_SIZE)
@@ -126,7 +126,7 @@ class StackWalker:
 
     def _intern(self, stack: tuple[int, ...]) -> int:
         if stack not in self._codes and len(self._codes) < MAX_STACKS:
-            self._codes[stack] = FRAMES.code(stack)
+            self._codes[stack] = RAW_STACKS.code(stack)
         return self._codes.get(stack, NA)
 
     def _intern_all(self, inner_frames: Column, callers: Column, is_complete: Mask) -> Column:
@@ -135,5 +135,5 @@ class StackWalker:
         table = np.column_stack([inner_frames, callers[:, callers.any(axis=0)], ends])
         distinct = GroupBy(*table.T, method="hash")
         rows = table[distinct.first_rows].tolist()
-        stacks = ((*FRAMES[inner], *filter(None, outer)) for inner, *outer in rows)
+        stacks = ((*RAW_STACKS[inner], *filter(None, outer)) for inner, *outer in rows)
         return np.array([self._intern(stack) for stack in stacks], np.uint64)[distinct.ids]

@@ -109,7 +109,7 @@ def outcomes():
 def test_the_self_test_notices_a_wrong_column(outcomes, source, column, flip, words):
     outcome = outcomes[source]
     wrong = Samples(outcome.samples.columns | {column: outcome.samples[column] ^ np.uint64(flip)})
-    checks = selftest.judge(replace(outcome, samples=wrong))
+    checks = selftest.check_samples(replace(outcome, samples=wrong))
     (failure,) = [check for check in checks if check.verdict is CheckStatus.FAILED]
     assert words in failure.text
 
@@ -123,6 +123,6 @@ def test_the_self_test_reads_the_timer_while_its_workload_runs(outcomes):
 def test_the_self_test_fails_a_source_that_loses_its_samples(outcomes):
     counts = replace(outcomes["timer"].accounting, lost={"ring_full": 1050})
     counts.seen += 1050
-    checks = selftest.judge(replace(outcomes["timer"], accounting=counts))
+    checks = selftest.check_samples(replace(outcomes["timer"], accounting=counts))
     (failure,) = [check for check in checks if check.verdict is CheckStatus.FAILED]
     assert failure.text.endswith("1050 as lost")

@@ -10,7 +10,7 @@ from memtrace.model.perf.records import Cgroup, Comm, Exit, Fork, Mmap
 from memtrace.model.samples import Samples
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Accounting, Batch, Event, Info
-from memtrace.model.text import FRAMES, label
+from memtrace.model.text import RAW_STACKS, label
 from memtrace.perfdata.writer import PerfDataWriter
 
 TOPOLOGY = Topology({0: 0, 1: 1}, ((0, 1 << 30, 0), (1 << 32, 1 << 33, 1)))
@@ -59,7 +59,7 @@ def example():
         "page_size": [4096, 1 << 30, 2**64 - 1],
         "cgroup_id": [77] * 3,
         "attribution_code": [1, 2, 3],
-        "frames": [FRAMES.code((0x1100, 0x1300)), FRAMES.code((0x1200,)), 2**64 - 1],
+        "frames": [RAW_STACKS.code((0x1100, 0x1300)), RAW_STACKS.code((0x1200,)), 2**64 - 1],
     }
     events = [Event("timer", "ns", Attr(1, sample_period=1000))]
     info = Info(SOURCES["timer"], events, frozenset({*columns, "time"}), {}, TOPOLOGY)

@@ -13,7 +13,7 @@ from memtrace.model.perf.attr import TYPE_SOFTWARE, Attr
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import SOURCES
-from memtrace.model.text import FRAMES
+from memtrace.model.text import RAW_STACKS
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 from tests.support.harness import memtrace_json, stopped
@@ -70,6 +70,6 @@ def stopped_stacks(pid, stops):
         for tid, frames in threads.items():
             before = samples.take((samples["tid"] == tid) & (samples["time"] < moment))
             code = int(before["frames"][before["time"].argmax()]) if len(before) else NA
-            ours = () if code == NA else FRAMES[code]
+            ours = () if code == NA else RAW_STACKS[code]
             pairs.append((tuple(address for address in ours if not address >> 63), frames))
     return pairs

@@ -57,7 +57,7 @@ def test_processes_whose_exit_was_lost_are_evicted(clock):
         clock[0] = pid * STEP
         symbolizer.apply_records([Fork(clock[0], pid, 1, pid, 1)])
         symbolizer.forget_before(clock[0])
-    assert sum(bool(symbolizer.spaces.image(pid, NA).born) for pid in pids) < 1000
+    assert sum(bool(symbolizer.spaces.image(pid, NA).start_time) for pid in pids) < 1000
     for pid in (1, KERNEL_PID):
         assert len(symbolizer.spaces.image(pid, NA).view.mappings) == 1
 

@@ -17,7 +17,7 @@ from memtrace.process.image import Mapping, MappingView
 
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
-    monkeypatch.setattr(text, "_FEW_VALUES", -(1 << 30))
+    monkeypatch.setattr(text, "_MIN_VALUES_TO_SWEEP", -(1 << 30))
 
 
 def test_only_unused_passing_values_go():

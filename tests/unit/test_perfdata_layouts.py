@@ -11,7 +11,7 @@ from memtrace.model.perf.attr import Flag
 from memtrace.model.perf.attr import Sample as S
 from memtrace.model.perf.datasrc import LOAD, STORE
 from memtrace.model.perf.records import Comm
-from memtrace.model.text import FRAMES, LABELS
+from memtrace.model.text import LABELS, RAW_STACKS
 from memtrace.perfdata import blocks, stacks
 from tests.support.perf_files import SAMPLE_ID_ALL, USUAL, Builder, Event, read_bytes
 
@@ -93,7 +93,7 @@ def test_every_layout(tmp_path, builder, rows, piped, compression, odd, chunk):
     for at in range(len(rows)):
         frames = found["frames"][at]
         row = {name: found[name][at] for name in expected(Event(), rows[0][1])}
-        got.append((LABELS[found["event"][at]], row, () if frames is None else FRAMES[frames]))
+        got.append((LABELS[found["event"][at]], row, () if frames is None else RAW_STACKS[frames]))
     wanted = []
     for event, values in rows:
         chain = values["chain"] if builder.events[event].sample_type & S.CALLCHAIN else ()
@@ -175,7 +175,7 @@ DEFERRING = Event(USUAL | S.CALLCHAIN, flags=SAMPLE_ID_ALL | 3 << 38)
 
 
 def chains(found):
-    return [None if code is None else FRAMES[code] for code in found["frames"]]
+    return [None if code is None else RAW_STACKS[code] for code in found["frames"]]
 
 
 @pytest.mark.parametrize("order", "<>")

@@ -17,7 +17,7 @@ from memtrace.model.perf.attr import Attr
 from memtrace.model.samples import NA
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
-from memtrace.model.text import FRAMES, label
+from memtrace.model.text import RAW_STACKS, label
 from memtrace.perfdata import extras
 from memtrace.perfdata.format import UserRecordType
 from memtrace.perfdata.writer import PerfDataWriter
@@ -40,7 +40,8 @@ OPTIONAL = {
     "cpu": known(32, 0),
     "local_weight": known(32),
     "attribution_code": known(2),
-    "frames": st.lists(ADDRESS, min_size=1, max_size=5).map(tuple).map(FRAMES.code) | st.just(NA),
+    "frames": st.lists(ADDRESS, min_size=1, max_size=5).map(tuple).map(RAW_STACKS.code)
+    | st.just(NA),
 }
 
 

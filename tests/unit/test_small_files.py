@@ -13,7 +13,7 @@ from memtrace.model.perf.records import Cgroup, Comm, Fork
 from memtrace.model.samples import NA
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
-from memtrace.model.text import FRAMES, label
+from memtrace.model.text import RAW_STACKS, label
 from tests.support.batches import batch_of, write
 from tests.support.harness import samples_by
 from tests.support.perf_files import Builder, read_all
@@ -85,7 +85,7 @@ def test_a_latency_that_is_too_large_to_store_does_not_spill_into_the_next():
 
 
 def test_stacks_of_the_same_frames_in_another_order_stay_apart():
-    stacks = [FRAMES.code(frames) for frames in ((0x10, 0x20), (0x20, 0x10))]
+    stacks = [RAW_STACKS.code(frames) for frames in ((0x10, 0x20), (0x20, 0x10))]
     record(frames=stacks)
     assert read_all("perf.data")["frames"] == stacks
 

@@ -95,9 +95,7 @@ def _heights(amounts: list[int], limits: list[int], height: int) -> list[int]:
 
 
 def _scale(low: int, high: int, grain: int, height: int) -> tuple[int, int]:
-    """An aligned start, and the smallest row size at which `height` rows from there
-    cover `high`.
-    """
+    """An aligned start, and the smallest row size at which `height` rows reach `high`."""
     size = grain
     while True:
         # A single aligned row across a very round address would be huge, so allow half alignment.

@@ -72,8 +72,9 @@ class HeatCounts:
         self.unplaced = 0  # samples with no address
 
     def add(self, batch: Batch) -> None:
-        """Add a batch. In a live run BPF counts by address only, and the drain's span gives the
-        time.
+        """Add a batch.
+
+        In a live run BPF counts by address only, so the time comes from the batch's span.
         """
         samples, (began, ended) = batch.samples, batch.span
         is_late = ended - began > 1.5 * self.step
@@ -107,9 +108,7 @@ class HeatCounts:
             self._merge()
 
     def _merge_shared(self, rows: Samples, samples: Samples, address: Column) -> Column:
-        """Erase the process from the rows of shared objects, and turn their addresses
-        into offsets.
-        """
+        """Erase the process from the rows of shared objects, and return offsets for addresses."""
         is_shared = samples["object_is_shared"] == 1
         if not is_shared.any():
             return address

@@ -13,14 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from memtrace.analysis.wss import neighbourhoods, repeats
-from memtrace.analysis.wss.prior import FEW, RATES, poisson
+from memtrace.analysis.wss.prior import FEW_VISITS, RATES, poisson
 from memtrace.analysis.wss.repeats import DRAWS
 from memtrace.model.groupby import GroupBy
 from memtrace.model.samples import Floats, Index, Mask
 
-_MAX_INTERVAL_RATIO = (
-    10  # A point is unknown if the ends of its interval differ by more than this factor.
-)
+# A point is unknown if the ends of its interval differ by more than this factor.
+_MAX_INTERVAL_RATIO = 10
 _MIN_TAIL_SAMPLES = 5  # A point is also unknown with fewer samples than this on either side of it.
 _MEASURED_SAMPLES = 256  # With this many samples, a page's time is taken as measured, not inferred.
 # Relative errors for what the model omits, such as pages that the cache makes cheaper and ranges
@@ -31,11 +30,11 @@ _ERROR_FLOOR, _ERROR_OF_UNSEEN = 0.1, 0.2
 class Pages(NamedTuple):
     """The estimator's input: the sampled pages of some mappings that are laid end to end."""
 
-    places: Floats  # their page numbers, in ascending order
+    page_numbers: Floats  # in ascending order
     samples: Index
     visits: Index  # Samples of one thread that come close together on a page are one visit.
     time: Floats  # in any unit
-    room: float  # the total number of pages in those mappings
+    mapped_pages: float  # the total number of pages in those mappings
 
 
 class PageEstimate(NamedTuple):
@@ -55,12 +54,12 @@ class _HeatLevels(NamedTuple):
 
 
 def _is_measured(pages: Pages) -> Mask:
-    """Mark the pages with many samples, and those that a thread rarely leaves, such as
-    its stack.
-    """
+    """Mark the pages with many samples, and those that a thread rarely leaves (its stack)."""
     length = pages.samples / pages.visits
     is_outlier = (length > 4 * np.median(length)) | (pages.samples > pages.samples.sum() / 200)
-    is_measured: Mask = (pages.samples >= _MEASURED_SAMPLES) | (is_outlier & (pages.samples > FEW))
+    is_measured: Mask = (pages.samples >= _MEASURED_SAMPLES) | (
+        is_outlier & (pages.samples > FEW_VISITS)
+    )
     return is_measured
 
 
@@ -72,15 +71,15 @@ def _measured_levels(time: Floats) -> _HeatLevels:
 
 
 def _inferred_levels(
-    visits: Index, time: Floats, seen: int, room: float, random: np.random.Generator
+    visits: Index, time: Floats, seen: int, mapped_pages: float, random: np.random.Generator
 ) -> _HeatLevels:
     """Infer a level for each of RATES, including the unsampled pages of one density class."""
-    counts = np.bincount(visits, minlength=FEW + 1).astype(np.float64)
+    counts = np.bincount(visits, minlength=FEW_VISITS + 1).astype(np.float64)
     present = np.flatnonzero(counts)
     pages = np.zeros((DRAWS, len(RATES)))
-    if present[0] <= FEW:
-        pages += repeats.of_rare_pages(counts[1 : FEW + 1], seen, room, random)
-    if present[-1] > FEW:
+    if present[0] <= FEW_VISITS:
+        pages += repeats.of_rare_pages(counts[1 : FEW_VISITS + 1], seen, mapped_pages, random)
+    if present[-1] > FEW_VISITS:
         pages += repeats.of_frequent_pages(present, counts[present])
     # The time per visit depends on the rate, because hot pages tend to be in the cache.
     probabilities = poisson(present)
@@ -95,17 +94,19 @@ def _levels(pages: Pages, random: np.random.Generator) -> Iterator[_HeatLevels]:
     is_measured = _is_measured(pages)
     if is_measured.any():
         yield _measured_levels(pages.time[is_measured])
-    for members, room in neighbourhoods.classes(pages.places, pages.room):
+    for members, mapped_pages in neighbourhoods.classes(pages.page_numbers, pages.mapped_pages):
         if (chosen := members & ~is_measured).any():
             seen = int(members.sum())
-            yield _inferred_levels(pages.visits[chosen], pages.time[chosen], seen, room, random)
+            yield _inferred_levels(
+                pages.visits[chosen], pages.time[chosen], seen, mapped_pages, random
+            )
 
 
 def _point(share: float, needed: Floats, pages: Pages) -> PageEstimate:
     low, middle, high = np.quantile(np.maximum(needed, 1), [0.025, 0.5, 0.975]).tolist()
-    floor = _ERROR_FLOOR + _ERROR_OF_UNSEEN * max(1 - len(pages.places) / middle, 0)
+    floor = _ERROR_FLOOR + _ERROR_OF_UNSEEN * max(1 - len(pages.page_numbers) / middle, 0)
     low = max(middle / np.exp(np.hypot(np.log(middle / low), floor)), 1)
-    high = min(middle * np.exp(np.hypot(np.log(high / middle), floor)), pages.room)
+    high = min(middle * np.exp(np.hypot(np.log(high / middle), floor)), pages.mapped_pages)
     if (
         pages.samples.sum() * min(share, 1 - share) < _MIN_TAIL_SAMPLES
         or high > _MAX_INTERVAL_RATIO * low
@@ -116,7 +117,7 @@ def _point(share: float, needed: Floats, pages: Pages) -> PageEstimate:
 
 def curve(pages: Pages, shares: Sequence[float]) -> list[PageEstimate]:
     """Estimate a point for each share. The seed is fixed, so the result is reproducible."""
-    if not len(pages.places):
+    if not len(pages.page_numbers):
         return [PageEstimate(share, None, 0, None) for share in shares]
     random = np.random.default_rng(0)
     levels = list(_levels(pages, random))

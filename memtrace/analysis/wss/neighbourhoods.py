@@ -40,16 +40,15 @@ def _mean_gaps(gaps: Floats) -> Floats:
     return means[: len(gaps)]
 
 
-def classes(places: Floats, room: float) -> Iterator[tuple[Mask, float]]:
+def classes(page_numbers: Floats, mapped_pages: float) -> Iterator[tuple[Mask, float]]:
     """Yield each density class as a mask of its sampled pages, and the total pages in its ranges.
 
-    `places` are the sampled pages' numbers in ascending order, from 0 up to `room`.
+    `page_numbers` are the sampled pages' numbers in ascending order, from 0 up to `mapped_pages`.
     """
-    means = _mean_gaps(np.diff(places, prepend=-1, append=room))
-    gap_around = np.minimum(
-        means[:-1], means[1:]
-    )  # A page at a boundary belongs to the denser side.
+    means = _mean_gaps(np.diff(page_numbers, prepend=-1, append=mapped_pages))
+    # A page at a boundary belongs to the denser side.
+    gap_around = np.minimum(means[:-1], means[1:])
     class_of_page = (np.log(gap_around) / np.log(_CLASS_WIDTH) + 0.5).astype(np.intp)
     for number in np.unique(class_of_page).tolist():
         chosen = class_of_page == number
-        yield chosen, min(float(gap_around[chosen].sum()), room)
+        yield chosen, min(float(gap_around[chosen].sum()), mapped_pages)

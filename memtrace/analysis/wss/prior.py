@@ -17,9 +17,9 @@ _STEPS_PER_OCTAVE = 12  # grid points of RATES per doubling
 RATES: Floats = 2.0 ** (
     np.arange(-18 * _STEPS_PER_OCTAVE, 9 * _STEPS_PER_OCTAVE) / _STEPS_PER_OCTAVE
 )
-FEW = 12  # The distributions are fitted to the pages with up to this many visits.
+FEW_VISITS = 12  # The distributions are fitted to the pages with up to this many visits.
 
-_SCALES = np.flatnonzero(RATES <= 2 * FEW)
+_SCALES = np.flatnonzero(RATES <= 2 * FEW_VISITS)
 _ZIPF_EXPONENTS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.35, 1.5, 2.0)
 _LOG_NORMAL_WIDTHS = (0.25, 0.5, 0.8, 1.2, 1.6, 2.0)
 _GAMMA_SHAPES = (0.05, 0.5, 1.0)  # The first is popularity that falls exponentially with rank.
@@ -63,7 +63,7 @@ def candidates() -> Candidates:
     """Build the candidates. The uniform distributions come first, each at the index of its rate."""
     families, priors = zip(*_families(), strict=True)
     pages = np.concatenate([np.eye(len(_SCALES), len(RATES)), *families])
-    visits = pages @ poisson(np.arange(FEW + 1))
+    visits = pages @ poisson(np.arange(FEW_VISITS + 1))
     scale = visits[:, 1:].sum(axis=1, keepdims=True)
 
     count = len(_SCALES)

@@ -7,7 +7,7 @@ pages with no visit. Frequently visited pages need no prior.
 
 import numpy as np
 
-from memtrace.analysis.wss.prior import FEW, RATES, candidates, poisson
+from memtrace.analysis.wss.prior import FEW_VISITS, RATES, candidates, poisson
 from memtrace.model.samples import Floats, Index
 
 DRAWS = 400  # from the posterior
@@ -42,12 +42,14 @@ def _half_deviance(counts: Floats, expected: Floats) -> Floats:
     return misfit
 
 
-def of_rare_pages(counts: Floats, seen: int, room: float, random: np.random.Generator) -> Floats:
+def of_rare_pages(
+    counts: Floats, seen: int, mapped_pages: float, random: np.random.Generator
+) -> Floats:
     """The pages with up to FEW_VISITS visits or none, indexed by posterior draw and rate.
 
     `counts` gives the number of pages with 1, 2 and so on visits. In all, `seen` pages were
-    sampled, in address ranges of `room` pages. Each draw is one candidate, picked by its posterior
-    probability.
+    sampled, in address ranges that hold `mapped_pages`. Each draw is one candidate, picked by its
+    posterior probability.
     """
     prior, total = candidates(), counts.sum()
     first = total * prior.visits[prior.first]
@@ -58,12 +60,12 @@ def of_rare_pages(counts: Floats, seen: int, room: float, random: np.random.Gene
     log_prior = prior.log_prior + np.where(is_unmixed, 0, log_weights)
 
     error = np.hypot(_FILL_ERROR, 1 / seen)
-    excess = np.log((seen + expected[:, 0]) / room) / error
+    excess = np.log((seen + expected[:, 0]) / mapped_pages) / error
     log_prior += np.log1p(_FILL_ODDS * np.exp(-np.minimum(excess**2, 99) / 2))
     misfit = _half_deviance(counts, expected[:, 1:])
     log_prior[excess > 2] = -np.inf
     # If no candidate fits, as when a scan spreads its samples evenly, temper the likelihood.
-    dispersion = max(2 * misfit[log_prior > -np.inf].min() / FEW, 1)
+    dispersion = max(2 * misfit[log_prior > -np.inf].min() / FEW_VISITS, 1)
     log_posterior = log_prior - misfit / dispersion
     cumulative = np.cumsum(np.exp(log_posterior - log_posterior.max()))
     drawn = np.searchsorted(cumulative, random.random(DRAWS) * cumulative[-1])
@@ -72,9 +74,9 @@ def of_rare_pages(counts: Floats, seen: int, room: float, random: np.random.Gene
     shapes = (1 - share) * prior.pages[prior.first[drawn]] + share * prior.pages[
         prior.second[drawn]
     ]
-    unseen = np.minimum(expected[drawn, 0], max(room - seen, 0))
-    found = np.column_stack([unseen, np.broadcast_to(counts, (DRAWS, FEW))])
-    probabilities = poisson(np.arange(FEW + 1))
+    unseen = np.minimum(expected[drawn, 0], max(mapped_pages - seen, 0))
+    found = np.column_stack([unseen, np.broadcast_to(counts, (DRAWS, FEW_VISITS))])
+    probabilities = poisson(np.arange(FEW_VISITS + 1))
     # Distribute the pages with each number of visits among the rates, by Bayes' rule.
     pages: Floats = shapes * ((found / (shapes @ probabilities)) @ probabilities.T)
     return pages
@@ -91,6 +93,6 @@ def of_frequent_pages(visits: Index, counts: Floats) -> Floats:
         pages = pages * (probabilities @ (counts / (pages @ probabilities)))
         pages[pages < 1e-30] = 0
     frequent: Floats = pages * (
-        probabilities @ (np.where(visits > FEW, counts, 0) / (pages @ probabilities))
+        probabilities @ (np.where(visits > FEW_VISITS, counts, 0) / (pages @ probabilities))
     )
     return frequent

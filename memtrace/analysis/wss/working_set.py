@@ -173,7 +173,7 @@ def working_set(info: Info, counts: PageCounts, resident: ResidentSizes, top: in
     # A mapping that smaps still showed was not freed, even if it was no longer in use.
     seen = np.array([resident.last_seen(*each) for each in _ranges(extents)], np.uint64)
     extents["until"] = np.maximum(extents["until"], seen)
-    time = overhead(rows, main.goes_by_weight)
+    time = overhead(rows, main.overhead_is_weight)
     regions = _Regions(rows, extents, granularity)
     sizes = regions.sizes * granularity
     # RSS does not include device, DAX or kernel memory, so shared regions are added in full. A
@@ -210,7 +210,7 @@ def working_set(info: Info, counts: PageCounts, resident: ResidentSizes, top: in
         event=main.event.name,
         granularity=granularity,
         samples=rows.total(),
-        sampled_pages=len(pages.places),
+        sampled_pages=len(pages.page_numbers),
         unplaced=counts.unplaced,
         resident=_total_resident(counts, resident, least),
         curve=curve,

@@ -25,7 +25,7 @@ def _initial_heaps(samples: Samples, spaces: AddressSpaces) -> Iterator[Record]:
             image.view.mappings[at].record for at in np.flatnonzero(image.view.starts[:-2] == start)
         ]
         if heaps and heaps[0].path == "//anon":
-            since = max(heaps[0].time, image.born)
+            since = max(heaps[0].time, image.start_time)
             if not any(heap.time <= since for heap in heaps[1:]):
                 yield replace(heaps[0], time=since, pid=pid, tid=pid, path="[heap]")
 

@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     """Print the diagnosis. The status is 0 whatever it finds, unless a --self-test fails."""
     print("Machine")
     _print_checks(requirements := machine.requirements())
-    _print_checks(machine.circumstances())
+    _print_checks(machine.settings())
     obstacles = [check.subject for check in requirements if check.verdict is CheckStatus.NO]
 
     print("\nSources")

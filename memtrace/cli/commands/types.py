@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from memtrace.analysis import types as counts
+from memtrace.analysis.types import FIELDS, TypeCounts
 from memtrace.cli import grouped, options, values
 from memtrace.cli.output import names_stdout, open_output, refuse_partial
 from memtrace.cli.session import session
@@ -11,8 +11,8 @@ from memtrace.model.query import Query
 from memtrace.render import waiting
 from memtrace.render.export import json_head
 from memtrace.render.heading import accounting_line, comment, source_line
-from memtrace.render.types import json as export
 from memtrace.render.types import text
+from memtrace.render.types.json import as_json
 
 _EXAMPLES = """The program needs debug information: -g, or its debug package.
 
@@ -43,11 +43,11 @@ def run(args: Namespace) -> int:
     """Sample a target or read a recording, and print the types."""
     claims_stdout = args.json and names_stdout(args.output)
     target = options.target_of(args, claims_stdout=claims_stdout)
-    query = Query(counts.FIELDS, options.filter_of(args), True, probe=grouped.probes(args, ()))
+    query = Query(FIELDS, options.filter_of(args), True, probe=grouped.probes(args, ()))
     with open_output(args.output, target.file) as output, session(args, target) as current:
         info = current.start(query, ["type"])
         grouped.check_order(args, current.run)
-        counted = counts.TypeCounts()
+        counted = TypeCounts()
         for batch in current:
             counted.add(batch.samples)
         if output.replaces and current.run.is_cut_short:
@@ -56,7 +56,7 @@ def run(args: Namespace) -> int:
         estimate = current.run.waiting(counted.rows(), current.accounting)
         if args.json:
             document = json_head(info) | {"memory": waiting.as_json(estimate)}
-            document |= export.as_json(profiles) | {"accounting": current.accounting.as_json()}
+            document |= as_json(profiles) | {"accounting": current.accounting.as_json()}
             output.write_lines([json.dumps(document)])
         else:
             head = waiting.head_lines(estimate)

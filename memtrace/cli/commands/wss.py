@@ -14,8 +14,8 @@ from memtrace.model.query import Query
 from memtrace.model.text import printable
 from memtrace.render.export import json_head
 from memtrace.render.heading import accounting_line, comment, source_line
-from memtrace.render.wss import text as render
 from memtrace.render.wss.json import as_json
+from memtrace.render.wss.text import as_text
 
 # The estimate depends on pages that are sampled twice. Their number grows with the rate squared.
 TIMER_HZ = 9973
@@ -72,6 +72,6 @@ def run(args: Namespace) -> int:
             if result.event and len(info.events) > 1:
                 head.append(f"The curve is that of event '{printable(result.event)}'.")
             output.write_lines(line for text in head for line in comment(text, output.width))
-            lines = render.as_text(result, info.source, collector.caches, output.width)
+            lines = as_text(result, info.source, collector.caches, output.width)
             output.write_lines(["", *lines])
     return current.run.exit_status

@@ -100,8 +100,8 @@ class WorkerClient:
     Any answer may be None. If that is due to a failure, `notes` has a warning for the user.
     """
 
-    def __init__(self, job: WorkerKind = DEBUG_INFO_WORKER) -> None:
-        self._job = job
+    def __init__(self, kind: WorkerKind = DEBUG_INFO_WORKER) -> None:
+        self._kind = kind
         self.notes: list[str] = []
         self.warned_paths: set[str] = set()
         self._worker: _WorkerConnection | None = None
@@ -111,11 +111,11 @@ class WorkerClient:
         """Warn that some of a binary's answers will be missing. Only its first problem is told."""
         if binary_files.path not in self.warned_paths:
             self.warned_paths.add(binary_files.path)
-            self.notes.append(self._job.if_damaged.format(binary_files.path, problem))
+            self.notes.append(self._kind.if_damaged.format(binary_files.path, problem))
 
     def start(self) -> None:
         """Start a worker now, so that the first query does not have to wait for it."""
-        self._worker = self._worker or _WorkerConnection(self._job.module)
+        self._worker = self._worker or _WorkerConnection(self._kind.module)
 
     def close(self) -> None:
         """End the worker."""
@@ -128,7 +128,7 @@ class WorkerClient:
         numbers = self._worker.binary_numbers if self._worker else {}
         if binary_files not in numbers and len(numbers) >= MAX_OPEN:
             self.close()
-        worker = self._worker = self._worker or _WorkerConnection(self._job.module)
+        worker = self._worker = self._worker or _WorkerConnection(self._kind.module)
         if not worker.is_ready:
             worker.receive()
             worker.is_ready = True
@@ -146,7 +146,7 @@ class WorkerClient:
         self.close()
         if not worker.is_ready:
             self._cannot_start = True
-            self.notes.append(self._job.if_no_libdw)
+            self.notes.append(self._kind.if_no_libdw)
         elif worker.timed_out:
             binary_files.crashes = MAX_CRASHES
             self.warn(binary_files, "took too long to read")

@@ -22,8 +22,8 @@ class DwarfQuery(IntEnum):
     FRAMES = 2  # address -> [function, line, its file] for each frame, innermost first
     ACCESS = 3  # [address, SampleSkid] -> [type's fingerprint, type, offset, member, is_record]
     STATICS = 4  # [address, ...] -> a list of [rows, offsets, is_byte, answer as for ACCESS]
-    ACCESS_LAYOUT = 5  # as for ACCESS -> the TypeLayout of that type
-    STATIC_LAYOUT = 6  # address -> the TypeLayout of the type that STATICS gives for it
+    ACCESS_LAYOUT = 5  # as for ACCESS -> the Layout of that type
+    STATIC_LAYOUT = 6  # address -> the Layout of the type that STATICS gives for it
     RULES = 7  # [start, end] -> the unwinding rules of that code, from unwind/cfi.py
     SIGNATURES = 8  # address -> an AllocatorSignature for each function that FRAMES gives
     WHY_NO_LINE = 9  # address -> [what is missing, cause], or null if no cause is known

@@ -18,7 +18,7 @@ from memtrace.model.errors import MemtraceError, NotPrivileged
 _MAP_CREATE, _MAP_UPDATE_ELEM, _PROG_LOAD, _OBJ_GET_INFO_BY_FD = 0, 2, 5, 15
 _PROG_TEST_RUN, _SLEEPABLE = 10, 1 << 4
 # Values of enum bpf_prog_type. A uprobe's program has the type KPROBE.
-PROGRAM_KINDS = {"KPROBE": 2, "TRACEPOINT": 5, "PERF_EVENT": 7, "RAW_TRACEPOINT": 17}
+PROGRAM_TYPES = {"KPROBE": 2, "TRACEPOINT": 5, "PERF_EVENT": 7, "RAW_TRACEPOINT": 17}
 INSTRUCTION_SIZE = 8
 _LOG_SIZE, _LOG_LINES = 16 << 20, 12
 _LOAD_RETRIES = 20  # The verifier fails with EAGAIN if the process is stopped or frozen.
@@ -132,7 +132,7 @@ def _load(
 ) -> int:
     """Call BPF_PROG_LOAD. The verifier writes to `log` unless that is empty."""
     buffers = [ctypes.create_string_buffer(data) for data in (code, license_.encode())]
-    request = struct.pack("=II", PROGRAM_KINDS[kind], len(code) // INSTRUCTION_SIZE)
+    request = struct.pack("=II", PROGRAM_TYPES[kind], len(code) // INSTRUCTION_SIZE)
     request += struct.pack("=QQ", *map(ctypes.addressof, buffers))
     log_address = ctypes.addressof(ctypes.c_char.from_buffer(log)) if log else 0
     request += struct.pack("=IIQ4x", 1 if log else 0, len(log), log_address)

@@ -24,7 +24,7 @@ _WANTED = (cn_proc.PROC_EVENT_FORK, cn_proc.PROC_EVENT_EXEC, cn_proc.PROC_EVENT_
 class Changes:
     """The process events between two calls of `changes`, by pid."""
 
-    renewed: set[int] = field(default_factory=set)  # forked, or called exec
+    renewed: set[int] = field(default_factory=set)  # It was forked, or called exec.
     ending: set[int] = field(default_factory=set)  # A thread exited, perhaps the last.
     is_whole: bool = True  # False if events were dropped, or there is no connector
 

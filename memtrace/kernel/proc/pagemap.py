@@ -11,7 +11,7 @@ _PRESENT, _FRAME = 1 << 63, (1 << 55) - 1
 
 
 def physical_address(pid: int, address: int) -> int | None:
-    """None if the page is not present, or if we lack CAP_SYS_ADMIN and so cannot see frames."""
+    """Translate an address. It is None if the page is absent, or if we lack CAP_SYS_ADMIN."""
     page, offset = divmod(address, mmap.PAGESIZE)
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         entry = int.from_bytes(os.pread(pagemap.fileno(), 8, 8 * page), sys.byteorder)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from memtrace.model.text import Interner
 
 BLOCK_FIELDS = frozenset({"alloc_origin", "alloc_size"})  # the sampled fields that need probes
-MAX_BLOCKS, MOST_MAX_BLOCKS = 1 << 22, 1 << 26
+MAX_BLOCKS, MAX_BLOCKS_LIMIT = 1 << 22, 1 << 26
 
 
 class Site(NamedTuple):

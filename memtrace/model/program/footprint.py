@@ -8,7 +8,7 @@ from typing import NamedTuple
 LINE = 64
 IRREGULAR = 0  # the stride of an address that does not advance by a constant
 SOME_STRIDE = (1 << 17) - 1  # the stride is constant, but the code does not reveal it
-RUNS = 3
+MAX_RANGES = 3
 REACH = 1024  # how far from the access a range may start, in bytes
 # The widths in bits of each range's start and length. Recordings store this layout.
 _RUN_BITS = ((6, 6), (11, 6), (11, 6))
@@ -26,7 +26,7 @@ class Footprint(NamedTuple):
     def pack(self) -> int:
         """Encode it in 64 bits. Unused places are filled by repeating the first range."""
         word = self.stride << 1 | self.is_whole
-        padded = (*self.runs, *self.runs[:1] * RUNS)
+        padded = (*self.runs, *self.runs[:1] * MAX_RANGES)
         for position, (start_bits, length_bits) in enumerate(_RUN_BITS):
             run = padded[position]
             start = run.start + REACH if position else -run.start

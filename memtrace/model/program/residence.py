@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 THP = "/sys/kernel/mm/transparent_hugepage"
-MAX_READINGS = 32  # snapshots per process; at the cap, every second one is dropped
+MAX_SNAPSHOTS = 32  # snapshots per process; at the cap, every second one is dropped
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,6 @@ class SmapsHistory:
         if not reading.areas:
             return
         snapshots = self.readings.setdefault(pid, [])
-        if len(snapshots) >= MAX_READINGS:
+        if len(snapshots) >= MAX_SNAPSHOTS:
             del snapshots[1::2]
         snapshots.append(reading)

@@ -52,6 +52,6 @@ EVICTABLE.extend((RUNTIME_CODE, RUNTIME_DATA))
 
 
 def with_runtime_lines(samples: Samples) -> Samples:
-    """The same rows, in whose `srcline` the language's line takes the place of the runtime's."""
+    """Replace `srcline` with the Python or Java line, in the rows that have one."""
     own = samples.get("runtime_line")
     return Samples(samples.columns | {"srcline": np.where(own == NA, samples["srcline"], own)})

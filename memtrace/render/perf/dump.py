@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from memtrace.model.perf.attr import Attr, Sample
 from memtrace.model.samples import NA, Samples
-from memtrace.model.text import FRAMES
+from memtrace.model.text import RAW_STACKS
 from memtrace.render.perf import values
 from memtrace.render.perf.lines import Part, ValueFormatter, known, number, only, render
 
@@ -16,7 +16,7 @@ MEMORY = (
 
 
 def _call_chain(code: int) -> str:
-    frames = () if code == NA else FRAMES[code]
+    frames = () if code == NA else RAW_STACKS[code]
     lines = (f"..... {depth:2}: {address:016x}\n" for depth, address in enumerate(frames))
     return f"... FP chain: nr:{len(frames)}\n" + "".join(lines)
 

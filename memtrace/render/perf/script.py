@@ -10,7 +10,7 @@ from memtrace.model.groupby import GroupBy
 from memtrace.model.perf import attr as abi
 from memtrace.model.perf.attr import Attr
 from memtrace.model.samples import NA, Samples
-from memtrace.model.text import CUT, CUT_FRAME, FRAMES, UNKNOWN, label
+from memtrace.model.text import CUT, CUT_FRAME, RAW_STACKS, UNKNOWN, label
 from memtrace.render.perf import values
 from memtrace.render.perf.lines import (
     Part,
@@ -29,9 +29,8 @@ _ORDER = (
     *("ins_lat", "ip", "sym", "symoff", "dso", "phys_addr", "data_page_size", "code_page_size"),
     *("alloc_site", "alloc_line", "alloc_size"),  # These are not in perf.
 )
-COLUMNS = {
-    name: _COLUMN_NAMES.get(name, name) for name in _ORDER
-}  # from perf's field name to our column
+# From perf's field name to our column.
+COLUMNS = {name: _COLUMN_NAMES.get(name, name) for name in _ORDER}
 # What perf prints by default for any event, and what it adds for those of a PMU.
 PLAIN = frozenset({"comm", "tid", "cpu", "time", "period", "event", "ip", "sym", "symoff", "dso"})
 MEMORY = frozenset(COLUMNS) - PLAIN - {"pid", "alloc_site", "alloc_line", "alloc_size"}
@@ -208,14 +207,15 @@ class Script:
         yield from (lookup(texts, indices), spaces(widths - lengths))
 
     def _chains(self, samples: Samples, name: AddNames) -> Part:
-        """A line for each frame. Each distinct chain is symbolized once, at its first sample's
-        time.
+        """Format a line for each frame.
+
+        Each distinct call chain is symbolized once, as of the time of its first sample.
         """
         ips = np.where(samples["frames"] == NA, samples["ip"], np.uint64(0))
         distinct = GroupBy(samples["frames"], ips, samples["pid"], samples["stack"])
         firsts, indices = distinct.first_rows, distinct.ids
         pairs = zip(*(key.tolist() for key in distinct.keys[:2]), strict=True)
-        chains = [(ip,) if code == NA else FRAMES[code] for code, ip in pairs]
+        chains = [(ip,) if code == NA else RAW_STACKS[code] for code, ip in pairs]
         frames = samples.select(["pid", "time"]).take(np.repeat(firsts, list(map(len, chains))))
         frames["ip"] = np.array([address for chain in chains for address in chain], np.uint64)
         _symbolize_frames(

@@ -1,4 +1,8 @@
-"""A type as source text, with its figures in comments."""
+"""Prints type profiles as source text, in the style of pahole.
+
+Each hot type is shown as its declaration. Comments give every member's offset, size and samples,
+and mark the holes and the cache-line boundaries.
+"""
 
 import os
 import re
@@ -7,35 +11,36 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from memtrace.analysis.types import AccessTotals, HotType, Place, TypeProfile
-from memtrace.model.program.layouts import Part
+from memtrace.analysis.types import AccessTotals, HotType, PartIndex, TypeProfile
+from memtrace.model.program.layouts import CACHE_LINE, Part
 from memtrace.model.stream import Info
 from memtrace.model.text import UNKNOWN, printable
 from memtrace.render.grid import TextColumn, lay_out
 from memtrace.render.heading import comment, event_line
 from memtrace.render.shorten import shortened
 
-CACHE_LINE = 64
 _TOP_LINES = 5
 _INDENT = "    "
-_USUAL_WIDTH, _LEAST_DECLARATION = 100, 28
+_DEFAULT_WIDTH, _MIN_DECLARATION_WIDTH = 100, 28
 _DIMENSIONS = re.compile(r"(.*?)((?:\[\d*\])*)", re.DOTALL)
 
 
 class Line(NamedTuple):
-    """One line of a type."""
+    """One line of a printed declaration."""
 
     text: str
     share: float = 0  # of the overhead, if it is a member's line
 
 
 class _Row(NamedTuple):
+    """A line of source text, and the cells of the comment that follows it."""
+
     code: str
     cells: tuple[str, ...] = ()
     share: float = 0
 
 
-def _count(number: int, noun: str) -> str:
+def _plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
@@ -57,7 +62,7 @@ def _cells(profile: TypeProfile, figures: AccessTotals) -> tuple[str, ...]:
 
 
 def _declarator(part: Part) -> tuple[str, str]:
-    """What stands before a member's name in its declaration, and the name with what follows."""
+    """Split a member's declaration into its type and its name, with any [N] or :BITS suffix."""
     if part.kind == "base":
         return f"/* base */ {part.type}", ""
     match = _DIMENSIONS.fullmatch(part.type)
@@ -66,26 +71,26 @@ def _declarator(part: Part) -> tuple[str, str]:
 
 
 class _Declaration:
-    """A nested type is spelled out if it has samples, or has no name to go by."""
+    """Formats a type's members. A nested type is expanded if it has samples or is anonymous."""
 
-    def __init__(self, profile: TypeProfile, hot: HotType, room: int) -> None:
-        self._profile, self._hot, self._room = profile, hot, room
+    def __init__(self, profile: TypeProfile, hot: HotType, max_width: int) -> None:
+        self._profile, self._hot, self._max_width = profile, hot, max_width
         self._cache_line = 0
 
-    def _boundary(self, offset: int, indent: str) -> Iterator[_Row]:
+    def _cache_line_boundary(self, offset: int, indent: str) -> Iterator[_Row]:
         if (line := offset // CACHE_LINE) > self._cache_line:
             self._cache_line = line
-            ago = f", {_count(offset % CACHE_LINE, 'byte')} ago" if offset % CACHE_LINE else ""
+            ago = f", {_plural(offset % CACHE_LINE, 'byte')} ago" if offset % CACHE_LINE else ""
             yield _Row(f"{indent}/* --- cache line {line} at {line * CACHE_LINE}{ago} --- */")
 
-    def _member(self, place: Place, part: Part, indent: str) -> Iterator[_Row]:
+    def _member(self, place: PartIndex, part: Part, indent: str) -> Iterator[_Row]:
         figures = self._hot.members.get(place)
         offset = f"{part.offset}:{part.bits[0]}" if part.bits else str(part.offset)
         size = str(part.size) if part.has_known_size else "N/A"
         cells = (offset, size, *(_cells(self._profile, figures) if figures else ()))
         share = self._profile.share(figures) if figures else 0
         type_name, name = map(printable, _declarator(part))
-        type_name = shortened(type_name, self._room - len(indent) - len(name) - 2)
+        type_name = shortened(type_name, self._max_width - len(indent) - len(name) - 2)
         if part.parts and (figures or type_name in ("struct", "class", "union")):
             yield _Row(f"{indent}{type_name} {{", cells, share)
             yield from self.rows(part.parts, place)
@@ -94,38 +99,40 @@ class _Declaration:
             gap = "" if type_name.endswith("*") or not name else " "
             yield _Row(f"{indent}{type_name}{gap}{name};", cells, share)
 
-    def rows(self, parts: tuple[Part, ...], outer: Place = ()) -> Iterator[_Row]:
+    def rows(self, parts: tuple[Part, ...], outer: PartIndex = ()) -> Iterator[_Row]:
         indent = _INDENT * (len(outer) + 1)
         for at, part in enumerate(parts):
-            yield from self._boundary(part.offset, indent)
+            yield from self._cache_line_boundary(part.offset, indent)
             if part.kind == "hole":
                 what = "padding" if at == len(parts) - 1 else "hole"
-                yield _Row(f"{indent}/* {what} of {_count(part.size, 'byte')} */")
+                yield _Row(f"{indent}/* {what} of {_plural(part.size, 'byte')} */")
             else:
                 yield from self._member((*outer, at), part, indent)
 
 
-def _closing(hot: HotType) -> str:
+def _closing_line(hot: HotType) -> str:
     layout = hot.layout
-    said = [_count(layout.size, "byte"), _count(-(-layout.size // CACHE_LINE), "cache line")]
+    phrases = [_plural(layout.size, "byte"), _plural(-(-layout.size // CACHE_LINE), "cache line")]
     if unused := sum(part.size for part in layout.parts if part.kind == "hole"):
-        said.append(f"{_count(unused, 'byte')} unused")
-    return f"}};  /* {', '.join(said)} */"
+        phrases.append(f"{_plural(unused, 'byte')} unused")
+    return f"}};  /* {', '.join(phrases)} */"
 
 
 def declaration(info: Info, profile: TypeProfile, hot: HotType, width: int | None) -> list[Line]:
-    """Every member, with the holes and the cache lines counted from the type's start."""
+    """Format a type's declaration. Cache lines are counted from the start of the type."""
     titles = ("offset", "size", *_titles(info, profile))
-    room = max((width or _USUAL_WIDTH) - sum(len(t) + 2 for t in titles) - 9, _LEAST_DECLARATION)
-    name = shortened(printable(hot.layout.name), room - len(hot.layout.kind) - 3)
+    max_width = max(
+        (width or _DEFAULT_WIDTH) - sum(len(t) + 2 for t in titles) - 9, _MIN_DECLARATION_WIDTH
+    )
+    name = shortened(printable(hot.layout.name), max_width - len(hot.layout.kind) - 3)
     rows = [_Row(f"{hot.layout.kind} {name} {{", titles)]
-    rows += _Declaration(profile, hot, room).rows(hot.layout.parts)
+    rows += _Declaration(profile, hot, max_width).rows(hot.layout.parts)
     if hot.unplaced.samples:
         cells = ("", "", *_cells(profile, hot.unplaced))
         rows.append(_Row(f"{_INDENT}/* member unknown */", cells, profile.share(hot.unplaced)))
     filled = [row.cells + ("",) * (len(titles) - len(row.cells)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*filled, strict=True)]
-    margin = min(max(cell_len(row.code) for row in rows if row.cells), room)
+    margin = min(max(cell_len(row.code) for row in rows if row.cells), max_width)
     lines = []
     for row, cells in zip(rows, filled, strict=True):
         figures = f"  /* {'  '.join(map(str.rjust, cells, widths))} */"
@@ -136,15 +143,15 @@ def declaration(info: Info, profile: TypeProfile, hot: HotType, width: int | Non
             lines += [Line(row.code, row.share), Line(" " * margin + figures, row.share)]
         else:
             lines.append(Line(row.code + " " * gap + figures, row.share))
-    return [*lines, Line(_closing(hot))]
+    return [*lines, Line(_closing_line(hot))]
 
 
 def summary(info: Info, profile: TypeProfile, figures: AccessTotals) -> str:
-    """Some figures as a phrase."""
-    said = [f"{profile.share(figures):.1%} of the {_share_name(info)}"]
+    """Describe some totals in a phrase: their shares, and the number of samples."""
+    phrases = [f"{profile.share(figures):.1%} of the {_share_name(info)}"]
     if (waiting := profile.share_of_waiting(figures)) is not None:
-        said.append(f"{waiting:.1%} of the waiting")
-    return ", ".join([*said, _count(figures.samples, "sample")])
+        phrases.append(f"{waiting:.1%} of the waiting")
+    return ", ".join([*phrases, _plural(figures.samples, "sample")])
 
 
 def _table(
@@ -163,7 +170,7 @@ def _table(
 
 
 def hottest_lines(info: Info, profile: TypeProfile, hot: HotType, width: int | None) -> list[str]:
-    """The source lines that touch a type most."""
+    """A table of the source lines that access a type the most."""
     lines, members, rows = zip(*profile.lines_of(hot)[:_TOP_LINES], strict=True)
     names = {"line": [os.path.basename(line or UNKNOWN) for line in lines]}
     if hot.layout.parts:
@@ -172,7 +179,7 @@ def hottest_lines(info: Info, profile: TypeProfile, hot: HotType, width: int | N
 
 
 def overview(info: Info, profile: TypeProfile, top: int, width: int | None) -> list[str]:
-    """A row for each of the `top` types, and what remains."""
+    """A table with a row for each of the `top` types, for the other types and for the unknown."""
     shown, rest = profile.types[: top or None], AccessTotals()
     rows = [(hot.layout.name, hot.total) for hot in shown]
     for hot in profile.types[len(shown) :]:
@@ -184,13 +191,13 @@ def overview(info: Info, profile: TypeProfile, top: int, width: int | None) -> l
 
 
 def as_text(info: Info, profile: TypeProfile, top: int, width: int | None) -> Iterator[str]:
-    """One event's types."""
+    """The report for one event: the overview, and then each top type in detail."""
     yield from comment(event_line(info, profile.rows), width)
     yield from ("", *overview(info, profile, top, width), "")
     for hot in profile.types[: top or None]:
         if hot.layout.name.startswith("["):  # the compiler's own memory, such as saved registers
             continue
-        name = shortened(hot.layout.name, (width or _USUAL_WIDTH) // 2)
+        name = shortened(hot.layout.name, (width or _DEFAULT_WIDTH) // 2)
         yield from comment(f"{name}: {summary(info, profile, hot.total)}", width)
         if hot.layout.parts:
             yield from (line.text for line in declaration(info, profile, hot, width))

@@ -1,5 +1,6 @@
-"""The working set for a terminal: a headline, a table and a plot. The HTML page shares
-the wording.
+"""Formats the working set for a terminal: a headline, a table and a plot.
+
+The HTML page uses the same sentences and the same axis.
 """
 
 import math

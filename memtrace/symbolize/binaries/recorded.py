@@ -99,8 +99,8 @@ class _RecordedBinary(Binary):
             has_id = bool(elf_with_build_id(file, build_id))
             damaged = damaged or (file if has_id else None)
             if has_id or file not in at_path:  # Another build at the path is nothing unusual.
-                cure = "--symfs DIR points at a sound copy"
-                self._problem = self._problem or f"its copy {file.path} {defect}; {cure}"
+                remedy = "--symfs DIR points at a sound copy"
+                self._problem = self._problem or f"its copy {file.path} {defect}; {remedy}"
         if self.record.path + BY_CONTENTS in self._finder.build_ids:
             return None
         download = debuginfod.fetch("executable", build_id)
@@ -203,7 +203,10 @@ class RecordedBinaries:
         if not record.time:  # The mapping is from before the run.
             return True
         offset = self.clock.wall_offset(record.time)
-        if offset is not None and abs(status.st_mtime_ns + offset - record.time) > self.clock.doubt:
+        if (
+            offset is not None
+            and abs(status.st_mtime_ns + offset - record.time) > self.clock.uncertainty
+        ):
             return status.st_mtime_ns + offset > record.time
         if offset is None and self._is_during_run(birth_time(local.fd)):
             return False  # It was created during the run, and there is no sign of a second build.

@@ -126,7 +126,7 @@ class BuildIdArchiver:
 
     def _copy_file(self, entry: _CacheEntry, file: File | None) -> None:
         if file and not file.is_rewritten:
-            self._copy(entry, file.size, file.keepers, partial(file.pieces, 0, file.size))
+            self._copy(entry, file.size, file.private_to, partial(file.pieces, 0, file.size))
 
     def _archive_binary(self, record: Mmap, binary: Binary) -> None:
         if not (binary.elf and (build_id := _identify(binary))):
@@ -173,7 +173,7 @@ class BuildIdArchiver:
             self._jit_inodes[path] = (0, 0)
             return
         self.build_ids[path] = digest = digest_of(read())
-        self._copy(_CacheEntry(path, digest, "jit"), size, file.keepers, read)
+        self._copy(_CacheEntry(path, digest, "jit"), size, file.private_to, read)
 
     def _archive_jit_files(self, jit: JitSymbols, map_path: str, dump_path: str) -> None:
         for listing in jit.listings(0):

@@ -54,7 +54,7 @@ def _crc32(file: File) -> int | None:
 
 
 class DebugFiles:
-    """The search for one binary's debug files. It implements `elf.binary.DebugFileSource`.
+    """The search for one binary's debug files. It implements `process.binary.DebugFileSource`.
 
     Candidates are opened at once, because their mount namespace may soon end. They are verified
     only when they are needed.

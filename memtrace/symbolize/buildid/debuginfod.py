@@ -57,7 +57,7 @@ class _DownloadWatchdog:
     """
 
     def __init__(self, kind: str, build_id: bytes, has_response: Callable[[], bool]) -> None:
-        self.verdict = ""  # Why the download was aborted, as in "the download ...".
+        self.abort_reason = ""  # Why the download was aborted, as in "the download ...".
         self.partial: File | None = None
         self._partial_name = f"/{build_id.hex()}/{kind}."
         self._has_response = has_response
@@ -88,14 +88,14 @@ class _DownloadWatchdog:
         if self._has_response() and abs(received - self._received) >= STALL_BYTES:
             self._received, self._progressed = received, now
         if max(received, total) > MAX_SIZE:
-            self.verdict = f"is larger than {MAX_SIZE >> 30} GiB"
+            self.abort_reason = f"is larger than {MAX_SIZE >> 30} GiB"
         elif self._has_overrun():
-            self.verdict = "is not an ELF file of the size that its headers state"
+            self.abort_reason = "is not an ELF file of the size that its headers state"
         elif now - self._progressed > STALL_SECONDS:
-            self.verdict = f"stalled for {STALL_SECONDS} seconds"
+            self.abort_reason = f"stalled for {STALL_SECONDS} seconds"
         elif now - self._started > MAX_SECONDS:
-            self.verdict = f"took more than {MAX_SECONDS} seconds"
-        return bool(self.verdict)
+            self.abort_reason = f"took more than {MAX_SECONDS} seconds"
+        return bool(self.abort_reason)
 
 
 class _DebuginfodClient:
@@ -124,15 +124,15 @@ class _DebuginfodClient:
         find = getattr(self._library, f"debuginfod_find_{kind}")
         if (fd := find(self._handle, build_id, len(build_id), None)) >= 0:
             return Download(File(fd))
-        if not watchdog.verdict:
+        if not watchdog.abort_reason:
             return Download()
         # Some versions cache an aborted download as an empty file, which means "not found".
         with contextlib.suppress(OSError):
             marker = watchdog.partial.path.rpartition(".")[0] if watchdog.partial else ""
             if not os.path.getsize(marker):
                 os.unlink(marker)
-        problem = f"a download {watchdog.verdict}; check the servers in DEBUGINFOD_URLS"
-        if not watchdog.verdict.startswith("is larger"):
+        problem = f"a download {watchdog.abort_reason}; check the servers in DEBUGINFOD_URLS"
+        if not watchdog.abort_reason.startswith("is larger"):
             self._failure = problem
         return Download(problem=problem)
 
@@ -147,10 +147,10 @@ class _DebuginfodClient:
             with contextlib.suppress(OSError):
                 os.unlink(path)
             if self._has_response():
-                cure = "check the servers in DEBUGINFOD_URLS"
-                return Download(found.file, f"the file that debuginfod sent {defect}; {cure}")
-            cure = "no server in DEBUGINFOD_URLS sent another"
-            bad = Download(found.file, f"debuginfod's cached copy {path} {defect}, and {cure}")
+                remedy = "check the servers in DEBUGINFOD_URLS"
+                return Download(found.file, f"the file that debuginfod sent {defect}; {remedy}")
+            remedy = "no server in DEBUGINFOD_URLS sent another"
+            bad = Download(found.file, f"debuginfod's cached copy {path} {defect}, and {remedy}")
         return bad
 
 

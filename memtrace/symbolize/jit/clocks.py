@@ -20,7 +20,7 @@ _DRIFT = 1e-4  # the greatest rate at which two clocks may drift apart
 _MAX_UNCERTAINTY_NS = 500_000_000
 _PIPE_DELAY_NS = 2_000_000_000  # how long before us the writer of a pipe may have started
 
-Lead = Callable[[], int | None]
+ClockOffset = Callable[[], int | None]
 
 
 def _no_lead() -> None:
@@ -40,10 +40,10 @@ class SampleClock:
     ended: int = NA
     is_monotonic: bool = True
     # If it is not monotonic, measures how far it is ahead of CLOCK_MONOTONIC now.
-    lead: Lead = _no_lead
+    lead: ClockOffset = _no_lead
 
     @classmethod
-    def of_recording(cls, path: str, attr: Attr, perf_lead: Lead) -> "SampleClock":
+    def of_recording(cls, path: str, attr: Attr, perf_lead: ClockOffset) -> "SampleClock":
         """The clock of a file or pipe whose events were opened with `attr`."""
         began, ended = time.time_ns() - _PIPE_DELAY_NS, NA
         if file := open_regular("/proc/self/fd/0" if path == "-" else path):
@@ -59,7 +59,7 @@ class SampleClock:
         return 0 if self.is_monotonic else self.lead()
 
     @cached_property
-    def doubt(self) -> int:
+    def uncertainty(self) -> int:
         """The greatest error of an offset, in nanoseconds."""
         if self.is_monotonic:
             return 0
@@ -70,10 +70,10 @@ class SampleClock:
 
         `sampled` is the time of any sample, which shows whether they are from this boot.
         """
-        if self.doubt > _MAX_UNCERTAINTY_NS or self._lead is None:
+        if self.uncertainty > _MAX_UNCERTAINTY_NS or self._lead is None:
             return None
         offset = kernel_time() + self._lead - time.time_ns()
-        slack = _TICK_NS + self.doubt
+        slack = _TICK_NS + self.uncertainty
         return offset if self.began - slack <= sampled - offset <= self.ended + slack else None
 
     def monotonic_offset(self, sampled: int) -> int | None:

@@ -55,7 +55,7 @@ class _LiveJit(JitSymbols):
         self,
         pid: int,
         process: procfs.ProcessInfo | None,
-        born: int,
+        start_time: int,
         snapshots: RecentExecSnapshots | None,
     ) -> None:
         super().__init__(pid)
@@ -66,7 +66,7 @@ class _LiveJit(JitSymbols):
         if process:
             self.map_file = PerfMapFile.of_running(process, container.root if container else None)
         else:
-            self.map_file = PerfMapFile([(map_path(pid), "/")], None, born)
+            self.map_file = PerfMapFile([(map_path(pid), "/")], None, start_time)
         self.map_file.reopen(SampleClock().wall_offset(kernel_time()))
 
     def add_mapping(self, record: Mmap) -> None:
@@ -90,10 +90,10 @@ class _LiveJit(JitSymbols):
 class _RecordedJit(JitSymbols):
     """The JIT files of a recorded process, which are opened only when a sample needs them."""
 
-    def __init__(self, pid: int, born: int, binaries: RecordedBinaries) -> None:
+    def __init__(self, pid: int, start_time: int, binaries: RecordedBinaries) -> None:
         super().__init__(pid)
         self.fingerprint: list[Mmap] = []
-        self._born, self._binaries = born, binaries
+        self._born, self._binaries = start_time, binaries
         self._archive_names = archived_names(pid, is_inherited=False)
         self._dump_record: Mmap | None = None
         self._is_read = False
@@ -123,7 +123,7 @@ class _RecordedJit(JitSymbols):
         if self._binaries.symfs:
             return PerfMapFile([(map_path(self.pid), self._binaries.symfs)], None, 0)
         if self._running:
-            return PerfMapFile.of_running(self._running._replace(born=self._born))
+            return PerfMapFile.of_running(self._running._replace(start_time=self._born))
         if any(map(self._binaries.is_local, self.fingerprint)):
             return PerfMapFile([(map_path(self.pid), "/")], None, self._born)
         return None
@@ -161,7 +161,7 @@ class _RecordedJit(JitSymbols):
         if dump := dump or (self._find_dump(self._dump_record) if self._dump_record else None):
             from memtrace.symbolize.jit.jitdump import JitDump
 
-            self.dump = JitDump(dump, clock.monotonic_offset(sampled), clock.doubt)
+            self.dump = JitDump(dump, clock.monotonic_offset(sampled), clock.uncertainty)
         if not (self.parent or self._born) and self._archive_names[0] == map_path(self.pid):
             self.parent = self._find_parent()
 
@@ -203,7 +203,7 @@ class JitRegistry:
             if ancestors and (source := procfs.forked_from(process)):
                 known = self._running.get((source.pid, source.stack))
                 jit.parent = known or self._create_live(source.pid, source, ancestors - 1)
-                jit.forked = process.born
+                jit.forked = process.start_time
         return jit
 
     def _create(self, pid: int, may_look_for_parent: bool) -> JitSymbols:

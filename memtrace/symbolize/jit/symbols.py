@@ -40,11 +40,13 @@ class PerfMapFile:
     If a file is found but not used, `refusal` says why.
     """
 
-    def __init__(self, candidates: list[tuple[str, str]], owner: int | None, born: int) -> None:
+    def __init__(
+        self, candidates: list[tuple[str, str]], owner: int | None, start_time: int
+    ) -> None:
         """`candidates` are (path, root) pairs to try. `owner` is the process's uid, if known."""
         self.file: File | None = None
         self.refusal = ""
-        self._candidates, self._owner, self._born = candidates, owner, born
+        self._candidates, self._owner, self._born = candidates, owner, start_time
         self._folder: OpenDirectory | None = None
 
     @classmethod
@@ -57,7 +59,7 @@ class PerfMapFile:
         `held_root` replaces the root folder of a process that has just exited.
         """
         path, root = map_path(process.namespace_pid), f"{procfs.folder(process.pid)}/root"
-        found = cls([(path, root), (map_path(process.pid), "/")], process.uid, process.born)
+        found = cls([(path, root), (map_path(process.pid), "/")], process.uid, process.start_time)
         for each in (root, held_root.path) if held_root else (root,):
             with contextlib.suppress(OSError):
                 found._folder = OpenDirectory("/tmp", each)

@@ -1,4 +1,9 @@
-"""The stage of a run that adds the measures of waiting to its batches."""
+"""The pipeline stage that adds the measures of waiting, such as `wait_ns`, to a run's batches.
+
+One probe is too noisy to tell anything, so each sample is estimated together with those near it in
+time. Batches are therefore buffered until they fill a window. The end of each window is kept as
+context for the next one.
+"""
 
 from collections.abc import Iterator
 
@@ -11,15 +16,16 @@ from memtrace.model.stream import Accounting, Batch
 from memtrace.model.waiting import PROBE_INPUTS
 from memtrace.timer.waiting.measures import measures_of
 
-# Samples are judged together with those round them. Batches are held until they span so long or
-# have so many samples. The last of them are kept, for the next ones to be compared with.
+# A window is full once it spans this long, or has this many samples.
 WINDOW_NS = 8 * 10**9
 WINDOW_SAMPLES = 1 << 16
 # At a lower rate than the default, the window is longer in proportion, up to this factor.
 _DEFAULT_PERIOD_NS, _MAX_STRETCH = 1_003_009, 4
-_FEWEST_KEPT = 4000
-_PROMPT_NS = 10**9  # for a command that prints or stores each sample as it comes
-_STALE = frozenset(name for name in FIELDS if "data_src" in sampled_inputs([name])) - {"data_src"}
+_MIN_CONTEXT_SAMPLES = 4000
+_STREAMING_WINDOW_NS = 10**9  # for a command that prints or stores each sample as it comes
+_DERIVED_FROM_DATA_SRC = frozenset(
+    name for name in FIELDS if "data_src" in sampled_inputs([name])
+) - {"data_src"}
 
 
 def _window_ns(samples: Samples) -> int:
@@ -27,12 +33,12 @@ def _window_ns(samples: Samples) -> int:
     return WINDOW_NS * min(max(stretch, 1), _MAX_STRETCH)
 
 
-def _joined(batches: list[Batch]) -> Batch:
-    """One batch in place of several, so that the fixed cost of naming is paid once."""
+def _merge_batches(batches: list[Batch]) -> Batch:
+    """Merge batches into one, so that the fixed cost of symbolization is paid once."""
     if len(batches) == 1:
         return batches[0]
     drained = [batch for batch in batches if batch.time] or batches
-    joined = Batch(
+    merged = Batch(
         Samples.concatenate([batch.samples for batch in batches]),
         [record for batch in batches for record in batch.records],
         ends_interval=batches[-1].ends_interval,
@@ -40,68 +46,77 @@ def _joined(batches: list[Batch]) -> Batch:
         span=(drained[0].span[0], drained[-1].span[1]),
     )
     for batch in batches:
-        joined.accounting.add(batch.accounting)
-    return joined
+        merged.accounting.add(batch.accounting)
+    return merged
 
 
-class _Judge:
+class _WindowEstimator:
+    """Estimates the waiting of new samples, with the preceding samples as context."""
+
     def __init__(self) -> None:
-        self._earlier = Samples.empty(PROBE_INPUTS)
+        self._context = Samples.empty(PROBE_INPUTS)
 
-    def _judged(self, new: Samples) -> Samples:
-        recent = self._earlier["time"] + np.uint64(_window_ns(new)) > new["time"].min()
-        window = Samples.concatenate([self._earlier.take(recent), new])
-        is_sparse = _window_ns(new) > WINDOW_NS and len(new) < _FEWEST_KEPT // 4
-        kept = _FEWEST_KEPT // 2 if is_sparse else _FEWEST_KEPT  # or the context is all the cost
-        self._earlier = window.take(slice(-max(len(new), kept), None))
+    def _estimate(self, new: Samples) -> Samples:
+        recent = self._context["time"] + np.uint64(_window_ns(new)) > new["time"].min()
+        window = Samples.concatenate([self._context.take(recent), new])
+        is_sparse = _window_ns(new) > WINDOW_NS and len(new) < _MIN_CONTEXT_SAMPLES // 4
+        # With few new samples, a full context would dominate the cost.
+        kept = _MIN_CONTEXT_SAMPLES // 2 if is_sparse else _MIN_CONTEXT_SAMPLES
+        self._context = window.take(slice(-max(len(new), kept), None))
         return Samples(window.columns | measures_of(window)).take(slice(-len(new), None))
 
     def add_measures(self, batches: list[Batch]) -> None:
-        """Change the batches' samples in place."""
+        """Add the measures to the batches in place, and drop the columns that they outdate."""
         filled = [batch.samples for batch in batches if len(batch.samples)]
         if not filled:
             return
         new = Samples.concatenate(filled)
         new = Samples({name: new.get(name) for name in (*PROBE_INPUTS, *new.measures)})
         pieces = np.array_split(np.arange(len(new)), max(len(new) // WINDOW_SAMPLES, 1))
-        judged = Samples.concatenate([self._judged(new.take(rows)) for rows in pieces])
+        estimated = Samples.concatenate([self._estimate(new.take(rows)) for rows in pieces])
         start = 0
         for samples in filled:
-            own = judged.take(slice(start, start + len(samples)))
+            own = estimated.take(slice(start, start + len(samples)))
             start += len(samples)
-            kept = {name: column for name, column in samples.columns.items() if name not in _STALE}
-            judged_columns = own.select(["data_src"]).columns
-            samples.columns = kept | judged_columns | {"pattern_code": own.get("pattern_code")}
+            kept = {
+                name: column
+                for name, column in samples.columns.items()
+                if name not in _DERIVED_FROM_DATA_SRC
+            }
+            new_columns = own.select(["data_src"]).columns
+            samples.columns = kept | new_columns | {"pattern_code": own.get("pattern_code")}
 
 
 def with_waiting(batches: Iterator[Batch], query: Query, is_live: bool) -> Iterator[Batch]:
-    """The same samples, with the measures, and with what the probes tell in `data_src`."""
-    judge = _Judge()
+    """Yield the same samples with the measures added, and the probes' results in `data_src`."""
+    estimator = _WindowEstimator()
     by_interval = not query.recording  # A recording's intervals only date its counts.
-    held: list[Batch] = []
-    size = first = began = now = longest = 0
+    buffered: list[Batch] = []
+    size = first = began = now = max_span_ns = 0
 
-    def judged() -> list[Batch]:
-        ready = [_joined(held)] if held and is_live and by_interval else held
-        judge.add_measures(ready)
+    def flush() -> list[Batch]:
+        ready = [_merge_batches(buffered)] if buffered and is_live and by_interval else buffered
+        estimator.add_measures(ready)
         return ready
 
     for batch in batches:
-        held.append(batch)
+        buffered.append(batch)
         size += len(batch.samples) + len(batch.records)
         if len(batch.samples):
             began = began or int(batch.samples["time"][0])
             first, now = first or began, int(batch.samples["time"][-1])
             delay_ns = round(query.delay_at((began - first) / 1e9) * 1e9)
-            longest = max(_PROMPT_NS, delay_ns) if query.each else _window_ns(batch.samples)
+            max_span_ns = (
+                max(_STREAMING_WINDOW_NS, delay_ns) if query.each else _window_ns(batch.samples)
+            )
         now = max(now, batch.time)
-        is_due = (by_interval and batch.ends_interval) or now - began >= longest
+        is_due = (by_interval and batch.ends_interval) or now - began >= max_span_ns
         if is_due or not began or size >= WINDOW_SAMPLES:
-            yield from judged()
-            held, size, began = [], 0, 0
+            yield from flush()
+            buffered, size, began = [], 0, 0
         elif query.each or query.interval:
-            yield Batch()  # so that whoever reads can stop
-        else:  # The counts go ahead, for the line that shows progress.
+            yield Batch()  # Return control, so that the consumer can stop the run.
+        else:  # Pass the accounting on at once, for the status line.
             counts, batch.accounting = batch.accounting, Accounting()
             yield Batch(accounting=counts)
-    yield from judged()
+    yield from flush()

@@ -7,7 +7,14 @@ executed symbolically, and accesses whose addresses differ only by a constant co
 from iced_x86 import Instruction, MemorySizeExt
 
 from memtrace.model.perf.datasrc import PREFETCH
-from memtrace.model.program.footprint import IRREGULAR, LINE, REACH, RUNS, SOME_STRIDE, Footprint
+from memtrace.model.program.footprint import (
+    IRREGULAR,
+    LINE,
+    MAX_RANGES,
+    REACH,
+    SOME_STRIDE,
+    Footprint,
+)
 from memtrace.timer.waiting import words
 from memtrace.timer.x86.strides import InductionVariables
 from memtrace.timer.x86.symbolic import SymbolicExecutor
@@ -99,5 +106,5 @@ def footprint_at(code: bytes, at: int) -> Footprint | None:
         stride = stride if stride < SOME_STRIDE else IRREGULAR
     offsets = {offset for offset in offsets if -REACH <= offset < REACH}
     runs = _runs(offsets, 0)
-    runs = runs if len(runs) <= RUNS else _runs(offsets, _SMALL_GAP)
-    return Footprint(stride, bool(body), tuple(runs[:RUNS]))
+    runs = runs if len(runs) <= MAX_RANGES else _runs(offsets, _SMALL_GAP)
+    return Footprint(stride, bool(body), tuple(runs[:MAX_RANGES]))

@@ -11,7 +11,7 @@ from memtrace.kernel.bpf.ringbuffer import RingBuffer
 from memtrace.kernel.perf.ring import Rings
 from memtrace.model.samples import NA, Column, map_distinct
 from memtrace.model.structs import Struct
-from memtrace.model.text import FRAMES
+from memtrace.model.text import RAW_STACKS
 
 MAX_STACKS = 500_000  # Past this many ids, new stacks are counted as lost.
 STACK = Struct("stack", id="u64", depth="u64", frames=("u64", 256))
@@ -23,7 +23,7 @@ class CopyUnwinder(Protocol):
     """The part of `unwinder.Unwinder` that is used here. Runs that do not unwind never load it."""
 
     def finish(self, messages: list[bytes], codes: Callable[[Column], Column]) -> dict[int, int]:
-        """Unwind some copies, and map the id of each to its code in FRAMES."""
+        """Unwind some copies, and map the id of each to its code in RAW_STACKS."""
 
 
 def can_unwind() -> bool:
@@ -32,7 +32,7 @@ def can_unwind() -> bool:
 
 
 class StackChannel:
-    """Reads stacks from their buffers, and maps the id of each to its code in FRAMES."""
+    """Reads stacks from their buffers, and maps the id of each to its code in RAW_STACKS."""
 
     def __init__(self, rings: Rings) -> None:
         self._rings = rings
@@ -54,7 +54,7 @@ class StackChannel:
             poller.register(self._uprobe_ring.fd, select.POLLIN)
 
     def code(self, stack_id: int) -> int:
-        """Return the code in FRAMES of a stack that has been read, or NA. Any thread may ask."""
+        """The code in RAW_STACKS of a stack that has been read, or NA. Any thread may ask."""
         return self._codes.get(stack_id, NA)
 
     def _known(self, ids: Column) -> Column:
@@ -72,7 +72,9 @@ class StackChannel:
                 copies.append(message)
             elif len(self._codes) < MAX_STACKS:
                 frames = struct.unpack_from(f"={depth}Q", message, 16)
-                self._codes[stack_id] = FRAMES.code(tuple(f for f in frames if f < _CONTEXT_MARKS))
+                self._codes[stack_id] = RAW_STACKS.code(
+                    tuple(f for f in frames if f < _CONTEXT_MARKS)
+                )
         if self._unwinding:
             finished = self._unwinding[0].finish(copies, self._known)
             if len(self._codes) < MAX_STACKS:

@@ -138,7 +138,7 @@ class Unwinder:
                     self._cache.add_by_key(key, rules)
 
     def finish(self, messages: list[bytes], codes: Callable[[Column], Column]) -> dict[int, int]:
-        """Unwind some copies, and map the id of each to its code in FRAMES.
+        """Unwind some copies, and map the id of each to its code in RAW_STACKS.
 
         `codes` gives the codes of the inner frames that BPF had already unwound.
         """
