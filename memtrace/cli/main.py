@@ -60,7 +60,7 @@ class _OptionParser(argparse.ArgumentParser):
         return argparse.ArgumentParser.format_help(reordered)
 
 
-def _parser(name: str | None) -> argparse.ArgumentParser:
+def build_parser(name: str | None) -> argparse.ArgumentParser:
     """Build the parser of a subcommand, or for None that of plain `memtrace`."""
     parser = _OptionParser(
         prog=f"memtrace {name or ''}".strip(),
@@ -91,7 +91,7 @@ def _print_help(args: argparse.Namespace) -> int:
     if topic in ("keys", "key"):
         print(importlib.import_module("memtrace.cli.options").keys_help())
     elif topic in COMMANDS or not topic:
-        _parser(topic or None).print_help()
+        build_parser(topic or None).print_help()
     else:
         raise UsageError(unknown_name("help topic", topic, [*COMMANDS, "keys"]))
     return 0
@@ -142,14 +142,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     options, rest = argv[:separator], argv[separator:]
     if name := _subcommand_named(options[0]) if options else None:
         del options[0]
-    args = parse(_parser(name), options)
+    args = parse(build_parser(name), options)
     words = getattr(args, "command", None)
     if not name and words and _subcommand_named(words[0]):  # as in `perf mem -t load record`
         return _parse([words[0], *options[: -len(words)], *words[1:], *rest])
     if words == ["help"] and not shutil.which("help"):  # as in `memtrace advise help`
         return _parse(["help", name or ""])
     if words is None and rest:  # The subcommand launches nothing, so `--` only ends its options.
-        return _parser(name).parse_args(argv[1:])
+        return build_parser(name).parse_args(argv[1:])
     if words:
         _check_command(words[0], args)
     args.command = [*words, *rest] if words else rest[1:]

@@ -58,6 +58,12 @@ class Output:
         """Write lines that have no newline yet, and flush."""
         self.write(line + "\n" for line in lines)
 
+    def write_bytes(self, data: bytes) -> None:
+        """Write binary data, and flush."""
+        with self._reporting_errors():
+            self.stream.buffer.write(data)
+            self.stream.flush()
+
     @property
     def replaces(self) -> bool:
         """Whether publishing would overwrite an existing file."""

@@ -129,6 +129,9 @@ _TABLE = (
     Field("stack_with_places",
           _or_runtime(_by_address("frames", _SYMBOLS + "stack_with_places", reads_files=True),
                       "stack"), kind=Kind.STACK),
+    # A code in SOURCE_STACKS: the native stack with its inlined frames, and each frame's line.
+    Field("source_stack", Named("dwarf.source_stacks.source_stack", ("pid", "ip"),
+                                optional=("image", "frames"), reads_files=True)),
     # A Python or Java program's frames and object. BPF stores an id in each, which is replaced by
     # a code in RUNTIME_CODE or RUNTIME_DATA.
     Field("runtime_code", Sampled()),

@@ -108,11 +108,17 @@ def as_csv(result: Result, separator: str = ",") -> Iterator[str]:
 
 
 def as_folded(result: Result) -> Iterator[str]:
-    """Lines of "outer;inner count" for flame-graph tools. Other keys become outermost frames."""
+    """Lines of "outer;inner count" for flame-graph tools. Other keys become outermost frames.
+
+    If the rows are ordered by waiting, the count is nanoseconds of waiting instead of samples.
+    """
+    measure = "wait_ns" if result.by_wait else "samples"
     keys = [key for key in result.all_keys if key != "stack"]
     for chunk in _chunks(result):
         rows = at_first_rate(result.info, chunk)
-        columns = (rows[name].tolist() for name in ("samples", "stack", *keys))
+        if result.by_wait:
+            rows = rows.take((rows[measure] != 0) & (rows[measure] != NA))
+        columns = (rows[name].tolist() for name in (measure, "stack", *keys))
         for count, stack, *values in zip(*columns, strict=True):
             calls = (UNKNOWN,) if stack == NA else reversed(CALLS[stack])
             frames = (*map(text_of, keys, values), *map(printable, calls))

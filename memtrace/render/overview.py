@@ -55,12 +55,14 @@ def _data_text(row: dict[str, int]) -> str:
     return what or where or UNKNOWN
 
 
-def _data_texts(rows: Samples) -> list[str]:
+def data_texts(rows: Samples) -> list[str]:
+    """Describe each row of a ranking of data."""
     values = zip(*(rows[key].tolist() for key in DATA_KEYS), strict=True)
     return [_data_text(dict(zip(DATA_KEYS, row, strict=True))) for row in values]
 
 
-def _percentage(share: float) -> str:
+def percentage(share: float) -> str:
+    """A share as a whole percentage."""
     return f"{share:.0%}" if share >= LEAST_SHARE else "<1%"
 
 
@@ -71,7 +73,7 @@ def _lay_out_list(columns: list[TextColumn], width: int | None) -> list[str]:
 
 def _share_column(result: Result, ranking: Ranking) -> TextColumn:
     title = "Of wait" if waits(result) else "Overhead"
-    return TextColumn(title, list(map(_percentage, ranking.shares)), right=True)
+    return TextColumn(title, list(map(percentage, ranking.shares)), right=True)
 
 
 def _code_columns(overview: Answer, code: Ranking, width: int | None) -> list[TextColumn]:
@@ -87,7 +89,7 @@ def _code_columns(overview: Answer, code: Ranking, width: int | None) -> list[Te
         TextColumn("Where", locations, elastic=True, keeps_ends=True),
     ]
     each = [rows.take(slice(row, row + 1)) for row in range(len(rows))]
-    texts = ["".join(_data_texts(overview.data(1, row).rows)) or UNKNOWN for row in each]
+    texts = ["".join(data_texts(overview.data(1, row).rows)) or UNKNOWN for row in each]
     data = TextColumn("Mostly on", texts, elastic=True, keeps_ends=True)
     if (not width or width >= _MIN_WIDTH_FOR_DATA) and set(texts) - {UNKNOWN}:
         columns.append(data)
@@ -122,7 +124,7 @@ def code_list(overview: Answer, count: int, quoted: int, width: int | None) -> l
 def data_list(overview: Answer, count: int, width: int | None) -> list[str]:
     """A title line and the top pieces of data. It is empty if none is known."""
     data = overview.data(count)
-    column = TextColumn("Data", _data_texts(data.rows), elastic=True, keeps_ends=True)
+    column = TextColumn("Data", data_texts(data.rows), elastic=True, keeps_ends=True)
     columns = [_share_column(overview.result, data), column]
     return _lay_out_list(columns, width) if column.texts else []
 
@@ -132,7 +134,7 @@ def kernel_list(overview: Answer, count: int, width: int | None) -> list[str]:
     if not (top := overview.kernel[:count]):
         return []
     columns = [
-        TextColumn(" Of CPU", [_percentage(share) for _, share in top], right=True),
+        TextColumn(" Of CPU", [percentage(share) for _, share in top], right=True),
         TextColumn("Kernel function", [printable(name) for name, _ in top], elastic=True),
         TextColumn("", [activity_of(name) for name, _ in top], elastic=True),
     ]
@@ -144,5 +146,5 @@ def page_size_line(overview: Answer) -> str:
     sizes = overview.page_sizes()
     if (sizes.rows["page_size"] == NA).all():
         return ""
-    pairs = zip(sizes.rows["page_size"].tolist(), map(_percentage, sizes.shares), strict=True)
+    pairs = zip(sizes.rows["page_size"].tolist(), map(percentage, sizes.shares), strict=True)
     return "Page sizes: " + ", ".join(f"{text_of('page_size', n)} {share}" for n, share in pairs)

@@ -41,6 +41,20 @@ def test_setup_installs_a_copy_once_and_follows_changes(tool, clone, home):
     assert status == " M bpf/main.c\n"
 
 
+def test_setup_installs_man_pages_and_completion_beside_its_links(tool, home):
+    tool("setup", MEMTRACE_LINKS=f"{home}/local/bin")
+    tool("setup")
+    for links, share in (
+        (home / "local/bin", home / "local/share"),
+        (home / "links", home / "links/share"),
+    ):
+        env = {"PATH": f"{links}:/usr/bin:/bin"}
+        assert "--pprof FILE" in subprocess.check_output(["man", "memtrace"], env=env, text=True)
+        for name in ("bash-completion/completions/memtrace", "zsh/site-functions/_memtrace"):
+            assert "app_line" in (share / name).read_text()
+            assert (share / name).stat().st_mode & 0o004, "other users must read it"
+
+
 def test_the_demo_names_both_walks_and_counts_the_pages(tool):
     said = tool("demo").stdout
     assert re.search(r"walk_small_pages.*table_on_4k_pages", said), said

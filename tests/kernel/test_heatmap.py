@@ -1,14 +1,11 @@
 """memtrace heatmap: in text, and as a page in a real browser."""
 
-import contextlib
 import re
 import shutil
 import subprocess
 
 import numpy as np
-import pytest
 
-from tests.support.browser import Browser
 from tests.support.faults import IN_REGION, REGION, pages_in
 from tests.support.harness import memtrace, workload
 
@@ -61,12 +58,6 @@ def test_physical_rows_are_those_of_pagemap(tmp_path):
     assert shaded == {*expected.tolist()} or "(other)" in text
 
 
-@pytest.fixture
-def browser(tmp_path):
-    with contextlib.closing(Browser(tmp_path)) as chromium:
-        yield chromium
-
-
 def test_the_page(tmp_path, browser):
     program = shutil.copy(workload("moving"), tmp_path / "<b>'\"&")
     subprocess.run(["objcopy", "--redefine-sym", f"work_on={SYMBOL}", program], check=True)
@@ -75,16 +66,17 @@ def test_the_page(tmp_path, browser):
     browser.open(page)
 
     text = browser.value("document.body.innerText")
-    for words in (SYMBOL, "<b>'\"&", "Page sizes", "2M", "Top data", "not latency", "Findings"):
+    for words in (SYMBOL, "<b>'\"&", "Page sizes", "2M", "Hot data", "Findings"):
         assert words in text
     assert re.search(r"Working set\n+90% of the time at accesses goes to [0-9]+M", text)
-    assert browser.value("document.querySelectorAll('.curve circle').length") == 11
+    assert browser.value("document.querySelectorAll('.curve.wide circle').length") == 11
     assert browser.value("document.documentElement.scrollWidth <= innerWidth")
     assert (
         browser.value("document.querySelectorAll('img, b').length + document.scripts.length") == 1
     )
 
-    box = browser.value("document.querySelector('canvas').getBoundingClientRect().toJSON()")
+    browser.value("document.querySelector('canvas').scrollIntoView({block: 'center'})")
+    box = browser.box("document.querySelector('canvas')")
     left, top, width, height = box["x"] + 150, box["y"], box["width"] - 150, box["height"] - 22
 
     def hovered(across, down):
@@ -100,7 +92,7 @@ def test_the_page(tmp_path, browser):
 
     def in_view():
         return int(
-            browser.value("document.querySelector('figcaption').innerText")
+            browser.value("document.querySelector('.map figcaption').innerText")
             .split()[0]
             .replace(",", "")
         )

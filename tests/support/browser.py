@@ -1,5 +1,6 @@
 """Headless Chromium with no network, driven over its debugging pipe."""
 
+import base64
 import json
 import os
 import subprocess
@@ -54,6 +55,23 @@ class Browser:
     def mouse(self, kind, x, y, clicks=1):
         button = {"button": "left", "clickCount": clicks} if kind != "Moved" else {}
         self.call("Input.dispatchMouseEvent", type=f"mouse{kind}", x=x, y=y, **button)
+
+    def resize(self, width, height):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600}
+        self.call("Emulation.setDeviceMetricsOverride", **size)
+
+    def box(self, element):
+        """Where the element of a JavaScript expression is in the window."""
+        return self.value(f"{element}.getBoundingClientRect().toJSON()")
+
+    def click(self, element):
+        self.value(f"{element}.scrollIntoView({{block: 'center'}})")
+        box = self.box(element)
+        for kind in ("Pressed", "Released"):
+            self.mouse(kind, box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+
+    def screenshot(self, path, **options):
+        path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot", **options)["data"]))
 
     def told(self, method):
         return [event["params"] for event in self.events if event.get("method") == method]

@@ -30,6 +30,7 @@ WRITERS = [
     "advise -i in.data -o",
     "heatmap -i in.data -o",
     "heatmap -i in.data --html",
+    "report -i in.data --pprof",
     "record -i in.data -o",
     "diff in.data in.data -o",
 ]

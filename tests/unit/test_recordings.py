@@ -85,5 +85,6 @@ def test_every_command_reads_it_or_says_why_not(entry, tmp_path, capsys):
     for command in ("report", "script", "dump", "advise"):
         assert main([command, "-i", file, "-o", out]) == 0
     assert main(["diff", file, file, "--by", "event", "-o", out]) == 0
+    assert main(["report", "-i", file, "--html", out, "--pprof", f"{out}.pb.gz"]) == 0
     drawn = main(["heatmap", "-i", file, "--html", out])
     assert drawn == ("a heat map needs" in capsys.readouterr().err)

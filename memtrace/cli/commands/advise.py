@@ -10,6 +10,7 @@ from memtrace.analysis.advice.collector import DRAIN_SECONDS
 from memtrace.analysis.advice.huge_pages.trial import Trial
 from memtrace.cli import options, values
 from memtrace.cli.advising import Advising, fields_of
+from memtrace.cli.exports import files
 from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial
 from memtrace.cli.session import Session, session
 from memtrace.cli.status import say
@@ -26,6 +27,7 @@ examples:
   sudo memtrace advise -p 1234 --try
   sudo memtrace advise -g -- ./program
   memtrace advise -i perf.data --json
+  memtrace advise -i perf.data --html advice.html
 """
 
 
@@ -44,10 +46,11 @@ def configure(parser: ArgumentParser) -> None:
         help="findings to print; 0 for all (default: %(default)s)")
     # fmt: on
     add("--json", action="store_true", help="all findings, as JSON")
+    files.add_options(add)
     options.add_output_file(add)
 
 
-def _collect(args: Namespace, current: Session) -> AdviceReport:
+def _collect(args: Namespace, current: Session, exports: files.Exports) -> AdviceReport:
     """Run the session to its end."""
     query = Query(
         fields_of(args, current.run),
@@ -57,10 +60,13 @@ def _collect(args: Namespace, current: Session) -> AdviceReport:
         places=not args.json,
         probe=args.probe,
     )
-    info = current.start(query.unhurried(), ["stack"] if args.stacks else [])
+    info = current.start(
+        exports.widen(current, query.unhurried()), ["stack"] if args.stacks else []
+    )
+    exports.start(current, info, has_advice=True)
     collector = Advising(args, current, info)
     with collector.watching():
-        for batch in current:
+        for batch in exports.batches():
             collector.add(batch.samples)
     advice, pages = collector.advice(), collector.advisor.pages()
     accounting = (current.accounting, collector.fault_accounting)
@@ -78,6 +84,10 @@ def _check_trial_options(args: Namespace, target: Target) -> None:
     others = (target.tids, target.comms, target.cgroup, target.cpus, target.command, target.file)
     if not target.pids or any(others):
         raise UsageError("--try changes a running process; name it with -p, and no other target")
+    if args.html:
+        raise UsageError(
+            "--try samples twice, and a page shows one run; drop one of the two options"
+        )
     is_filtered = args.filter or len(args.type) < 2 or args.all_user or args.all_kernel
     if is_filtered or not args.probe or set(args.event or ["timer"]) - {"auto", "timer"}:
         raise UsageError("--try compares all of the timer's samples; drop what selects among them")
@@ -91,7 +101,7 @@ def _run_with_trial(args: Namespace, target: Target) -> int:
 
     def sample() -> AdviceReport:
         with session(args, target) as current:
-            return _collect(args, current)
+            return _collect(args, current, files.Exports(args, {}))
 
     with open_output(args.output) as output, contextlib.ExitStack() as stack:
         experiment = CollapseExperiment(target.pids, stack, say)
@@ -108,12 +118,18 @@ def _run_with_trial(args: Namespace, target: Target) -> int:
 
 def run(args: Namespace) -> int:
     """Sample a target or read a recording, and print the findings."""
-    target = options.target_of(args, claims_stdout=args.json and names_stdout(args.output))
+    claims_stdout = (args.json and names_stdout(args.output)) or files.claims_stdout(args)
+    target = options.target_of(args, claims_stdout=claims_stdout)
     if args.tries:
         return _run_with_trial(args, target)
-    with open_output(args.output, target.file) as output, session(args, target) as current:
-        report = _collect(args, current)
+    with (
+        open_output(files.text_path(args, args.json), target.file) as output,
+        files.open_exports(args, target.file) as exports,
+        session(args, target) as current,
+    ):
+        report = _collect(args, current, exports)
         if output.replaces and current.run.is_cut_short:
             raise refuse_partial(args.output)
+        exports.write(report.advice)
         _write(args, output, report, None)
     return current.run.exit_status

@@ -15,6 +15,7 @@ from memtrace.analysis.result import Result
 from memtrace.analysis.summary import TopLists
 from memtrace.analysis.tally import Tally
 from memtrace.cli import grouped, options, values
+from memtrace.cli.exports import files
 from memtrace.cli.first_screen import FirstScreen, TimerBeside
 from memtrace.cli.output import Output, open_output, refuse_partial
 from memtrace.cli.session import Session, session
@@ -38,6 +39,7 @@ _EXAMPLES = """examples:
   memtrace report --sort app_line,member --order wait
   sudo memtrace report --phys-data -p 1234 --duration 5
   sudo memtrace report -e faults --data-page-size -- ./program
+  memtrace report --html page.html --pprof profile.pb.gz
   memtrace report -D -x, --phys-data
 """
 
@@ -62,6 +64,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_sampling(parser, short_freq=not parser.get_default("subcommand"))
     options.add_fields(parser)
     options.add_output(parser, folded=True)
+    files.add_options(parser.add_argument_group("sharing").add_argument, pprof=True)
     parser.set_defaults(top=_DefaultTop(parser.get_default("top")))
 
 
@@ -95,6 +98,7 @@ class _Report:
     args: Namespace
     session: Session
     output: Output
+    exports: files.Exports
     defaults: tuple[str, ...]
     requested: tuple[str, ...]
 
@@ -117,19 +121,29 @@ class _Report:
             places=grouped.shows_places(args),
             probe=grouped.probes(args, (*self.requested, *selection.fields)),
         )
-        info = self.session.start(query, self.requested)
+        widened = self.exports.widen(self.session, query, self.requested)
+        info = self.session.start(widened, self.requested)
         grouped.check_order(args, self.session.run)
+        self.exports.start(self.session, info)
         return query, info
 
     def _count(self, info: Info, visit: Callable[[Samples], Samples]) -> Result:
         """Run to the end. `visit` sees each batch, and returns the samples to count."""
         args, run = self.args, self.session.run
         tally = Tally(self._counted, args.max_rows)
-        for batch in self.session:
-            tally.add(visit(batch.samples))
+        with self.exports.watching():
+            for batch in self.exports.batches():
+                tally.add(visit(batch.samples))
         if self.output.replaces and run.is_cut_short:
             raise refuse_partial(args.output)
+        self.exports.write()
         return grouped.result_of(args, run, info, self.keys, tally.rows(), self.session.accounting)
+
+    def _timer_beside(self, query: Query, stack: ExitStack) -> TimerBeside | None:
+        """A page runs a timer of its own, and the probes of two would disturb each other."""
+        if self.exports.has_page:
+            return None
+        return TimerBeside.start(self.args, self.session, query, stack)
 
     def print_rows(self, selection: Filter) -> None:
         """Print only the rows, in any format."""
@@ -137,7 +151,7 @@ class _Report:
         with ExitStack() as stack:
             timer = None
             if self.args.json and not (self.args.sort or self.args.phys_data):
-                timer = TimerBeside.start(self.args, self.session, query, stack)
+                timer = self._timer_beside(query, stack)
             with timer.feeding() if timer else nullcontext():
                 result = self._count(info, lambda samples: samples)
             result = replace(result, waiting=timer.result().waiting) if timer else result
@@ -165,7 +179,7 @@ class _Report:
         has_stacks = args.stacks or any(attr.sample_type & Sample.CALLCHAIN for attr in recorded)
         query, info = self._start(selection, overview_fields(args.data, has_stacks))
         with ExitStack() as stack:
-            timer = TimerBeside.start(args, current, query, stack)
+            timer = self._timer_beside(query, stack)
             hottest = timer.instructions if timer else HotInstructions(current.run, args.max_rows)
 
             def visit(samples: Samples) -> Samples:
@@ -195,17 +209,26 @@ def run(args: Namespace) -> int:
             raise UsageError(
                 "-D prints samples, not rows; use -x, in place of --json, --csv or --sort"
             )
+        if args.html or args.pprof:
+            raise UsageError("-D prints samples, not rows; drop it, or drop --html and --pprof")
         return int(importlib.import_module("memtrace.cli.rawdump").run(args))
     requested, selection = _requested_keys(args), options.filter_of(args)
     if args.hide_unresolved:
         selection &= parse_filter("sym != na")
-    target = options.target_of(args, bool(args.subcommand), grouped.claims_stdout(args))
-    with open_output(args.output, target.file) as output, session(args, target) as current:
+    if args.html and args.bucket:
+        raise UsageError("the findings of --html need real pages; drop --bucket")
+    claims_stdout = grouped.claims_stdout(args) or files.claims_stdout(args)
+    target = options.target_of(args, bool(args.subcommand), claims_stdout)
+    with (
+        open_output(files.text_path(args, grouped.is_for_programs(args)), target.file) as output,
+        files.open_exports(args, target.file) as exports,
+        session(args, target) as current,
+    ):
         source = current.run.source
         grouped.check_weight_key(requested, source)
         grouped.lower_row_cap(args, source, bool(target.file))
         defaults = () if args.sort or args.folded else _default_keys(args, source)
-        report = _Report(args, current, output, defaults, requested)
+        report = _Report(args, current, output, exports, defaults, requested)
         if args.sort or grouped.is_for_programs(args):
             report.print_rows(selection)
         elif args.phys_data:

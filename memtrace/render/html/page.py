@@ -1,144 +1,168 @@
-"""The output of `heatmap --html`: one self-contained page that makes no network request.
+"""The output of `--html`: one self-contained page that makes no network request.
 
-page.html is the template, and page.js draws the maps. Names from the target are always escaped.
+page.html is the template. Each section has a module in this package, and markup.py escapes all
+that comes from the target.
 """
 
 import base64
 import hashlib
-import json
-from collections.abc import Iterator
-from html import escape
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from importlib import resources
 from string import Template
 
-import numpy as np
-
 from memtrace.analysis.advice.advisor import Advice
 from memtrace.analysis.heatmap.bands import Band
-from memtrace.analysis.heatmap.tables import TABLE_KEYS, HeatmapTables
+from memtrace.analysis.overview import Answer, waits
 from memtrace.analysis.result import EventRows
-from memtrace.model.fields import FIELDS
-from memtrace.model.samples import NA
-from memtrace.model.stream import Accounting, Info
-from memtrace.model.text import printable
-from memtrace.render import waiting
-from memtrace.render.advice.text import closing, headline, offset_lines, parts, unexplained
-from memtrace.render.heading import accounting_line, event_line, source_line
-from memtrace.render.heatmap import band_label
-from memtrace.render.html import types as types_page
-from memtrace.render.values import duration_text, text_of, weight_text
+from memtrace.analysis.stacks import CallNode
+from memtrace.analysis.types import TypeProfile
+from memtrace.analysis.wss.working_set import WorkingSet
+from memtrace.model.machine.caches import Caches
+from memtrace.model.units import format_duration
+from memtrace.render import overview, waiting
+from memtrace.render.heading import (
+    accounting_line,
+    allocation_lines,
+    event_line,
+    loss_warnings,
+    source_line,
+)
+from memtrace.render.html import findings, flame, heatmap, rankings, types, wss
+from memtrace.render.html.markup import note, tag, text
 
-HEIGHT = 2048  # map rows, enough for zooming in
-_ROWS_PER_TABLE = 10
-
-
-def _asset(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text("utf-8")
-
-
-def _tag(name: str, text: str) -> str:
-    return f"<{name}>{escape(printable(text))}</{name}>"
+_ASSETS = {"script": ("page.js", "flame.js", "heatmap.js"), "style": ("page.css",)}
 
 
-def _cell(key: str, value: int, unit: str | None) -> str:
-    if key != "local_weight" or value == NA:
-        return text_of(key, value)
-    span = f"{weight_text(value, unit)} to {weight_text(2 * value, unit)}"
-    return f"{span} cycles" if unit == "cycles" else span
+@dataclass
+class PageContents:
+    """All that a page shows. Where a section may be N/A, a string gives the reason."""
+
+    title: str
+    overview: Answer
+    advice: Advice
+    call_tree: CallNode | None  # None without call stacks
+    types: list[TypeProfile]
+    latencies: list[EventRows]  # by `local_weight`, for a source that measures latency
+    working_set: WorkingSet | str
+    caches: Caches
+    maps: dict[str, list[Band]] | str  # by event name
+    map_step: int  # nanoseconds
+    is_physical: bool  # whether the maps are of physical addresses
+    warnings: list[str]
 
 
-def _table(event: EventRows, keys: tuple[str, ...]) -> Iterator[str]:
-    rows = event.top(keys, 0 if keys == ("local_weight",) else _ROWS_PER_TABLE)
-    titles = [*(FIELDS[key].title for key in keys), "Samples", "Overhead"]
-    probed = waiting.row_columns(rows) if "wait_ns" in rows else {}
-    titles += ["Wait", "Latency", ""] if probed else [""]
-    yield f'<table class="keys{len(keys)}">'
-    yield f"<tr>{''.join(_tag('th', title) for title in titles)}</tr>"
-    for row, share in enumerate(event.shares(rows).tolist()):
-        cells = [_cell(key, int(rows[key][row]), event.event.weight_unit) for key in keys]
-        cells = ["(other)"] * len(keys) if rows["other"][row] else cells
-        cells += [f"{rows['samples'][row]:,}", f"{share:.1%}"]
-        if probed:
-            cells += [duration_text(int(probed[name][row])) for name in ("wait_ns", "latency_ns")]
-        bar = f'<td><meter value="{share:.4f}"></meter></td>'
-        yield f"<tr>{''.join(_tag('td', cell) for cell in cells)}{bar}</tr>"
-    yield "</table>"
+def _headline(page: PageContents) -> str:
+    result = page.overview.result
+    if lines := waiting.head_lines(result.waiting or page.advice.waiting):
+        return lines[0]
+    return overview.headline(result) if result.events else "No samples."
 
 
-def _findings(advice: Advice) -> Iterator[str]:
-    for finding in advice.findings:
-        yield f"<article>{_tag('h3', headline(finding))}<dl>"
-        for heading, texts in parts(finding, advice.quotes).items():
-            yield _tag("dt", heading) + "".join(_tag("dd", text) for text in texts)
-        offsets = escape("\n".join(offset_lines(finding, None)))
-        yield f"</dl><pre>{offsets}</pre></article>" if offsets else "</dl></article>"
-    yield from (_tag("p", text) for text in (*closing(advice), *unexplained(advice)))
-
-
-def _map(bands: list[Band], step: int) -> str:
-    """A map's data for page.js, as JSON in an attribute, where it is escaped like any
-    other text.
-    """
-    counts = np.concatenate([band.counts for band in bands])
-    cells = np.column_stack([*counts.nonzero(), counts[counts > 0]]).astype(np.int64)
-    listed = [
-        {
-            "label": band_label(b),
-            "start": b.start and hex(b.start),
-            "size": b.row_size,
-            "rows": len(b.counts),
-        }
-        for b in bands
-    ]
-    data = {
-        "bands": listed,
-        "slices": counts.shape[1],
-        "step": step,
-        "cells": cells.ravel().tolist(),
+def _cpu_time_bar(page: PageContents) -> Iterator[str]:
+    """The CPU time as a stacked bar with its legend, if the waiting is known."""
+    estimate = page.overview.result.waiting or page.advice.waiting
+    if not estimate or estimate.wait_share is None:
+        return
+    wait = estimate.wait_share
+    kernel = min(estimate.kernel_share or 0, 1 - wait)
+    parts = {
+        "wait": (f"{waiting.share_text(estimate)} waiting for memory", wait),
+        "kernel": (f"{kernel:.0%} in the kernel", kernel),
+        "rest": ("the rest", 1 - wait - kernel),
     }
-    return f'<figure data-map="{escape(json.dumps(data, separators=(",", ":")))}"></figure>'
+    start, boxes, legend = 0.0, "", tag("li", f"Of {format_duration(estimate.cpu_ns)} of CPU time:")
+    for name, (words, share) in parts.items():
+        boxes += f'<rect class="{name}" x="{start:.2%}" width="{share:.2%}" height="100%"/>'
+        legend += tag("li", words, name) if round(100 * share) else ""
+        start += share
+    yield f'<svg class="cpu" aria-hidden="true">{boxes}</svg><ul class="legend">{legend}</ul>'
 
 
-def _why_empty(info: Info, key: str) -> str:
-    if key == "local_weight" and not info.source.weight_is_latency:
-        return f"The {info.source.name} measures time spent, not latency."
-    return f"N/A: {info.why_not(key) or 'no sample has it'}."
+def _for_each_event(page: PageContents, name: str, parts: Iterable[str]) -> Iterator[str]:
+    if len(page.overview.result.info.events) > 1:
+        yield tag("h3", name)
+    yield from parts
 
 
-def event_sections(
-    info: Info, tables: HeatmapTables, maps: dict[str, list[Band]], step: int
-) -> Iterator[str]:
-    """Each event's map, tables and types. `maps` has the bands by event name."""
-    types = {profile.rows.event.name: profile for profile in tables.types.profiles(info)}
-    for name, by_title in tables.by_event(info).items():
-        yield _tag("h2", name) + _tag("p", event_line(info, by_title["Top code"]))
-        yield _map(maps[name], step) if name in maps else _tag("p", "No sample has an address.")
-        yield '<div class="tables">'
-        for title, keys in TABLE_KEYS.items():
-            event = by_title[title]
-            is_known = len(keys) > 1 or (event.rows[keys[0]] != NA).any()
-            body = _table(event, keys) if is_known else [_tag("p", _why_empty(info, keys[0]))]
-            opening = '<section class="wide">' if len(keys) > 1 else "<section>"
-            yield f"{opening}{_tag('h3', title)}{''.join(body)}</section>"
-        yield "</div>"
-        yield from types_page.section(info, types[name])
+def _data(page: PageContents) -> Iterator[str]:
+    yield from rankings.hot_data(page.overview)
+    for profile in page.types:
+        declarations = types.section(page.overview.result.info, profile)
+        yield from _for_each_event(page, profile.rows.event.name, declarations)
 
 
-def document(
-    title: str, info: Info, counts: Accounting, advice: Advice, events: str, working_set: str
-) -> str:
-    """The whole page. `events` and `working_set` are sections that are already HTML."""
-    assets = {"script": _asset("page.js"), "style": _asset("page.css") + types_page.STYLE}
-    for name in ("script", "style"):  # The Content-Security-Policy admits only these, by hash.
-        digest = hashlib.sha256(assets[name].encode()).digest()
-        assets[f"{name}_digest"] = base64.b64encode(digest).decode()
-    wait, *remarks = waiting.head_lines(advice.waiting) or [""]
-    remarks = [source_line(info), *remarks, f"{accounting_line(counts)}."]
-    return Template(_asset("page.html")).substitute(
-        assets,
-        title=escape(printable(title)),
-        about=(_tag("h2", wait) if wait else "") + _tag("p", " ".join(remarks)),
-        events=events,
-        working_set=working_set,
-        findings="\n".join(_findings(advice)),
+def _latencies(page: PageContents) -> Iterator[str]:
+    for event in page.latencies:
+        yield from _for_each_event(page, event.event.name, [rankings.latencies(event)])
+
+
+def _working_set(page: PageContents) -> Iterable[str]:
+    if isinstance(page.working_set, str):
+        return [note(f"N/A: {page.working_set}.")]
+    return wss.section(page.working_set, page.overview.result.info.source, page.caches)
+
+
+def _maps(page: PageContents) -> Iterator[str]:
+    if isinstance(page.maps, str) or not page.maps:
+        yield note(f"N/A: {page.maps or 'no sample has an address'}.")
+        return
+    yield note(f"{'Physical' if page.is_physical else 'Virtual'} address against time.")
+    for name, bands in page.maps.items():
+        yield from _for_each_event(page, name, [heatmap.figure(bands, page.map_step)])
+
+
+def _about(page: PageContents) -> Iterator[str]:
+    result = page.overview.result
+    probed = waiting.head_lines(result.waiting or page.advice.waiting)[1:]
+    yield note(" ".join([source_line(result.info), *probed]))
+    yield from (note(event_line(result.info, event)) for event in result.events)
+    yield note(f"{accounting_line(result.accounting)}.")
+    yield from map(note, allocation_lines(result.info))
+    for warning in (*loss_warnings(result.accounting), *page.warnings):
+        yield note(f"Warning: {warning}.")
+
+
+def _sections(page: PageContents) -> dict[str, str]:
+    """The HTML of each section that has any, by its heading."""
+    tree, is_waiting = page.call_tree, waits(page.overview.result)
+    sections = {
+        "Findings": findings.section(page.advice),
+        "Hot lines": rankings.hot_lines(page.overview),
+        "Flame graph": flame.section(tree, is_waiting) if tree and tree.amount else (),
+        "Hot data and types": _data(page),
+        "Latency": _latencies(page),
+        "Working set": _working_set(page),
+        "Heat map": _maps(page),
+        "About this run": _about(page),
+    }
+    return {heading: html for heading, parts in sections.items() if (html := "\n".join(parts))}
+
+
+def _inline_assets() -> dict[str, str]:
+    """The script and the style, and the hashes by which the Content-Security-Policy admits them."""
+    assets = {}
+    for kind, names in _ASSETS.items():
+        files = (resources.files(__package__).joinpath(name) for name in names)
+        assets[kind] = "\n".join(file.read_text("utf-8") for file in files)
+        digest = hashlib.sha256(assets[kind].encode()).digest()
+        assets[f"{kind}_digest"] = base64.b64encode(digest).decode()
+    return assets
+
+
+def document(page: PageContents) -> str:
+    """The whole page."""
+    links, sections = [], []
+    for heading, html in _sections(page).items():
+        anchor = heading.lower().replace(" ", "-")
+        links.append(f'<a href="#{anchor}">{heading}</a>')
+        sections.append(f'<section id="{anchor}">{tag("h2", heading)}\n{html}</section>')
+    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    return Template(template).substitute(
+        _inline_assets(),
+        title=text(page.title),
+        headline=text(_headline(page)),
+        cpu_time="".join(_cpu_time_bar(page)),
+        links="".join(links),
+        sections="\n".join(sections),
     )

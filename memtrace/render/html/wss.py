@@ -7,6 +7,7 @@ from memtrace.analysis.wss.working_set import WorkingSet
 from memtrace.model.machine.caches import Caches
 from memtrace.model.sources import Source
 from memtrace.model.units import format_size
+from memtrace.render.html.markup import note
 from memtrace.render.wss.text import (
     LogAxis,
     approximate_size,
@@ -18,7 +19,9 @@ from memtrace.render.wss.text import (
     table_rows,
 )
 
-_LEFT, _WIDTH, _HEIGHT, _LINE_HEIGHT, _CHAR_WIDTH = 48, 1040, 220, 15, 7.5  # in SVG user units
+_LEFT, _HEIGHT, _LINE_HEIGHT, _CHAR_WIDTH = 48, 220, 15, 7.5  # in SVG user units
+_WIDTHS = {"wide": 1040, "narrow": 300}  # The style sheet shows the plot that fits the window.
+_TICK_SPACING = 60
 
 
 def _label_lines(labels: list[tuple[float, str]]) -> list[int]:
@@ -37,12 +40,12 @@ def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _plot(result: WorkingSet, caches: Caches) -> Iterator[str]:
-    marks = landmarks(result, caches)
+def _plot(result: WorkingSet, caches: Caches, layout: str) -> Iterator[str]:
+    marks, width = landmarks(result, caches), _WIDTHS[layout]
     axis = LogAxis.of(result.curve, marks)
 
     def x(size: int) -> float:
-        return round(_LEFT + max(axis.position(size), 0) * _WIDTH, 1)
+        return round(_LEFT + max(axis.position(size), 0) * width, 1)
 
     def y(share: float) -> float:
         return round(_HEIGHT * (1 - share), 1)
@@ -50,13 +53,13 @@ def _plot(result: WorkingSet, caches: Caches) -> Iterator[str]:
     labels = [(x(size), f"{name}: {approximate_size(size)}") for name, size in marks.items()]
     lines = _label_lines(labels)
     top = _LINE_HEIGHT * (max(lines, default=0) + 1) + 6
-    box = f"0 {-top} {_LEFT + _WIDTH + 64} {top + _HEIGHT + 24}"
-    yield f'<svg class="curve" role="img" viewBox="{box}">'
+    box = f"0 {-top} {_LEFT + width + 48} {top + _HEIGHT + 24}"
+    yield f'<svg class="curve {layout}" role="img" viewBox="{box}">'
     yield "<title>The share of the time at accesses against the bytes that take it</title>"
     for share in (0, 0.25, 0.5, 0.75, 1):
-        yield f'<path class="grid" d="M{_LEFT} {y(share)}h{_WIDTH}"/>'
+        yield f'<path class="grid" d="M{_LEFT} {y(share)}h{width}"/>'
         yield _text(_LEFT - 6, y(share) + 4, f"{share:.0%}", "end")
-    for size in axis.ticks(16):
+    for size in axis.ticks(width // _TICK_SPACING):
         yield f'<path class="grid" d="M{x(size)} 0v{_HEIGHT + 4}"/>'
         yield _text(x(size), _HEIGHT + 18, format_size(size))
     for (at, text), line in zip(labels, lines, strict=True):
@@ -83,11 +86,12 @@ def section(result: WorkingSet, source: Source, caches: Caches) -> Iterator[str]
     yield f"<p>{escape(headline(result, source))}</p>"
     if not result.samples or result.is_mostly_unplaced:
         return
-    yield from _plot(result, caches)
+    for layout in _WIDTHS:
+        yield from _plot(result, caches, layout)
     titles, rows = table_rows(result)
-    yield '<table class="curves">'
+    yield '<div class="scrolls"><table class="curves">'
     for tag, cells in (("th", titles), *(("td", row) for row in rows)):
         yield f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-    legend = "A hollow point is a size that N/A is above."
+    legend = "A hollow point is only a lower bound."
     texts = (caches_text(caches), *explanation(result), legend)
-    yield f"</table><p>{escape(' '.join(texts))}</p>"
+    yield f"</table></div>{note(' '.join(texts))}"

@@ -21,7 +21,7 @@ from memtrace.symbolize.symbolizer import Symbolizer
 
 MAX_ROWS = 500_000
 _OVERHEAD_ROWS = 16  # the fixed cost of one group of pending rows, counted in rows
-_STACK_FIELDS = {"stack", "stack_with_places"}
+_STACK_FIELDS = {"stack", "stack_with_places", "source_stack"}
 _JIT_FIELDS = {"sym", "symoff", "sym_or_place", "app_sym", *_STACK_FIELDS}
 
 
