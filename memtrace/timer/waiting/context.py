@@ -23,6 +23,9 @@ _SAMPLES_TO_ANALYZE = (16, 256)
 # In time, every access gets that many. So it must also have a share of a batch, a larger one once
 # the run has had as many samples as a short one. An analysis takes some milliseconds.
 _EARLY_SHARE_TO_ANALYZE, _LATE_SHARE_TO_ANALYZE, _EARLY_SAMPLES = 0.003, 0.015, 4000
+# From then on, analyses are also spaced so that they take this share of a CPU at most, except those
+# of an access that has a major share of the samples.
+_ANALYSIS_BUDGET, _MAJOR_SHARE = 0.002, 0.1
 # Measurements are made after so many samples: not at once, which would hold up a short command, and
 # several times, since a busy neighbour can spoil one of them.
 _SAMPLES_TO_CALIBRATE = (50, 400, 1000, 2000, 4000)
@@ -82,7 +85,7 @@ class ProbeContext:
         self._sites: dict[int, _AccessSite] = {}
         self._benchmarks: dict[LoopModel, _LoopBenchmark] = {}
         self._benchmark_credit, self._credited_at = float(MAX_BENCHMARKS), time.monotonic()
-        self._samples = 0
+        self._samples, self._next_minor_analysis = 0, 0.0
         self._calibrations: list[Calibration] = []
         self._calibration = (NA, NA)
 
@@ -119,15 +122,24 @@ class ProbeContext:
             benchmark.word = Slowdowns(*np.median(benchmark.runs, axis=0)).pack()
         return benchmark.word
 
-    def _words_at(self, place: int, addresses: list[int], may_analyze: bool) -> tuple[int, ...]:
+    def _analyze_if_worthwhile(self, place: int, site: _AccessSite, share: float) -> None:
+        is_early, began = self._samples < _EARLY_SAMPLES, time.thread_time()
+        is_in_budget = time.monotonic() >= self._next_minor_analysis
+        late_share = _LATE_SHARE_TO_ANALYZE if is_in_budget else _MAJOR_SHARE
+        if share >= (_EARLY_SHARE_TO_ANALYZE if is_early else late_share):
+            site.analyzed_at = site.samples
+            self._analyze(place, site)
+            pause = 0 if is_early else (time.thread_time() - began) / _ANALYSIS_BUDGET
+            self._next_minor_analysis = time.monotonic() + pause
+
+    def _words_at(self, place: int, addresses: list[int], batch_size: int) -> tuple[int, ...]:
         """`addresses` has one for each new sample at `place`."""
         site = self._sites.get(place) or self._sites.setdefault(place, _AccessSite())
         site.samples += len(addresses)
         if len(site.addresses) < _KEPT_ADDRESSES:
             site.addresses += [each for each in addresses if each != NA][:_KEPT_ADDRESSES]
-        if may_analyze and _reaches(site.analyzed_at, site.samples, _SAMPLES_TO_ANALYZE):
-            site.analyzed_at = site.samples
-            self._analyze(place, site)
+        if _reaches(site.analyzed_at, site.samples, _SAMPLES_TO_ANALYZE):
+            self._analyze_if_worthwhile(place, site, len(addresses) / batch_size)
         return *site.words, self._slowdowns(site.model, len(addresses)) if site.model else NA
 
     def _calibrate(self) -> None:
@@ -136,23 +148,21 @@ class ProbeContext:
 
     def complete(self, samples: Samples) -> None:
         """Fill in the columns of a batch."""
-        before, self._samples = self._samples, self._samples + len(samples)
-        if _reaches(before, self._samples, _SAMPLES_TO_CALIBRATE):
+        if _reaches(self._samples, self._samples + len(samples), _SAMPLES_TO_CALIBRATE):
             with contextlib.suppress(PermissionError):  # as under SELinux; waiting is then N/A
                 self._calibrate()
         names = (*_CODE_COLUMNS, "slowdowns")
         sites, unknown = GroupBy(samples["code_place"]), (NA,) * len(names)
         addresses = samples["addr"][np.argsort(sites.ids, kind="stable")].tolist()
         ends = np.cumsum(sites.sizes).tolist()
-        share = _EARLY_SHARE_TO_ANALYZE if before < _EARLY_SAMPLES else _LATE_SHARE_TO_ANALYZE
-        least = share * len(samples)
         by_site = [
-            self._words_at(place, addresses[start:end], end - start >= least)
+            self._words_at(place, addresses[start:end], len(samples))
             if place in self._code
             else unknown
             for place, start, end in zip(sites.keys[0].tolist(), [0, *ends], ends, strict=False)
         ]
         words = np.array(by_site, np.uint64).reshape(-1, len(names))[sites.ids]
+        self._samples += len(samples)
         samples.columns |= dict(zip(names, words.T, strict=True))
         samples["calibration_low"], samples["calibration_high"] = (
             constant(word, len(samples)) for word in self._calibration
