@@ -32,7 +32,8 @@ class BlockTable:
         self._state["next_space"] = _FIRST_BPF_SPACE
         self._spaces = itertools.count(1)
         self._allocated_at_collection = 0
-        self.has_garbage = False  # whether an address space may have ended since the last one
+        # Whether an address space may have ended since the last collection.
+        self.has_garbage = False
 
     def add_process(self, pid: int, stage: ProcessStage) -> bool:
         """Register a process with no blocks. Returns False if it is known, or the map is full."""

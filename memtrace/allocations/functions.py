@@ -77,7 +77,7 @@ def _malloc_family(prefix: str) -> dict[str, Prototype]:
     )
 
 
-def _joined(*parts: str) -> str:
+def _combinations(*parts: str) -> str:
     """All names that take one alternative from each part. Alternatives are separated by `|`."""
     names = [""]
     for part in parts:
@@ -87,32 +87,32 @@ def _joined(*parts: str) -> str:
 
 _CXX_OPTIONS = ("|St11align_val_t", "|RKSt9nothrow_t")
 _CXX = _catalogue(
-    allocate={"s": _joined("_Znwm|_Znam", *_CXX_OPTIONS)},
-    free={"p": _joined("_ZdlPv|_ZdaPv", "|m", *_CXX_OPTIONS)},
+    allocate={"s": _combinations("_Znwm|_Znam", *_CXX_OPTIONS)},
+    free={"p": _combinations("_ZdlPv|_ZdaPv", "|m", *_CXX_OPTIONS)},
 )
 _TCMALLOC = _catalogue(
     "tc_",
-    allocate={"s": _joined("new|newarray", "|_aligned", "|_nothrow")},
-    free={"p": _joined("delete|deletearray", "|_sized", "|_aligned", "|_nothrow")},
+    allocate={"s": _combinations("new|newarray", "|_aligned", "|_nothrow")},
+    free={"p": _combinations("delete|deletearray", "|_sized", "|_aligned", "|_nothrow")},
 )
 _MI_ALIGNED = "|_aligned|_aligned_at"
 _MIMALLOC = _catalogue(
     "mi_",
     allocate={
-        "s": _joined("malloc|zalloc|new", _MI_ALIGNED + "|_small", "|_nothrow"),
-        "ss": _joined("calloc", _MI_ALIGNED) + " mallocn new_n",
-        "hs": _joined("heap_malloc|heap_zalloc", _MI_ALIGNED + "|_small") + " heap_alloc_new",
-        "hss": _joined("heap_calloc", _MI_ALIGNED) + " heap_mallocn heap_alloc_new_n",
+        "s": _combinations("malloc|zalloc|new", _MI_ALIGNED + "|_small", "|_nothrow"),
+        "ss": _combinations("calloc", _MI_ALIGNED) + " mallocn new_n",
+        "hs": _combinations("heap_malloc|heap_zalloc", _MI_ALIGNED + "|_small") + " heap_alloc_new",
+        "hss": _combinations("heap_calloc", _MI_ALIGNED) + " heap_mallocn heap_alloc_new_n",
     },
     reallocate={
-        "ps": _joined("realloc|rezalloc", _MI_ALIGNED) + " new_realloc expand _expand",
-        "pss": _joined("recalloc", _MI_ALIGNED)
+        "ps": _combinations("realloc|rezalloc", _MI_ALIGNED) + " new_realloc expand _expand",
+        "pss": _combinations("recalloc", _MI_ALIGNED)
         + " reallocn new_reallocn aligned_recalloc aligned_offset_recalloc",
-        "hps": _joined("heap_realloc|heap_rezalloc", _MI_ALIGNED) + " heap_reallocf",
-        "hpss": _joined("heap_recalloc", _MI_ALIGNED) + " heap_reallocn",
+        "hps": _combinations("heap_realloc|heap_rezalloc", _MI_ALIGNED) + " heap_reallocf",
+        "hpss": _combinations("heap_recalloc", _MI_ALIGNED) + " heap_reallocn",
     },
     duplicate={"": "strdup strndup mbsdup", "h": "heap_strdup heap_strndup"},
-    free={"p": _joined("free", "|_size", "|_aligned")},
+    free={"p": _combinations("free", "|_size", "|_aligned")},
     free_arena={"": "heap_destroy"},
 )
 _TBB = _catalogue(

@@ -24,7 +24,7 @@ from memtrace.allocations.functions import ALLOCATING, Prototype
 from memtrace.allocations.probe_points import RETURNS_FIRST_ARGUMENT
 from memtrace.allocations.tables import BlockFamily
 from memtrace.allocations.wrappers import BlockFlow, SizeConvention, trace_block
-from memtrace.dwarf.debug_info import AllocatorSignature, Described, Frame
+from memtrace.dwarf.debug_info import AllocatorSignature, BinaryQueries, InlineFrame
 from memtrace.model.program.allocations import Site
 from memtrace.model.samples import NA
 from memtrace.model.text import LABELS
@@ -86,7 +86,7 @@ class ClassifiedFrame(NamedTuple):
 class FrameClassifier:
     """Classifies the functions of one binary, by link-time addresses. May raise ElfError."""
 
-    def __init__(self, binary: Binary, open_dwarf: Callable[[], Described | None]) -> None:
+    def __init__(self, binary: Binary, open_dwarf: Callable[[], BinaryQueries | None]) -> None:
         assert binary.elf
         self._binary, self._open_dwarf = binary, open_dwarf
         self.elf, self.calls = binary.elf, CallGraph(binary.elf)
@@ -95,18 +95,18 @@ class FrameClassifier:
         self._is_shared = cache(self._has_several_callers)
 
     @cached_property
-    def _dwarf(self) -> Described | None:
+    def _dwarf(self) -> BinaryQueries | None:
         return self._open_dwarf()
 
     def _symbol(self, address: int) -> str:
         label = int(self._binary.symbols.find(np.array([address], np.uint64))[0][0])
         return "" if label == NA else LABELS[label]
 
-    def _frames(self, address: int) -> list[Frame]:
+    def _frames(self, address: int) -> list[InlineFrame]:
         """Innermost first. The outermost takes its symbol's name, which is better qualified."""
         frames = list(self._dwarf.frames([address])[0]) if self._dwarf else []
-        outer = frames.pop() if frames else Frame("", None)
-        return [*frames, Frame(self._symbol(address) or outer.function, outer.line)]
+        outer = frames.pop() if frames else InlineFrame("", None)
+        return [*frames, InlineFrame(self._symbol(address) or outer.function, outer.line)]
 
     @cached_property
     def _allocating(self) -> set[int]:
@@ -187,12 +187,12 @@ class FrameClassifier:
         # The path is ambiguous, but the function that was called is on all of them.
         return found[0][-1:] if found else []
 
-    def _site(self, frame: Frame, address: int) -> Site:
+    def _site(self, frame: InlineFrame, address: int) -> Site:
         function = _CLONE_SUFFIX.sub("", frame.function) or None
         offset = self.elf.code_offset(address) or address
         return Site(function, frame.line, function or f"{self.file_name}+{offset:#x}")
 
-    def _role_by_name(self, frame: Frame) -> FrameRole | None:
+    def _role_by_name(self, frame: InlineFrame) -> FrameRole | None:
         if _ALLOCATOR_FILES.match(self.file_name) or _ALLOCATOR_NAMES.match(frame.function):
             return FrameRole.ALLOCATOR
         if _LIBRARY_SOURCES.match(frame.line or "") or _LIBRARY_NAMES.match(frame.function):

@@ -22,17 +22,17 @@ from memtrace.process.binary import Binary
 from memtrace.symbolize.symbolizer import Symbolizer
 
 MAX_CLASSIFIERS = 256  # binaries whose analysis is cached
-_WORTH_A_WARNING = 0.05  # of the samples that are in a known block
+_WARNING_THRESHOLD = 0.05  # as a share of the samples that are in a known block
 
 
-def _why_no_site(site: Site | None, stack: list[ReturnAddress], is_cut: bool) -> str:
-    """Explain a result of `find_owner` that names no function. It is "" if none is to blame."""
+def _why_no_site(site: Site | None, stack: list[ReturnAddress], is_truncated: bool) -> str:
+    """Explain a result of `find_owner` that names no function. It is "" if nothing is wrong."""
     if site and site.place:
         file_name = site.place.rpartition("+")[0]
         return "" if site.function else f"{file_name} has no symbol for the function that allocated"
     if not (last := stack[-1]) or (site and None in stack):
         return "they were allocated by code that is in no readable ELF file, such as a JIT's"
-    if site or not is_cut:  # The allocator or the C library allocated them for its own use.
+    if site or not is_truncated:  # The allocator or the C library allocated them for its own use.
         return ""
     if len(stack) >= ORIGIN_FRAMES:
         return (
@@ -61,7 +61,7 @@ class SiteResolver:
         return [
             f"alloc_site is N/A for {count / total:.0%} of the samples in known blocks: {reason}"
             for reason, count in self._samples_by_reason.most_common()
-            if reason and count > _WORTH_A_WARNING * total
+            if reason and count > _WARNING_THRESHOLD * total
         ]
 
     def _classifier(self, symbolizer: Symbolizer, binary: Binary) -> FrameClassifier:

@@ -23,7 +23,7 @@ _COUNTED_IN_KERNEL = (
     *("calls", "blocks", "blocks_past_cap", "bytes_past_cap", "blocks_without_stack"),
     *("samples_with_address", "samples_without_block"),
 )
-_WORTH_A_WARNING = 0.05  # the share of calls with no exit; a few are in progress at any time
+_WARNING_THRESHOLD = 0.05  # the share of calls with no exit; a few are in progress at any time
 _SMALL_BLOCKS_HINT = "leave out small ones as with --allocations=1K"
 
 
@@ -82,7 +82,7 @@ class Tracker:
         if not late and not self._follower.probes.found_malloc:
             notes.append("no malloc was found in the target; a static program needs its symbols")
         entries = self._count("entries")
-        if (unseen := entries - self._count("exits")) > _WORTH_A_WARNING * entries:
+        if (unseen := entries - self._count("exits")) > _WARNING_THRESHOLD * entries:
             notes.append(
                 f"{unseen:,} of {entries:,} allocations are N/A, as no probe saw them return: they "
                 "threw an exception, or ended in a tail call of a function that is not an allocator"

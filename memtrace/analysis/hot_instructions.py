@@ -11,7 +11,7 @@ import numpy as np
 from memtrace.analysis.overview import (
     LEAST_SHARE,
     ROW_KEYS,
-    Answer,
+    Overview,
     amounts,
     can_be_ranked,
     leading_event,
@@ -94,10 +94,10 @@ class HotInstructions:
         hottest = instructions["reference_ip"][order[~is_tail][-_MAX_INSTRUCTIONS:]]
         return np.flatnonzero(is_chosen & np.isin(rows["reference_ip"], hottest))
 
-    def answer(self, result: Result) -> Answer:
+    def answer(self, result: Result) -> Overview:
         """Look up the hottest instructions of the result's main event, and rank them."""
         if not result.events:
-            return Answer(result, Samples.empty(ROW_KEYS))
+            return Overview(result, Samples.empty(ROW_KEYS))
         rows = self._tally.rows()
         rows = rows.take(rows["event"] == label(leading_event(result).event.name))
         counted = Samples(dict(rows.columns))
@@ -109,4 +109,4 @@ class HotInstructions:
         rows["dso"] = np.where(rows["app_line"] == NA, rows["dso"], np.uint64(NA))
         for key in ("mapping", "data_sym"):
             rows[key] = np.where(rows["runtime_type"] == NA, rows[key], np.uint64(NA))
-        return Answer(result, group(rows, ROW_KEYS), self._source_files.text)
+        return Overview(result, group(rows, ROW_KEYS), self._source_files.text)

@@ -61,7 +61,7 @@ class Ranking(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answer:
+class Overview:
     """Ranks the leading event's `rows`, which have the ROW_KEYS."""
 
     result: Result

@@ -39,11 +39,13 @@ class AccessTotals:
             setattr(self, name, getattr(self, name) + amount)
 
 
-def places(parts: tuple[Part, ...], outer: PartIndex = ()) -> Iterator[tuple[PartIndex, Part]]:
+def indexed_parts(
+    parts: tuple[Part, ...], outer: PartIndex = ()
+) -> Iterator[tuple[PartIndex, Part]]:
     """Yield every part at any depth with its index, in preorder."""
     for at, part in enumerate(parts):
         yield (*outer, at), part
-        yield from places(part.parts, (*outer, at))
+        yield from indexed_parts(part.parts, (*outer, at))
 
 
 def _contains(part: Part, offset: int | None) -> bool:
@@ -63,7 +65,7 @@ class HotType:
 
     def __post_init__(self) -> None:
         self._by_path: dict[str, list[tuple[PartIndex, Part]]] = defaultdict(list)
-        for place, part in places(self.layout.parts):
+        for place, part in indexed_parts(self.layout.parts):
             if part.kind != "hole":
                 self._by_path[part.path].append((place, part))
 
@@ -181,9 +183,3 @@ class TypeCounts:
         return [
             _profile(EventRows(event_rows.event, event_rows.rows, by_wait)) for event_rows in events
         ]
-
-
-Figures = AccessTotals  # OBSOLETE
-
-
-Profile = TypeProfile  # OBSOLETE

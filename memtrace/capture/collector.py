@@ -34,7 +34,7 @@ from memtrace.model.stream import Accounting, Batch
 _TICK = 0.025  # the shortest time between two rounds of checks, in seconds
 _LONGEST_TICK = 1.0
 _TICK_SHARE_OF_AGE = 1 / 40
-_ALERT_SECONDS = 0.2  # Ticks are short for this long after an exec, and after each library loaded.
+_FAST_POLL_SECONDS = 0.2  # Ticks are short for this long after an exec or a dlopen.
 _DRAIN_SECONDS = 1.0  # the least time between two drains, unless a buffer or an interval needs one
 _MAX_BACKLOG = 4_000_000  # queued rows and records at which the collector pauses
 _STUCK_SECONDS = 2.0  # It also pauses once the consumer has been blocked for this long.
@@ -74,10 +74,10 @@ class Collector:
         self.occurrences = 0  # the events' counters, read when sampling ends
         self._stopping = self.target_ended = False
         self._interval = query.interval
-        self._alert_until = self._execs_muted_until = self._last_round = 0.0
+        self._fast_poll_until = self._execs_muted_until = self._last_round = 0.0
         self._hung_up: set[int] = set()  # the exec events of a command that has ended
         self._wakeup = Wakeup()
-        self.execs: ExecEvents | None = None  # It closes them.
+        self.execs: ExecEvents | None = None  # `close` closes them.
 
     def start(self, duration: float | None, on_end: Callable[[], None]) -> None:
         """Start the thread. It calls `on_end` once the events are disabled and drained."""
@@ -161,7 +161,7 @@ class Collector:
         """Queue a batch with the pending side-band records, or just those if there are any."""
         records = self._sideband.read() if self._sideband else []
         if self.execs and any(isinstance(r, Mmap) and r.prot & PROT_EXEC for r in records):
-            self._alert_until = time.monotonic() + _ALERT_SECONDS
+            self._fast_poll_until = time.monotonic() + _FAST_POLL_SECONDS
         if batch or records:
             batch = batch or Batch()
             batch.records = records
@@ -211,18 +211,18 @@ class Collector:
                     poller.unregister(fd)  # Otherwise poll() would never block again.
                     self._hung_up |= execs & {fd}
             if execs and self._target_called_exec(now := time.monotonic()):
-                self._alert_until = now + _ALERT_SECONDS
+                self._fast_poll_until = now + _FAST_POLL_SECONDS
                 until = min(until, self._last_round + _TICK)
             if ready.keys() - execs or self._drain.is_filling:
                 return
 
     def _tick(self, now: float, age: float) -> float:
         """The seconds until the next round of checks."""
-        if now < self._alert_until or self._drain.needs_short_ticks:
+        if now < self._fast_poll_until or self._drain.needs_short_ticks:
             return _TICK
         return min(max(age * _TICK_SHARE_OF_AGE, _TICK), _LONGEST_TICK)
 
-    def _drain_after(self, age: float, left: float) -> Batch:
+    def _drain_and_adjust_rate(self, age: float, left: float) -> Batch:
         """Take a batch, in a run that has had `age` seconds and has `left` to go."""
         period = self._rate.longer_period(age, left) if self._rate else None
         if period:  # This comes first, so that all the samples of the batch have the old period.
@@ -252,7 +252,7 @@ class Collector:
             gap = min(max(self._interval or 0, delay, _DRAIN_SECONDS), MAX_DELAY)
             interval_end = interval_start + interval
             if now >= min(interval_end, last_drain + gap) or self._drain.is_due():
-                batch, last_drain = self._drain_after(now - began, deadline - now), now
+                batch, last_drain = self._drain_and_adjust_rate(now - began, deadline - now), now
                 if now >= interval_end:
                     # An unhurried consumer that is behind catches up faster with fewer intervals.
                     if not self._query.max_delay or self._queue.empty():

@@ -41,7 +41,7 @@ _UNDECODABLE = {
 # About 16 deferred samples wake the collector. Code that is hot gets its recipe at once that way,
 # and the rare samples in cold code wait for the next tick.
 _DEFERRED_BYTES = 16 << 10
-_SAFE_SECONDS = 4  # A quarter of a table that holds this much lasts for the longest tick.
+_SAFE_SECONDS = 4  # A table with room for this long cannot fill up between two ticks.
 _WARNING_SHARE = 0.01  # of all samples; any page of code can be paged out for a moment
 
 

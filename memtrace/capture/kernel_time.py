@@ -1,4 +1,4 @@
-"""Where the timer's samples of kernel code fell, for the list of top kernel functions.
+"""Counts the timer's samples of kernel code by function, for the list of top kernel functions.
 
 Kernel code is never decoded or probed, so these samples are not rows of a batch. bpf/timer.c counts
 them, and keeps a uniform sample of their addresses for each CPU and drain (reservoir sampling).

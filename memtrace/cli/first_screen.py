@@ -8,7 +8,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from memtrace.analysis.hot_instructions import HotInstructions, overview_fields
-from memtrace.analysis.overview import Answer
+from memtrace.analysis.overview import Overview
 from memtrace.analysis.program_names import with_invoked_names
 from memtrace.analysis.result import Result
 from memtrace.cli import grouped
@@ -29,7 +29,7 @@ _PROMPT_LINES = 2
 _MIN_REPORT_LINES = 22  # Earlier warnings may scroll off the screen to leave this much room.
 
 
-class TimerBeside:
+class CompanionTimer:
     """The timer's run beside the hardware source, from which the overview then comes."""
 
     def __init__(self, companion: Companion, max_rows: int) -> None:
@@ -39,7 +39,7 @@ class TimerBeside:
     @classmethod
     def start(
         cls, args: Namespace, session: Session, query: Query, stack: contextlib.ExitStack
-    ) -> "TimerBeside | None":
+    ) -> "CompanionTimer | None":
         """Start the timer, if the session's source needs it. It stays open as long as `stack`."""
         if not (args.weight and needs_timer(args, session.run)):
             return None
@@ -76,7 +76,7 @@ class FirstScreen:
     ) -> None:
         self._args, self._session, self._table = args, session, table
         self._instructions = instructions
-        self._overview: Answer = instructions.answer(ranked)
+        self._overview: Overview = instructions.answer(ranked)
 
     def _remarks(self) -> list[str]:
         return [

@@ -26,19 +26,19 @@ from memtrace.render.waiting import head_lines
 from memtrace.run import Run
 
 
-def is_for_programs(args: Namespace) -> bool:
+def is_machine_readable(args: Namespace) -> bool:
     """Whether the output is JSON, CSV or folded stacks, as opposed to a table."""
     return bool(args.json or args.csv or args.folded or getattr(args, "separator", None))
 
 
 def shows_places(args: Namespace) -> bool:
     """Whether unnamed code is shown as "file+offset", as it is in tables and flame graphs."""
-    return bool(args.folded) or not is_for_programs(args)
+    return bool(args.folded) or not is_machine_readable(args)
 
 
 def claims_stdout(args: Namespace) -> bool:
     """Whether a launched command's own output would corrupt ours."""
-    return is_for_programs(args) and names_stdout(args.output)
+    return is_machine_readable(args) and names_stdout(args.output)
 
 
 def check_weight_key(keys: tuple[str, ...], source: Source) -> None:
@@ -102,7 +102,7 @@ def show(
     """Print a result. For CSV and folded stacks, the header lines go to stderr."""
     if args.json:
         output.write(export.as_json(result))
-    elif is_for_programs(args):
+    elif is_machine_readable(args):
         separator = getattr(args, "separator", None) or ","
         output.write(export.as_folded(result) if args.folded else export.as_csv(result, separator))
         if (result.interval or 1) == 1:
@@ -118,7 +118,7 @@ def show(
 
 
 def _shows_only_top(args: Namespace) -> bool:
-    return bool(args.top) and not is_for_programs(args)
+    return bool(args.top) and not is_machine_readable(args)
 
 
 def lower_row_cap(args: Namespace, source: Source, is_file: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from memtrace.cli import options
-from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial
+from memtrace.cli.output import Output, names_stdout, open_output, partial_result_error
 from memtrace.cli.session import Session, session
 from memtrace.model.filter import Filter
 from memtrace.model.perf.attr import Attr
@@ -66,4 +66,4 @@ def listing(args: Namespace, reads_file: bool = True) -> Iterator[SampleListing]
     ):
         yield SampleListing(current, output, selection)
         if output.replaces and current.run.is_cut_short:
-            raise refuse_partial(args.output)
+            raise partial_result_error(args.output)

@@ -1,6 +1,7 @@
 """The destination of a command's result: stdout, or the file that -o names.
 
-A file is written as a draft and renamed into place, so a failed run leaves the old one intact.
+A file is written under a temporary name and then renamed, so a failed run leaves the old one
+intact.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from memtrace.cli.status import make_way_for
+from memtrace.cli.status import erase_status_for
 from memtrace.files.destination import Destination, is_among
 from memtrace.kernel.privilege import sudo_user
 from memtrace.model.errors import MemtraceError, UsageError
@@ -49,7 +50,7 @@ class Output:
 
     def write(self, pieces: Iterable[str]) -> None:
         """Write pieces of text, and flush."""
-        make_way_for(self.stream)
+        erase_status_for(self.stream)
         with self._reporting_errors():
             self.stream.writelines(pieces)
             self.stream.flush()
@@ -70,7 +71,7 @@ class Output:
         return bool(self._destination and self._destination.replaces)
 
     def publish(self) -> None:
-        """Rename the draft into place, as it is now a valid result. More may be appended."""
+        """Rename the file into place, as it is now a valid result. More may be appended."""
         if self._destination:
             with self._reporting_errors():
                 self._destination.publish()
@@ -86,7 +87,7 @@ def names_stdout(path: str | None) -> bool:
         return False
 
 
-def refuse_partial(path: str) -> MemtraceError:
+def partial_result_error(path: str) -> MemtraceError:
     """Return the error for an incomplete result that would have overwritten a file."""
     return MemtraceError(f"interrupted before the end of the input, so {path} is unchanged")
 

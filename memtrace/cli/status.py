@@ -44,7 +44,7 @@ class _LastLine:
 _last_line = _LastLine()
 
 
-def make_way_for(stream: TextIO) -> None:
+def erase_status_for(stream: TextIO) -> None:
     """Erase the status before a result is written to `stream`.
 
     The reader of a pipe, such as tee, may print at any later time, so the status then stays away.

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memtrace.dwarf.debug_info import Frame
+from memtrace.dwarf.debug_info import InlineFrame
 from memtrace.dwarf.registry import Describer
 from memtrace.process.binary import Binary
 from memtrace.symbolize.call_paths import CallPath, CodeLocation
@@ -53,7 +53,7 @@ def _origin(location: CodeLocation) -> BinaryOrigin:
     return BinaryOrigin.TOOLCHAIN if location.is_kernel else BinaryOrigin.OWN  # JIT code
 
 
-def _own_frame(location: CodeLocation, frames: Iterable[Frame]) -> AppFrame | None:
+def _own_frame(location: CodeLocation, frames: Iterable[InlineFrame]) -> AppFrame | None:
     for function, line, declared_in in frames:
         if line and not is_library_function(function, line.rpartition(":")[0]):
             return AppFrame(function, line, location, True)
@@ -77,7 +77,7 @@ class AppFrameSearch:
 
     def __init__(self, registry: Describer) -> None:
         self._registry = registry
-        self._frames: dict[CodeLocation, tuple[Frame, ...]] = {}
+        self._frames: dict[CodeLocation, tuple[InlineFrame, ...]] = {}
         self._own: dict[CodeLocation, AppFrame | None] = {}
         self._described: set[CodeLocation] = set()  # those whose inlined frames are known
 
@@ -93,7 +93,7 @@ class AppFrameSearch:
         # Split DWARF and folded templates have a line, but no frames.
         rest = [each for each in locations if each not in self._described]
         for location, line in zip(rest, queries.lines([e.address for e in rest]), strict=True):
-            self._frames[location] = (Frame(without_clone_suffix(location.symbol), line),)
+            self._frames[location] = (InlineFrame(without_clone_suffix(location.symbol), line),)
 
     def _read(self, locations: Iterable[CodeLocation]) -> None:
         by_binary: dict[Binary | None, list[CodeLocation]] = defaultdict(list)

@@ -29,7 +29,7 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 
-class Frame(NamedTuple):
+class InlineFrame(NamedTuple):
     """One level of an inline stack: a function, and the line in it."""
 
     function: str  # empty if it has no name, as in assembly
@@ -99,7 +99,7 @@ def _cached(
     return [cache[key] for key in keys]
 
 
-class Described:
+class BinaryQueries:
     """A binary that has DWARF. All addresses are link-time addresses."""
 
     def __init__(self, client: WorkerClient, binary: Binary, file: File, dwarf: File) -> None:
@@ -110,7 +110,7 @@ class Described:
         except ElfError:
             client.warn(self._subject, "is damaged (its sections are cut short)")
         self._answers: dict[DwarfQuery, dict[int, Any]] = {}
-        self._frames: dict[int, tuple[Frame, ...]] = {}
+        self._frames: dict[int, tuple[InlineFrame, ...]] = {}
         self._accesses: dict[tuple[int, SampleSkid], TypedAccess | None] = {}
         self._layouts: dict[tuple[str, int], int] = {}
 
@@ -142,16 +142,17 @@ class Described:
         """For a WHY_NO_* query: what each address lacks, and why."""
         return [cause and (cause[0], cause[1]) for cause in self._ask_once(query, addresses)]
 
-    def frames(self, addresses: Sequence[int]) -> list[tuple[Frame, ...]]:
+    def frames(self, addresses: Sequence[int]) -> list[tuple[InlineFrame, ...]]:
         """For each address: the inlined functions, innermost first, and then the enclosing one."""
 
-        def fetch(missing: list[int]) -> list[tuple[Frame, ...]]:
+        def fetch(missing: list[int]) -> list[tuple[InlineFrame, ...]]:
             answers = [answer or () for answer in self._ask(DwarfQuery.FRAMES, missing)]
             symbols = list({symbol for answer in answers for symbol, _, _ in answer})
             names = dict(zip(symbols, map(_escaped, demangle(symbols)), strict=True))
             return [
                 tuple(
-                    Frame(names[name], line and _escaped(line), file) for name, line, file in answer
+                    InlineFrame(names[name], line and _escaped(line), file)
+                    for name, line, file in answer
                 )
                 for answer in answers
             ]

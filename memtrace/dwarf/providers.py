@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from memtrace.dwarf.app_frames import AppFrame, AppFrameSearch
-from memtrace.dwarf.debug_info import Described
+from memtrace.dwarf.debug_info import BinaryQueries
 from memtrace.dwarf.registry import BinaryRows, Describer
 from memtrace.dwarf.worker.protocol import DwarfQuery, SampleSkid
 from memtrace.model.groupby import groups
@@ -66,7 +66,9 @@ def sampled_instructions(
 
 
 def _code_column(
-    lookup: BatchLookup, query: DwarfQuery, values_of: Callable[[Described, list[int]], list[int]]
+    lookup: BatchLookup,
+    query: DwarfQuery,
+    values_of: Callable[[BinaryQueries, list[int]], list[int]],
 ) -> Column:
     """A column of what `values_of` says of each instruction. `query` explains any N/A."""
     column, registry = np.full(len(lookup.samples), NA, np.uint64), Describer.of(lookup.symbolizer)
@@ -80,7 +82,7 @@ def _code_column(
     return column
 
 
-def _line_labels(queries: Described, addresses: list[int]) -> list[int]:
+def _line_labels(queries: BinaryQueries, addresses: list[int]) -> list[int]:
     return [intern_evictable(line) if line else NA for line in queries.lines(addresses)]
 
 
@@ -89,7 +91,7 @@ def srcline(lookup: BatchLookup) -> Column:
     return _code_column(lookup, DwarfQuery.WHY_NO_LINE, _line_labels)
 
 
-def _inline_stacks(queries: Described, addresses: list[int]) -> list[int]:
+def _inline_stacks(queries: BinaryQueries, addresses: list[int]) -> list[int]:
     return [
         CALLS.code(tuple(frame.function for frame in frames[:-1]), passing=True) if frames else NA
         for frames in queries.frames(addresses)

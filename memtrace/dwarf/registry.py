@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from memtrace.dwarf.debug_info import Described
+from memtrace.dwarf.debug_info import BinaryQueries
 from memtrace.dwarf.worker.client import WorkerClient
 from memtrace.dwarf.worker.protocol import DwarfQuery
 from memtrace.model.groupby import GroupBy
@@ -32,14 +32,14 @@ _MAX_COUNTED = 4096  # pairs of a file and a cause
 class BinaryRows(NamedTuple):
     """The rows of a batch whose addresses lie in one binary."""
 
-    queries: Described
+    queries: BinaryQueries
     rows: Index
     addresses: Column  # their distinct link-time addresses, in ascending order
     inverse: Index  # for each row, the position of its address in `addresses`
 
 
 def _rows_in(
-    queries: Described, found: AddressLookup, rows: Index | slice, bias: int
+    queries: BinaryQueries, found: AddressLookup, rows: Index | slice, bias: int
 ) -> BinaryRows:
     addresses, inverse = np.unique(found.values[rows] - np.uint64(bias), return_inverse=True)
     return BinaryRows(queries, np.arange(len(found.values))[rows], addresses, inverse)
@@ -64,7 +64,7 @@ class Describer:
 
     def __init__(self) -> None:
         self._client = WorkerClient()
-        self._binaries: WeakKeyDictionary[Binary, Described | None] = WeakKeyDictionary()
+        self._binaries: WeakKeyDictionary[Binary, BinaryQueries | None] = WeakKeyDictionary()
         self._samples: Counter[DwarfQuery] = Counter()
         # Samples that lack something, by the query, what they lack, the cause and the file.
         self._missing: Counter[tuple[DwarfQuery, str, str, str]] = Counter()
@@ -78,11 +78,11 @@ class Describer:
             symbolizer.diagnostics.add_source(registry)
         return _BY_SYMBOLIZER[symbolizer]
 
-    def binary(self, binary: Binary) -> Described | None:
+    def binary(self, binary: Binary) -> BinaryQueries | None:
         """The queries for a binary, or None if it has no DWARF."""
         if binary not in self._binaries:
             file, dwarf = binary.file, binary.dwarf_file
-            queries = Described(self._client, binary, file, dwarf) if file and dwarf else None
+            queries = BinaryQueries(self._client, binary, file, dwarf) if file and dwarf else None
             self._binaries[binary] = queries
         return self._binaries[binary]
 
@@ -114,7 +114,7 @@ class Describer:
                 self._count(key, int(samples[code.rows].sum()))
 
     def count_unanswered(
-        self, query: DwarfQuery, queries: Described, ips: Column, samples: Column
+        self, query: DwarfQuery, queries: BinaryQueries, ips: Column, samples: Column
     ) -> None:
         """Ask why some instructions of a binary with DWARF got no answer, and count the causes."""
         if len(ips) and queries.path not in self._client.warned_paths:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from memtrace.dwarf.debug_info import Frame
+from memtrace.dwarf.debug_info import InlineFrame
 from memtrace.dwarf.providers import sampled_paths
 from memtrace.dwarf.registry import Describer
 from memtrace.model.program.source_stacks import SOURCE_STACKS, SourceFrame, SourceStack, split_line
@@ -42,7 +42,7 @@ def _is_toolchain(binary: Binary) -> bool:
     return binary_origin(binary.path) is BinaryOrigin.TOOLCHAIN
 
 
-def _expanded(location: CodeLocation, frames: Sequence[Frame]) -> Iterator[SourceFrame]:
+def _expanded(location: CodeLocation, frames: Sequence[InlineFrame]) -> Iterator[SourceFrame]:
     """The frames of one instruction. The outermost is named by its symbol, which is qualified."""
     is_jit_code = bool(location.symbol) and not location.is_kernel
     may_be_app = not _is_toolchain(location.binary) if location.binary else is_jit_code
@@ -59,13 +59,15 @@ def _describe(registry: Describer, locations: set[CodeLocation]) -> dict[CodeLoc
     for location in sorted(locations, key=lambda each: each.address):
         if location.binary and not _is_toolchain(location.binary):
             by_binary[location.binary].append(location)
-    frames: dict[CodeLocation, Sequence[Frame]] = {at: [Frame("", None)] for at in locations}
+    frames: dict[CodeLocation, Sequence[InlineFrame]] = {
+        at: [InlineFrame("", None)] for at in locations
+    }
     for binary, own in by_binary.items():
         if queries := registry.binary(binary):
             addresses = [location.address for location in own]
             answers = zip(own, queries.frames(addresses), queries.lines(addresses), strict=True)
             # Split DWARF and folded templates have a line, but no frames.
-            frames |= {at: inlined or [Frame("", line)] for at, inlined, line in answers}
+            frames |= {at: inlined or [InlineFrame("", line)] for at, inlined, line in answers}
     return {location: tuple(_expanded(location, each)) for location, each in frames.items()}
 
 

@@ -273,6 +273,3 @@ class ElfHeaders:
             if found := build_id_in(notes, self.order):
                 return found
         return b""
-
-
-Corrupt = ElfError  # OBSOLETE

@@ -34,11 +34,6 @@ _STB_GLOBAL, _STB_WEAK = 1, 2
 _MAX_IFUNCS, _MAX_ALIASES = 4096, 64
 
 
-def function_starts(elf: Elf) -> Column:
-    """Use Elf.function_starts."""
-    return elf.function_starts
-
-
 class _SectionSymbols:
     """The functions and variables in one symbol table section."""
 

@@ -42,7 +42,7 @@ class MemtopFrame:
         listed = dict.fromkeys([*busiest, *(pid for each in earlier for pid in each.names)])
         stats = processes.read(pid for pid in listed if pid in known)
         gone = {pid for pid, v in stats.items() if v.has_exited and pid not in interval.names}
-        stale = gone | {pid for pid, v in stats.items() if v.is_renewed}
+        stale = gone | {pid for pid, v in stats.items() if v.has_new_image}
         window = (*(_drop_processes(each, stale) for each in earlier), interval)
         total = Accounting()
         total.add(self.total)

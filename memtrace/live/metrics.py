@@ -44,9 +44,9 @@ _SHARES = {
     "tlb_error": "Half the 95% interval of memtrace_tlb_share.",
 }
 RECENT_NS = 60 * 10**9  # The shares cover the intervals that ended within this time.
-# Samples are left to pile up until a scrape asks for them, within these bounds in seconds.
+# Samples stay in the kernel until a scrape asks for them, within these bounds in seconds.
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 1.0, 30.0
-_SCRAPE_TIMEOUT = 2.0  # A scrape that has waited this long for them gets the older counts.
+_SCRAPE_TIMEOUT = 2.0  # A scrape that has waited this long for a drain gets the older counts.
 _ACCOUNTING = {
     "seen": "Samples taken: counted + filtered + not_memory + lost.",
     "counted": "Samples that are in memtrace_samples_total.",

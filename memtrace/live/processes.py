@@ -20,7 +20,7 @@ class ProcessStats:
     """The statistics of one process. None means unknown, as rates are until a second reading."""
 
     has_exited: bool = False
-    is_renewed: bool = False  # It has called exec, or its pid has been reused.
+    has_new_image: bool = False  # It has called exec, or its pid has been reused.
     resident: int | None = None
     peak_resident: int | None = None
     faults: float | None = None  # per second
@@ -40,7 +40,7 @@ class Processes:
     """Reads statistics. To compute rates, it keeps the last reading of each process asked for."""
 
     def __init__(self) -> None:
-        self._accounts, self._connector = TaskstatsSocket(), Connector()
+        self._taskstats, self._connector = TaskstatsSocket(), Connector()
         self._readings: dict[int, _UsageReading] = {}
         self._ending: set[int] = set()
 
@@ -48,8 +48,8 @@ class Processes:
     def obstacles(self) -> list[str]:
         """The reasons why some statistics are unavailable, for the help screen."""
         reasons = {
-            "PEAK": self._accounts.obstacle,
-            "SWAPIN and IO": self._accounts.delay_obstacle,
+            "PEAK": self._taskstats.obstacle,
+            "SWAPIN and IO": self._taskstats.delay_obstacle,
             "An exec does not clear a row": self._connector.obstacle,
         }
         return [f"{what}: {reason}" for what, reason in reasons.items() if reason]
@@ -63,7 +63,7 @@ class Processes:
         stats = {}
         for pid in pids:
             if usage := tasks.usage(pid):
-                stats[pid] = self._measure(pid, usage, before.get(pid), pid in changes.renewed)
+                stats[pid] = self._measure(pid, usage, before.get(pid), pid in changes.new_images)
             else:  # The process may still exist, if /proc is mounted with hidepid.
                 is_gone = pid in ending or not changes.is_whole or not tasks.exists(pid)
                 stats[pid] = ProcessStats(has_exited=pid > 0 and is_gone)
@@ -73,8 +73,8 @@ class Processes:
         self, pid: int, usage: tasks.Usage, last: _UsageReading | None, is_new: bool
     ) -> ProcessStats:
         use_taskstats = len(self._readings) < MAX_TASKSTATS_QUERIES
-        delays = self._accounts.delays(pid) if use_taskstats else None
-        peak = self._accounts.peak_rss(pid) if use_taskstats else None
+        delays = self._taskstats.delays(pid) if use_taskstats else None
+        peak = self._taskstats.peak_rss(pid) if use_taskstats else None
         now = self._readings[pid] = _UsageReading(usage, delays, time.monotonic())
         if not last or last.usage.started != usage.started:
             return ProcessStats(False, is_new or bool(last), usage.resident, peak)
@@ -90,5 +90,5 @@ class Processes:
 
     def close(self) -> None:
         """Close the netlink sockets."""
-        self._accounts.close()
+        self._taskstats.close()
         self._connector.close()

@@ -202,7 +202,7 @@ def processes(scope: ViewScope) -> ViewTable:
         names = frame.names.items()
         pids = [pid for pid, name in names if scope.matches(text_of("comm", name), str(pid))]
         rows = rows.take(np.isin(rows["pid"], np.array(pids, np.uint64)))
-    # The history goes by period, since a change of the sampling rate is no change of the process.
+    # The history sums periods, so that it does not jump when the sampling rate is lowered.
     counts, periods = {}, []
     for interval in frame.window:
         each = group(scope.select(interval.tables["processes"]), ["pid"])
@@ -213,9 +213,8 @@ def processes(scope: ViewScope) -> ViewTable:
     totals = group(rows, ["pid"])
     for row in listed:
         pid = row["key"]
-        row["wait"] = waiting_of(
-            totals.take(totals["pid"] == pid)
-        ).wait_share  # of its own CPU time
+        own = totals.take(totals["pid"] == pid)
+        row["wait"] = waiting_of(own).wait_share  # of the process's own CPU time
         rates = [p.get(pid, 0) / i.seconds for p, i in zip(periods, frame.window, strict=True)]
         name = text_of("comm", frame.names[pid])
         name += " (exited)" if frame.stats[pid].has_exited else ""

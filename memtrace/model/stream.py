@@ -1,4 +1,4 @@
-"""What a run yields, live or from a file: one `RunInfo`, and then a stream of `Batch` objects."""
+"""What a run yields, live or from a file: one `Info`, and then a stream of `Batch` objects."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields

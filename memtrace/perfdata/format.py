@@ -64,6 +64,3 @@ TRAILER_ORDER = (
 
 class CorruptRecording(Exception):
     """The file is inconsistent. PerfDataReader adds the file's name and advice to the message."""
-
-
-Damaged = CorruptRecording  # OBSOLETE

@@ -237,6 +237,3 @@ class PerfDataWriter:
         self.size += len(table + body)
         with self._user_errors():
             self._destination.complete()
-
-
-Writer = PerfDataWriter  # OBSOLETE

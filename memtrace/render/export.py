@@ -92,8 +92,9 @@ def csv_cell(value: object, separator: str = ",") -> str:
 
 
 def as_csv(result: Result, separator: str = ",") -> Iterator[str]:
-    """A header and the rows. With --interval, the header comes once and rows start with their
-    interval.
+    """A header and the rows.
+
+    With --interval, the header is printed once, and each row starts with its interval's number.
     """
     keys, prefix = result.all_keys, f"{result.interval}{separator}" if result.interval else ""
     measures = _WITH_WAITING if result.waiting else MEASURES

@@ -9,7 +9,7 @@ from memtrace.analysis.kernel_activity import activity_of
 from memtrace.analysis.overview import (
     DATA_KEYS,
     LEAST_SHARE,
-    Answer,
+    Overview,
     Ranking,
     leading_event,
     waits,
@@ -76,7 +76,7 @@ def _share_column(result: Result, ranking: Ranking) -> TextColumn:
     return TextColumn(title, list(map(percentage, ranking.shares)), right=True)
 
 
-def _code_columns(overview: Answer, code: Ranking, width: int | None) -> list[TextColumn]:
+def _code_columns(overview: Overview, code: Ranking, width: int | None) -> list[TextColumn]:
     rows = code.rows
     locations = [
         text_of("dso", file) if line == NA else text_of("app_line", line)
@@ -107,7 +107,7 @@ def _truncated(line: str, width: int | None) -> str:
     return set_cell_size(line, width - 1) + "…" if width and cell_len(line) > width else line
 
 
-def code_list(overview: Answer, count: int, quoted: int, width: int | None) -> list[str]:
+def code_list(overview: Overview, count: int, quoted: int, width: int | None) -> list[str]:
     """A title line and the top `count` pieces of code, the first `quoted` with their text."""
     code = overview.code(count)
     if not len(code.rows):
@@ -121,7 +121,7 @@ def code_list(overview: Answer, count: int, quoted: int, width: int | None) -> l
     return lines
 
 
-def data_list(overview: Answer, count: int, width: int | None) -> list[str]:
+def data_list(overview: Overview, count: int, width: int | None) -> list[str]:
     """A title line and the top pieces of data. It is empty if none is known."""
     data = overview.data(count)
     column = TextColumn("Data", data_texts(data.rows), elastic=True, keeps_ends=True)
@@ -129,7 +129,7 @@ def data_list(overview: Answer, count: int, width: int | None) -> list[str]:
     return _lay_out_list(columns, width) if column.texts else []
 
 
-def kernel_list(overview: Answer, count: int, width: int | None) -> list[str]:
+def kernel_list(overview: Overview, count: int, width: int | None) -> list[str]:
     """The same for the top kernel functions. It is empty unless the kernel's share is notable."""
     if not (top := overview.kernel[:count]):
         return []
@@ -141,7 +141,7 @@ def kernel_list(overview: Answer, count: int, width: int | None) -> list[str]:
     return _lay_out_list(columns, width)
 
 
-def page_size_line(overview: Answer) -> str:
+def page_size_line(overview: Overview) -> str:
     """The share of each page size. It is empty if none is known."""
     sizes = overview.page_sizes()
     if (sizes.rows["page_size"] == NA).all():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from memtrace.analysis.overview import Answer, heavy_rows, leading_event
+from memtrace.analysis.overview import Overview, heavy_rows, leading_event
 from memtrace.analysis.result import EventRows, Result
 from memtrace.model.text import printable
 from memtrace.render.heading import accounting_line, comment, event_line, source_line
@@ -47,7 +47,7 @@ def height_of(lines: Iterable[str], width: int) -> int:
 class Screen:
     """The first screen. `next_step` is not wrapped, so that it can be copied as one command."""
 
-    overview: Answer
+    overview: Overview
     table: Result  # It differs from the overview's result if the timer ran beside its source.
     next_step: str
     width: int | None  # None for a pipe or a file

@@ -1,4 +1,4 @@
-"""The input and the output of every planner: SamplingOptions and SourcePlan."""
+"""The input and the output of every planner: Sampling and Plan."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ class Trigger:
     """
 
     attr: Attr
-    event: int | None  # its index in SourcePlan.events, or None if it runs `helper` instead
+    event: int | None  # its index in Plan.events, or None if it runs `helper` instead
     cpus: frozenset[int] | None = None  # the CPUs that have its PMU, or None for all
     leader: Attr | None = None  # a counting event that must lead its group
     helper: str = ""  # a function in the source's C file
@@ -102,6 +102,3 @@ class Plan:
     needs: tuple[str, ...] = ()  # fields that its C file uses, whatever the report asks for
     side_channel: "Callable[[Module, Rings], SideChannel] | None" = None
     notes: tuple[str, ...] = ()  # warnings for the user
-
-
-Unavailable = SourceUnavailable  # OBSOLETE

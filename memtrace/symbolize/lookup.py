@@ -57,7 +57,6 @@ class BatchLookup:
     ) -> None:
         """Give `image` for rows that were held back, whose process may have been evicted since."""
         self.symbolizer, self.samples, self.info = symbolizer, samples, info
-        self.namer = symbolizer  # OBSOLETE
         self._image = image
         self._cache: dict[tuple[str, Image], AddressLookup] = {}
 
@@ -164,6 +163,3 @@ class BatchLookup:
             archiver.archive_code(self.call_sites(frames).code)
         for _, data in self.by_program("addr") if "addr" in samples else ():
             archiver.archive_data(data)
-
-
-Lookup = BatchLookup  # OBSOLETE

@@ -59,8 +59,6 @@ class Symbolizer:
 
             self.archiver = BuildIdArchiver()
 
-        self.keeper, self.remains = self.archiver, self.exec_snapshots  # OBSOLETE
-
         # Why symbols are missing.
         self.missing_symbols = MissingSymbols()
         self.diagnostics = WarningLog(self.missing_symbols)
@@ -102,8 +100,6 @@ class Symbolizer:
                     self.threads.follow(record)
         return applied
 
-    learn = apply_records  # OBSOLETE
-
     def _add_mapping(self, record: Mmap) -> None:
         is_anonymous_data = record.path == "//anon" and not record.prot & PROT_EXEC
         if is_anonymous_data or record.pid == KERNEL_PID:  # Most mappings take this fast path.
@@ -132,6 +128,3 @@ class Symbolizer:
         kernel_view = self.spaces.image(KERNEL_PID, NA).view
         jit = self._jit_registry.of(image) if self._jit_registry else None
         return AddressLookup(pid, image, self._kernel, kernel_view, values, first, last, jit)
-
-
-Namer = Symbolizer  # OBSOLETE

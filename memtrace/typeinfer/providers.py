@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from memtrace.dwarf.debug_info import Described, StaticAccesses, TypedAccess
+from memtrace.dwarf.debug_info import BinaryQueries, StaticAccesses, TypedAccess
 from memtrace.dwarf.providers import sampled_instructions
 from memtrace.dwarf.registry import BinaryRows, Describer
 from memtrace.dwarf.worker.protocol import DwarfQuery, SampleSkid
@@ -44,7 +44,7 @@ class _BatchAccesses:
     def __init__(self, lookup: BatchLookup) -> None:
         samples, registry = lookup.samples, Describer.of(lookup.symbolizer)
         # Each row holds an index in `_accesses`, in which 0 stands for an unknown access.
-        self._accesses: list[tuple[Described, TypedAccess] | None] = [None]
+        self._accesses: list[tuple[BinaryQueries, TypedAccess] | None] = [None]
         self._indexes: Index = np.zeros(len(samples), np.intp)
         instructions = list(sampled_instructions(lookup, DwarfQuery.WHY_NO_TYPE))
         for group, skid in instructions:
@@ -63,7 +63,7 @@ class _BatchAccesses:
             untyped = ips[inverse[is_untyped]], samples["samples"][own[is_untyped]]
             registry.count_unanswered(DwarfQuery.WHY_NO_TYPE, queries, *untyped)
 
-    def _add(self, queries: Described, access: TypedAccess | None) -> int:
+    def _add(self, queries: BinaryQueries, access: TypedAccess | None) -> int:
         if not access:
             return 0
         self._accesses.append((queries, access))
@@ -90,7 +90,7 @@ class _BatchAccesses:
             self._indexes[rows[is_replaced]] = self._add(group.queries, static.access)
             self.offsets[rows[is_replaced]] = offsets[group.inverse[chosen]][is_replaced]
 
-    def column(self, value_of: Callable[[Described, TypedAccess], int]) -> Column:
+    def column(self, value_of: Callable[[BinaryQueries, TypedAccess], int]) -> Column:
         """A column with `value_of` each row's access, which is called once for each access."""
         values = np.full(len(self._accesses), NA, np.uint64)
         for at in np.flatnonzero(np.bincount(self._indexes)).tolist():
@@ -127,4 +127,4 @@ def member(lookup: BatchLookup) -> Column:
 
 def layout(lookup: BatchLookup) -> Column:
     """The layout of that type, as a code in LAYOUTS."""
-    return _accesses_of(lookup).column(Described.layout)
+    return _accesses_of(lookup).column(BinaryQueries.layout)

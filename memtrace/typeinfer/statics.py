@@ -27,9 +27,7 @@ class StaticMember(NamedTuple):
     rows: Index
     name: AccessName
     offsets: Offsets  # from the start of `name.type`
-    is_byte: (
-        bool  # An array of bytes may be an arena, in which case the code knows the type better.
-    )
+    is_byte: bool  # A byte array may be an arena, whose types only the code reveals.
 
 
 def _reduce_to_first_elements(

@@ -83,10 +83,10 @@ def test_the_connector_tells_of_an_exec_and_an_exit():
         with running("sh", "-c", "echo; read x; exec cat") as shell:
             shell.stdout.readline()
             processes.read([shell.pid])
-            assert not processes.read([shell.pid])[shell.pid].is_renewed
+            assert not processes.read([shell.pid])[shell.pid].has_new_image
             print("\nhello", file=shell.stdin)
             assert shell.stdout.readline() == "hello\n"
-            assert processes.read([shell.pid])[shell.pid].is_renewed
+            assert processes.read([shell.pid])[shell.pid].has_new_image
             shell.kill()
             time.sleep(0.2)
             assert processes.read([shell.pid])[shell.pid].has_exited  # though not yet reaped

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from memtrace.analysis.overview import ROW_KEYS, Answer
+from memtrace.analysis.overview import ROW_KEYS, Overview
 from memtrace.analysis.program_names import with_invoked_names
 from memtrace.analysis.result import Result
 from memtrace.capture.kernel_time import KernelProfile
@@ -50,7 +50,7 @@ def screen_of(rows, kernel=None, kernel_share=0, source_text=lambda _: None):
     info = replace(example()[0], kernel_functions=lambda: kernel or {})
     waiting = Waiting("probe", 0.4, 0.05, kernel_share=kernel_share)
     result = Result(info, ("addr",), rows, Accounting(), waiting)
-    screen = Screen(Answer(result, rows, source_text), result, "Next: more", 80)
+    screen = Screen(Overview(result, rows, source_text), result, "Next: more", 80)
     lines = screen.fitted(Style(top=20), 80, 22, [])
     assert len(lines) <= 22 and max(map(len, lines)) <= 80
     return "\n".join(" ".join(line.split()) for line in lines)
@@ -201,7 +201,7 @@ def test_the_status_line_stays_away_once_a_pipe_has_output(monkeypatch):
         monkeypatch.setattr(status, "_last_line", status._LastLine())
         line = status.StatusLine(True)
         line.sampling("first", Accounting())
-        status.make_way_for(pipe)
+        status.erase_status_for(pipe)
         line.sampling("second", Accounting())
         status.say("end")
         text = b""

@@ -46,11 +46,11 @@ class ExecEvents:
 
 
 class ExecWatcher:
-    """Takes a snapshot of each process that `events` reports. It closes them at its own end."""
+    """Takes a snapshot of each process that `events` reports. Closing it closes `events` too."""
 
-    def __init__(self, events: ExecEvents, remains: RecentExecSnapshots) -> None:
+    def __init__(self, events: ExecEvents, snapshots: RecentExecSnapshots) -> None:
         self._events, self._rings = events, events.rings
-        self._remains = remains
+        self._snapshots = snapshots
         self._stop = os.eventfd(0)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -61,8 +61,8 @@ class ExecWatcher:
         self._rings.wake(poller)
         while self._stop not in (ready := dict(poller.poll(_IDLE_MS))):
             for pid in self._events.read():
-                self._remains.hold(pid)
-            self._remains.expire()
+                self._snapshots.hold(pid)
+            self._snapshots.expire()
             for fd, happened in ready.items():
                 if happened & (select.POLLHUP | select.POLLERR):
                     poller.unregister(fd)  # Otherwise poll() would never block again.
@@ -73,4 +73,4 @@ class ExecWatcher:
         self._thread.join()
         os.close(self._stop)
         self._rings.close()
-        self._remains.expire(0)
+        self._snapshots.expire(0)

@@ -1,6 +1,6 @@
 """Gathers the records that the symbolizer needs to name a live run's samples.
 
-They come from three places: perf's side-band events while the run lasts (sideband.py), /proc for
+They come from three places: perf's side-band events while the run lasts (reader.py), /proc for
 processes that were running before it, and missing_records.py for what the kernel never reports.
 """
 
@@ -53,7 +53,7 @@ class RecordFeed:
             raise MemtraceError(f"{target.command[0]} was killed before it could run") from None
         stack.callback(self.sideband.rings.close)
         if target.comms or target.cgroup:
-            self.sideband.bystanders = ExcludedProcesses(target)
+            self.sideband.excluded = ExcludedProcesses(target)
         if mappings and features.has_maple_tree():
             self.sideband.mremaps = mremap.MremapTracer(module, stack)
         names_cgroups = "cgroup_id" in sampled_inputs(query.fields)

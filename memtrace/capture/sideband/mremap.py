@@ -1,7 +1,7 @@
 """The Python end of bpf/mremap.c, which reports the mappings that mremap() moves or resizes.
 
-Its events join the sideband as Remap records. `Symbolizer.learn` turns those into ordinary mmap
-records, which is also how they are stored in a recording.
+Its events join the sideband as Remap records. `Symbolizer.apply_records` turns those into ordinary
+mmap records, which is also how they are stored in a recording.
 """
 
 import mmap

@@ -67,7 +67,7 @@ class Sideband:
         )
         self.rings = Rings(self.attr, cpus, size, command or -1)
         self.notes: list[str] = []
-        self.bystanders: ExcludedProcesses | None = None
+        self.excluded: ExcludedProcesses | None = None
         self.mremaps: MremapTracer | None = None
         self.listener: Callable[[list[Record]], None] | None = None
         self.observers: list[Callable[[list[Record]], None]] = []  # These see each record at once.
@@ -149,13 +149,13 @@ class Sideband:
             return ~np.isin(index.pids, list(targets)) & (index.times <= now)
         is_mapping: Mask = index.kinds == records.MMAP2
         ignored = [0]  # Pid 0 is any process outside our pid namespace.
-        if self.bystanders:
+        if self.excluded:
             changed = distinct_values(
                 index.pids[(index.kinds == records.COMM) | _is_new_process(index)]
             )
-            for pid in self.bystanders.update(index.pids[is_mapping], changed.tolist()):
+            for pid in self.excluded.update(index.pids[is_mapping], changed.tolist()):
                 self.add(self.snapshot(pid, now))
-            ignored += self.bystanders.pids
+            ignored += self.excluded.pids
         return np.isin(index.pids, ignored) & is_mapping
 
     def read(self) -> list[Record]:

@@ -21,7 +21,7 @@ from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Target
 
 _KILL_TIMEOUT = 5  # seconds from SIGTERM to SIGKILL
-_HURRIED_KILL_TIMEOUT = 2  # the same, once memtrace has had a SIGTERM itself
+_URGENT_KILL_TIMEOUT = 2  # the same, once memtrace has had a SIGTERM itself
 _EXEC_FAILED = 127
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -128,7 +128,7 @@ class LaunchedCommand:
 
     def hurry(self) -> None:
         """Shorten the time from SIGTERM to SIGKILL."""
-        self._kill_timeout = _HURRIED_KILL_TIMEOUT
+        self._kill_timeout = _URGENT_KILL_TIMEOUT
 
     def terminate(self, grace: float = 0) -> None:
         """Send SIGTERM, unless the command exits by itself within `grace` seconds."""

@@ -11,7 +11,7 @@ from memtrace.analysis.advice.huge_pages.trial import Trial
 from memtrace.cli import options, values
 from memtrace.cli.advising import Advising, fields_of
 from memtrace.cli.exports import files
-from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial
+from memtrace.cli.output import Output, names_stdout, open_output, partial_result_error
 from memtrace.cli.session import Session, session
 from memtrace.cli.status import say
 from memtrace.model.errors import MemtraceError, UsageError
@@ -129,7 +129,7 @@ def run(args: Namespace) -> int:
     ):
         report = _collect(args, current, exports)
         if output.replaces and current.run.is_cut_short:
-            raise refuse_partial(args.output)
+            raise partial_result_error(args.output)
         exports.write(report.advice)
         _write(args, output, report, None)
     return current.run.exit_status

@@ -7,7 +7,7 @@ from dataclasses import replace
 from memtrace.cli import options, values
 from memtrace.cli.exports import files
 from memtrace.cli.heat import HeatCollector
-from memtrace.cli.output import Output, open_output, refuse_partial, terminal_size
+from memtrace.cli.output import Output, open_output, partial_result_error, terminal_size
 from memtrace.cli.session import session
 from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Query
@@ -85,7 +85,7 @@ def run(args: Namespace) -> int:
                 if not exports.has_page:
                     heat.add(batch)
         if output.replaces and current.run.is_cut_short:
-            raise refuse_partial(args.output)
+            raise partial_result_error(args.output)
         exports.write()
         if args.output or not exports.has_page:
             output.write_lines(_lines(info, heat, current.accounting, args.rows, output))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from memtrace.analysis.tally import Tally
 from memtrace.cli import grouped, options, values
-from memtrace.cli.output import open_output, refuse_partial
+from memtrace.cli.output import open_output, partial_result_error
 from memtrace.cli.session import session
 from memtrace.model.fields import parse_keys
 from memtrace.model.query import Query
@@ -71,7 +71,7 @@ def run(args: Namespace) -> int:
                 tally, counts = Tally(fields, args.max_rows), Accounting()
                 evict_names(batch.time)
         if output.replaces and current.run.is_cut_short:
-            raise refuse_partial(args.output)
+            raise partial_result_error(args.output)
         if not args.interval:
             show()
     return current.run.exit_status

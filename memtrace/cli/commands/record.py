@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
 from memtrace.cli import options, values
-from memtrace.cli.output import names_stdout, refuse_partial
+from memtrace.cli.output import names_stdout, partial_result_error
 from memtrace.cli.session import session
 from memtrace.cli.status import say
 from memtrace.kernel.privilege import sudo_user
@@ -105,7 +105,7 @@ def run(args: Namespace) -> int:
                     batch.records = archiver.add_build_ids(batch.records)
                 writer.write(batch, build_ids)
             if writer.replaces and current.run.is_cut_short:
-                raise refuse_partial(args.output)
+                raise partial_result_error(args.output)
             if archiver:
                 archiver.finish()
                 writer.write(Batch(), build_ids)

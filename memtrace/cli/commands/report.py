@@ -16,8 +16,8 @@ from memtrace.analysis.summary import TopLists
 from memtrace.analysis.tally import Tally
 from memtrace.cli import grouped, options, values
 from memtrace.cli.exports import files
-from memtrace.cli.first_screen import FirstScreen, TimerBeside
-from memtrace.cli.output import Output, open_output, refuse_partial
+from memtrace.cli.first_screen import CompanionTimer, FirstScreen
+from memtrace.cli.output import Output, open_output, partial_result_error
 from memtrace.cli.session import Session, session
 from memtrace.model.errors import UsageError
 from memtrace.model.fields import parse_keys, sampled_inputs
@@ -108,7 +108,7 @@ class _Report:
 
     @property
     def _counted(self) -> tuple[str, ...]:
-        is_table = self.defaults and not grouped.is_for_programs(self.args)
+        is_table = self.defaults and not grouped.is_machine_readable(self.args)
         return (*self.keys, "data_symoff") if is_table and self.args.data else self.keys
 
     def _start(self, selection: Filter, more_fields: tuple[str, ...]) -> tuple[Query, Info]:
@@ -135,15 +135,15 @@ class _Report:
             for batch in self.exports.batches():
                 tally.add(visit(batch.samples))
         if self.output.replaces and run.is_cut_short:
-            raise refuse_partial(args.output)
+            raise partial_result_error(args.output)
         self.exports.write()
         return grouped.result_of(args, run, info, self.keys, tally.rows(), self.session.accounting)
 
-    def _timer_beside(self, query: Query, stack: ExitStack) -> TimerBeside | None:
+    def _timer_beside(self, query: Query, stack: ExitStack) -> CompanionTimer | None:
         """A page runs a timer of its own, and the probes of two would disturb each other."""
         if self.exports.has_page:
             return None
-        return TimerBeside.start(self.args, self.session, query, stack)
+        return CompanionTimer.start(self.args, self.session, query, stack)
 
     def print_rows(self, selection: Filter) -> None:
         """Print only the rows, in any format."""
@@ -220,7 +220,9 @@ def run(args: Namespace) -> int:
     claims_stdout = grouped.claims_stdout(args) or files.claims_stdout(args)
     target = options.target_of(args, bool(args.subcommand), claims_stdout)
     with (
-        open_output(files.text_path(args, grouped.is_for_programs(args)), target.file) as output,
+        open_output(
+            files.text_path(args, grouped.is_machine_readable(args)), target.file
+        ) as output,
         files.open_exports(args, target.file) as exports,
         session(args, target) as current,
     ):
@@ -229,7 +231,7 @@ def run(args: Namespace) -> int:
         grouped.lower_row_cap(args, source, bool(target.file))
         defaults = () if args.sort or args.folded else _default_keys(args, source)
         report = _Report(args, current, output, exports, defaults, requested)
-        if args.sort or grouped.is_for_programs(args):
+        if args.sort or grouped.is_machine_readable(args):
             report.print_rows(selection)
         elif args.phys_data:
             report.print_with_top_lists(selection)

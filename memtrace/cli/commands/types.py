@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from memtrace.analysis.types import FIELDS, TypeCounts
 from memtrace.cli import grouped, options, values
-from memtrace.cli.output import names_stdout, open_output, refuse_partial
+from memtrace.cli.output import names_stdout, open_output, partial_result_error
 from memtrace.cli.session import session
 from memtrace.model.query import Query
 from memtrace.render import waiting
@@ -51,7 +51,7 @@ def run(args: Namespace) -> int:
         for batch in current:
             counted.add(batch.samples)
         if output.replaces and current.run.is_cut_short:
-            raise refuse_partial(args.output)
+            raise partial_result_error(args.output)
         profiles = counted.profiles(info, args.order == "wait")
         estimate = current.run.waiting(counted.rows(), current.accounting)
         if args.json:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from memtrace.analysis.wss import counts
 from memtrace.analysis.wss.working_set import MAX_MAPPINGS
 from memtrace.cli import options, values
-from memtrace.cli.output import names_stdout, open_output, refuse_partial
+from memtrace.cli.output import names_stdout, open_output, partial_result_error
 from memtrace.cli.session import session
 from memtrace.cli.sizing import WorkingSetCollector
 from memtrace.model.errors import MemtraceError
@@ -61,7 +61,7 @@ def run(args: Namespace) -> int:
         for batch in current:
             collector.add(batch)
         if output.replaces and current.run.is_cut_short:
-            raise refuse_partial(args.output)
+            raise partial_result_error(args.output)
         result = collector.estimate(0 if args.json else args.top)
         if args.json:
             document = json_head(info) | as_json(result, collector.caches)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from memtrace.analysis.result import Result
 from memtrace.cli import values
-from memtrace.cli.output import Output, names_stdout, open_output, refuse_partial
+from memtrace.cli.output import Output, names_stdout, open_output, partial_result_error
 from memtrace.cli.session import Session
 from memtrace.cli.status import say
 from memtrace.model.errors import UsageError
@@ -151,7 +151,7 @@ class Exports:
         run, accounting, info = self._session.run, self._session.accounting, self._session.info
         for option, output in self._outputs.items():
             if output.replaces and run.is_cut_short:
-                raise refuse_partial(_paths(self._args)[option])
+                raise partial_result_error(_paths(self._args)[option])
         if self._profile and info:
             from memtrace.render.pprof import as_pprof
 

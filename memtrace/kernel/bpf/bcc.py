@@ -1,7 +1,7 @@
 """Compiles BPF C with the distribution's bcc, and loads the result.
 
 bcc is used only as a compiler. Its output is cached on disk as a CompiledObject, so a later run
-with the same program text imports neither bcc nor LLVM. BpfObject then creates the maps and loads
+with the same program text imports neither bcc nor LLVM. Module then creates the maps and loads
 the programs through the bpf system call. No kernel headers are needed: bcc is pointed at the stubs
 in bpf/headers, and struct offsets come from BTF.
 """

@@ -24,7 +24,7 @@ _WANTED = (cn_proc.PROC_EVENT_FORK, cn_proc.PROC_EVENT_EXEC, cn_proc.PROC_EVENT_
 class Changes:
     """The process events between two calls of `changes`, by pid."""
 
-    renewed: set[int] = field(default_factory=set)  # It was forked, or called exec.
+    new_images: set[int] = field(default_factory=set)  # It was forked, or called exec.
     ending: set[int] = field(default_factory=set)  # A thread exited, perhaps the last.
     is_whole: bool = True  # False if events were dropped, or there is no connector
 
@@ -77,9 +77,9 @@ class Connector:
                 if what == cn_proc.PROC_EVENT_EXIT:
                     found.ending.add(event["process_tgid"])
                 elif what == cn_proc.PROC_EVENT_EXEC:
-                    found.renewed.add(event["process_tgid"])
+                    found.new_images.add(event["process_tgid"])
                 elif event["child_pid"] == event["child_tgid"]:
-                    found.renewed.add(event["child_tgid"])
+                    found.new_images.add(event["child_tgid"])
         return found
 
     def close(self) -> None:

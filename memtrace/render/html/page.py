@@ -13,7 +13,7 @@ from string import Template
 
 from memtrace.analysis.advice.advisor import Advice
 from memtrace.analysis.heatmap.bands import Band
-from memtrace.analysis.overview import Answer, waits
+from memtrace.analysis.overview import Overview, waits
 from memtrace.analysis.result import EventRows
 from memtrace.analysis.stacks import CallNode
 from memtrace.analysis.types import TypeProfile
@@ -39,7 +39,7 @@ class PageContents:
     """All that a page shows. Where a section may be N/A, a string gives the reason."""
 
     title: str
-    overview: Answer
+    overview: Overview
     advice: Advice
     call_tree: CallNode | None  # None without call stacks
     types: list[TypeProfile]

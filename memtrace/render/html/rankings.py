@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from memtrace.analysis.kernel_activity import activity_of
-from memtrace.analysis.overview import Answer, Ranking, waits
+from memtrace.analysis.overview import Overview, Ranking, waits
 from memtrace.analysis.result import EventRows
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import LABELS, UNKNOWN
@@ -17,7 +17,7 @@ _MAX_LINES, _MAX_DATA, _MAX_KERNEL_FUNCTIONS = 15, 10, 5
 _MAX_NAME = 70  # A longer name loses its template arguments, which the tooltip still has.
 
 
-def _share_title(overview: Answer) -> str:
+def _share_title(overview: Overview) -> str:
     return "Of wait" if waits(overview.result) else "Overhead"
 
 
@@ -26,7 +26,7 @@ def _name(element: str, name: str, css_class: str = "") -> str:
     return tag(element, short, css_class, title=name if short != name else "")
 
 
-def _code_cell(overview: Answer, row: Samples) -> str:
+def _code_cell(overview: Overview, row: Samples) -> str:
     line = int(row["app_line"][0])
     function = _name("strong", text_of("app_sym", int(row["app_sym"][0])))
     if line == NA:
@@ -36,7 +36,7 @@ def _code_cell(overview: Answer, row: Samples) -> str:
     return f"<td>{function} {place}{tag('code', source) if source else ''}</td>"
 
 
-def _line_cells(overview: Answer, code: Ranking) -> Iterator[dict[str, str]]:
+def _line_cells(overview: Overview, code: Ranking) -> Iterator[dict[str, str]]:
     """The texts that follow each line's code, by the titles of their columns."""
     for at in range(len(code.rows)):
         row = code.rows.take(slice(at, at + 1))
@@ -49,7 +49,7 @@ def _line_cells(overview: Answer, code: Ranking) -> Iterator[dict[str, str]]:
         yield cells | {"Samples": f"{row.total():,}"}
 
 
-def hot_lines(overview: Answer) -> Iterator[str]:
+def hot_lines(overview: Overview) -> Iterator[str]:
     """The top source lines with their text, and the top kernel functions if they matter."""
     code = overview.code(_MAX_LINES) if len(overview.rows) else None
     if code and code.shares:
@@ -71,7 +71,7 @@ def hot_lines(overview: Answer) -> Iterator[str]:
         yield table("kernel", ("Of CPU", "Kernel function", ""), rows)
 
 
-def hot_data(overview: Answer) -> Iterator[str]:
+def hot_data(overview: Overview) -> Iterator[str]:
     """The top members, variables and mappings, and the page sizes."""
     if not len(overview.rows):
         return

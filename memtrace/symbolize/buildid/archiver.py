@@ -145,8 +145,6 @@ class BuildIdArchiver:
                 for debug in binary.debug_files.local[:1]:
                     self._copy_file(_CacheEntry(binary.path, build_id, "debug"), debug.file)
 
-    restate = add_build_ids  # OBSOLETE
-
     def archive_code(self, lookup: AddressLookup) -> None:
         """Archive the files that name these instructions."""
         for code in lookup.code:

@@ -111,10 +111,10 @@ def use_of(instruction: Instruction, block: list[Instruction], address_of: Addre
     """Describe the access of an instruction with a memory operand. `block` is its basic block."""
     if instruction.mnemonic in PREFETCHES:
         return OperandUse()
-    size, shape = MemorySizeExt.size(instruction.memory_size), None
+    size, kind = MemorySizeExt.size(instruction.memory_size), None
     if instruction.memory_size in _FLOATS and instruction.mnemonic not in _FLOAT_MOVES:
-        shape = TypeKind.FLOAT
+        kind = TypeKind.FLOAT
     elif instruction.mnemonic in _ARITHMETIC:
-        shape = TypeKind.INTEGER
+        kind = TypeKind.INTEGER
     bits = _bit_mask(instruction, block, address_of) if size <= 8 else 0
-    return OperandUse(size, shape, bits, instruction.mnemonic in _FLOAT_MOVES)
+    return OperandUse(size, kind, bits, instruction.mnemonic in _FLOAT_MOVES)
