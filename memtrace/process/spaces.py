@@ -36,7 +36,7 @@ class _PidHistory:
         """The index in `images` of the one that was current at `time`."""
         if time >= self.images[-1].start_time:
             return len(self.images) - 1
-        return max(bisect.bisect(self.images, time, key=attrgetter("born")) - 1, 0)
+        return max(bisect.bisect(self.images, time, key=attrgetter("start_time")) - 1, 0)
 
 
 def time_ranges(samples: Samples) -> tuple[Column, Column]:
