@@ -117,5 +117,6 @@ class Oracle:
 
     @staticmethod
     def agrees(name: str, names: set[str]) -> bool:
-        """Whether a name is among these."""
-        return _plain(name) in names
+        """Whether a name is among these. Java's perf map adds a return type and parameters."""
+        methods = {found[1] for each in names if (found := re.fullmatch(r"\S+ (\S+)\(.*\)", each))}
+        return _plain(name) in names or name in {re.sub(r"[/+]0x\w+", "", it) for it in methods}

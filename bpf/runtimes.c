@@ -63,7 +63,7 @@ static void call_runtime(void *ctx, struct sample *s, enum disposition outcome)
 	request->pid = s->pid;
 	request->ip = s->ip;
 	request->addr = s->addr;
-	request->wants_code = NEED_runtime_code;
+	request->wants_code = NEED_runtime_code || s->addr == NA; /* The code may tell the member. */
 	request->wants_data = NEED_runtime_data;
 	request->is_deferred = outcome == DEFERRED;
 	runtime_programs.call(ctx, request->runtime);

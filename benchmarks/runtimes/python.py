@@ -23,7 +23,7 @@ from tests.support.harness import ROOT, memtrace_json, running, sampling, worklo
 _RECORD_SECONDS = 1.5
 _PAUSES = 12
 _ALTERNATIONS = 5
-_ENABLE_STATS = 32  # the bpf() command; programs are timed while its descriptor is open
+ENABLE_STATS = 32  # the bpf() command; programs are timed while its descriptor is open
 _DEFAULT_HZ = 997
 
 
@@ -121,7 +121,8 @@ def _nanoseconds_per_sample(pid: int, keys: str) -> float:
             in_bpf = sum(
                 int(n) for text in timers for n in re.findall(r"run_time_ns:\t(\d+)", text)
             )
-            return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9, in_bpf
+            threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+            return sum(int(each.read_text().split()[0]) for each in threads) / 1e9, in_bpf
 
         time.sleep(0.6)  # By then, nearly all the instructions have been decoded.
         before = totals()
@@ -131,7 +132,8 @@ def _nanoseconds_per_sample(pid: int, keys: str) -> float:
     return in_bpf / (cpu_seconds * _DEFAULT_HZ)
 
 
-def _added_points(what: str, pid: int, named: str, at_most: float) -> Result:
+def added_points(what: str, pid: int, named: str, at_most: float) -> Result:
+    """The percentage of a process's CPU time that BPF spends on reading the keys `named`."""
     keys = ("pid,ip,addr", f"pid,ip,addr,{named}")
     rounds = [[_nanoseconds_per_sample(pid, each) for each in keys] for _ in range(_ALTERNATIONS)]
     without, with_names = map(statistics.median, zip(*rounds, strict=True))
@@ -142,13 +144,13 @@ def _added_points(what: str, pid: int, named: str, at_most: float) -> Result:
 
 def cost(python: str) -> Iterator[Result]:
     """The kernel times the BPF programs. A machine's drift is larger than what they add."""
-    statistics_fd = bpf.call(_ENABLE_STATS, struct.pack("=I", 0))
+    statistics_fd = bpf.call(ENABLE_STATS, struct.pack("=I", 0))
     try:
         for job in ("graph", "library"):
             with programs.at_work(python, job) as process:
-                yield _added_points(f"Python, {job}", process.pid, "app_line,type", 0.5)
+                yield added_points(f"Python, {job}", process.pid, "app_line,type", 0.5)
         with running(workload("phases"), 600, "loads_4k", stdin=subprocess.DEVNULL) as process:
             # Without app_line, which in native code unwinds the stack.
-            yield _added_points("a C program", process.pid, "sym,type", 0.05)
+            yield added_points("a C program", process.pid, "sym,type", 0.05)
     finally:
         os.close(statistics_fd)

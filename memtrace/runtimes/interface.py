@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -91,6 +91,14 @@ class Resolver(Protocol):
 
     def object(self, words: np.void) -> ObjectType | None:
         """Resolve a `struct object_words`, in which `start` and `size` have been cleared."""
+
+
+@runtime_checkable
+class MemberResolver(Protocol):
+    """A Resolver that can also tell what the code accesses, for a sample whose address is lost."""
+
+    def accessed_member(self, words: np.void) -> tuple[ObjectType, int] | None:
+        """The type and the offset in it, from a `struct code_words`."""
 
 
 class RuntimeModule(Protocol):

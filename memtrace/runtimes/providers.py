@@ -41,6 +41,23 @@ def sym(lookup: BatchLookup, native: Provider) -> Column:
     """The name of code that the runtime generated."""
     codes = lookup.samples["runtime_code"]
     column = map_distinct(codes, lambda code: _label(RUNTIME_CODE[code].symbol))
+    if (column != NA).any():
+        lookup.symbolizer.missing_symbols.has_runtime_names = True
+    return _overlay(lookup, native, column, column != NA)
+
+
+def _file_and_line(frame: RuntimeFrame) -> str:
+    return f"{frame.file}:{frame.line}" if frame.file and frame.line else ""
+
+
+def srcline(lookup: BatchLookup, native: Provider) -> Column:
+    """The line of code that the runtime generated, which may be in a library."""
+
+    def innermost(number: int) -> int:
+        code = RUNTIME_CODE[number]
+        return _label(_file_and_line(code.frames[0])) if code.symbol and code.frames else NA
+
+    column = map_distinct(lookup.samples["runtime_code"], innermost)
     return _overlay(lookup, native, column, column != NA)
 
 
@@ -63,9 +80,7 @@ def app_sym(lookup: BatchLookup, native: Provider) -> Column:
 
 def app_line(lookup: BatchLookup, native: Provider) -> Column:
     """The line of that function."""
-    return _of_app_frame(
-        lookup, native, lambda f: f"{f.file}:{f.line}" if f.file and f.line else ""
-    )
+    return _of_app_frame(lookup, native, _file_and_line)
 
 
 def _of_data(lookup: BatchLookup, native: Provider, value: Callable[[RuntimeData], int]) -> Column:

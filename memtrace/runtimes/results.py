@@ -16,7 +16,7 @@ from memtrace.model.program.layouts import LAYOUTS
 from memtrace.model.program.runtimes import RUNTIME_CODE, RUNTIME_DATA, RuntimeData
 from memtrace.model.samples import NA, Column, Index, Samples
 from memtrace.model.structs import Struct, Structs
-from memtrace.runtimes.interface import Resolver
+from memtrace.runtimes.interface import MemberResolver, Resolver
 from memtrace.runtimes.memory import BadMemory
 
 _MAX_PENDING = 2_000_000  # results that wait for a consumer that has fallen behind
@@ -34,6 +34,7 @@ class Resolved(NamedTuple):
     time: int  # All their samples were taken before this.
     code: Structs
     objects: Structs
+    members: Structs  # codes in RUNTIME_DATA, for the samples whose address is lost
 
 
 def _distinct(words: Structs) -> tuple[Structs, Index]:
@@ -82,11 +83,26 @@ def _resolve_objects(resolver: Resolver, messages: Structs) -> Structs:
     return np.compress(usual_sizes != 0, result)
 
 
+def _resolve_members(resolver: Resolver, messages: Structs) -> Structs:
+    """A load that overwrites its own base register loses its address, but not its meaning."""
+    requests = messages["request"]
+    messages = messages[(requests["addr"] == NA) & (requests["wants_data"] != 0)]
+    if not len(messages) or not isinstance(resolver, MemberResolver):
+        return np.empty(0, _CODE)
+    distinct, which = _distinct(messages["code"])
+    codes, result = np.full(len(distinct), NA, np.uint64), np.empty(len(messages), _CODE)
+    for at, words in enumerate(distinct):
+        if found := _or_none(resolver.accessed_member, words):
+            data = RuntimeData(LAYOUTS.code(found[0].layout), found[1])
+            codes[at] = RUNTIME_DATA.code(data, passing=True)
+    result["id"], result["code"] = messages["request"]["id"], codes[which]
+    return result
+
+
 def resolve_messages(resolver: Resolver, messages: Structs) -> Resolved:
     """Resolve the messages of one process, calling `resolver` once for each distinct value."""
-    return Resolved(
-        kernel_time(), _resolve_code(resolver, messages), _resolve_objects(resolver, messages)
-    )
+    steps = (_resolve_code, _resolve_objects, _resolve_members)
+    return Resolved(kernel_time(), *(step(resolver, messages) for step in steps))
 
 
 def _matches(sample_ids: Column, result_ids: Column) -> tuple[Index, Index]:
@@ -144,7 +160,10 @@ class PendingResults:
         if "runtime_data" in samples:
             found = np.concatenate([np.empty(0, _OBJECT), *(r.objects for r in self._pending)])
             ids = samples["runtime_data"]
-            samples["runtime_data"] = _data_column(ids, samples.get("addr"), found)
+            members = np.concatenate([np.empty(0, _CODE), *(r.members for r in self._pending)])
+            by_address = _data_column(ids, samples.get("addr"), found)
+            is_lost = samples.get("addr") == NA
+            samples["runtime_data"] = np.where(is_lost, _code_column(ids, members), by_address)
 
     def forget_before(self, time: int) -> None:
         """Drop the results of the samples that were taken before `time`."""

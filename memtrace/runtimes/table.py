@@ -26,6 +26,7 @@ class Runtime(NamedTuple):
 
 RUNTIMES = (
     Runtime("cpython", "Python", r"(lib|platform-)?python[\d.]*\w?(\.so.*)?", r"python.*", False),
+    Runtime("hotspot", "Java", r"libjvm\.so", "java", True),
 )
 
 PROCESS_SLOTS, PROCESS_WAYS = 2048, 4

@@ -68,6 +68,8 @@ class MissingSymbols:
     def __init__(self) -> None:
         self._paths_by_cause: dict[str, Counter[str]] = {}
         self._jit_by_remedy: dict[str, _JitCoverage] = {}
+        # Set once a JVM's own tables have named some code. The rest then needs no perf map.
+        self.has_runtime_names = False
 
     def _count_unnamed(self, binary: Binary, rows: int) -> None:
         if not binary.path.startswith("/"):
@@ -128,6 +130,8 @@ class MissingSymbols:
                 )
             found[f"symbols: {cause}"] = text
         for remedy, jit in self._jit_by_remedy.items():
+            if self.has_runtime_names and remedy == _JIT_REMEDIES[r"libjvm\.so"]:
+                continue
             if jit.unnamed > _MAX_UNNAMED_JIT_SHARE * (jit.named + jit.unnamed):
                 how = remedy.format(pid=jit.pid, path=map_path(jit.pid))
                 what = "some JIT code" if jit.named else "the JIT code"

@@ -66,6 +66,8 @@ class DeferredJitRows:
                     code, depths, stack_of_row = lookup.call_sites(frames)
                     stacks = np.repeat(np.arange(len(depths)), depths)[_may_get_name(code)]
                     is_deferred[rows] |= np.isin(stack_of_row, stacks)
+        # A JVM's own tables have named some rows already.
+        is_deferred &= lookup.samples.get("runtime_code") == NA
         return is_deferred
 
     def _freeze(self, pid: int, image: Image) -> tuple[Image, int]:

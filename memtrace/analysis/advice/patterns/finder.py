@@ -7,6 +7,7 @@ from memtrace.analysis.advice.finding import Finding
 from memtrace.analysis.advice.patterns import (
     cache_conflicts,
     column_walks,
+    java_objects,
     missing_prefetch,
     pointer_chasing,
     python_objects,
@@ -25,7 +26,9 @@ from memtrace.model.stream import Info
 _STAGES = (
     (("cache_conflicts", cache_conflicts.find),),
     (("sparse_lines", column_walks.find),),
-    (("pointer_chasing", pointer_chasing.find), ("pointer_chasing", python_objects.find)),
+    tuple(
+        ("pointer_chasing", each.find) for each in (pointer_chasing, python_objects, java_objects)
+    ),
     (
         ("missing_prefetch", missing_prefetch.find),
         ("struct_padding", struct_padding.find),
