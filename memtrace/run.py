@@ -163,6 +163,13 @@ class Run:
             info.caches = read_caches()
         return info
 
+    def begin(self) -> None:
+        """Begin to sample now, in a live run whose query `is_held`."""
+        from memtrace.capture.capture import Capture
+
+        assert isinstance(self.origin, Capture)
+        self.origin.begin()
+
     def resolve(
         self, samples: Samples, fields: Iterable[str], image: ImageOfRows | None = None
     ) -> None:

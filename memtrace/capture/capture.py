@@ -64,6 +64,7 @@ class Capture:
     # `start` sets these.
     _info: Info
     _drain: SampleDrain
+    _events: PerfEventSet
 
     def __init__(self, target: Target, sampling: Sampling, limits: Limits) -> None:
         self._target, self._sampling, self._limits = target, sampling, limits
@@ -75,7 +76,7 @@ class Capture:
         self._late_filter = Filter()
         self._notes: list[str] = []
         self._parts: list[_HasNotes] = []  # whose warnings are reported with our own
-        self._stopped = self._ordered = False
+        self._stopped = self._ordered = self._is_enabled_by_exec = False
         self._start_time = 0.0
         self._thread_period = 0  # the events' period, if each thread counts it separately
         self.attrs: list[Attr] = []
@@ -96,8 +97,8 @@ class Capture:
         return self._notes + [note for part in parts for note in part.notes]
 
     def start(self, query: Query) -> Info:
-        """Compile the program, open the events, and enable them unless a command's exec will."""
-        stack, limits = self._stack, self._limits
+        """Compile the program and open the events. Then `begin`, unless that has to wait."""
+        stack, limits, is_held = self._stack, self._limits, query.is_held
         self._controller = controller = TargetController(self._target, stack)
         target = controller.target
         self.followed = target.pids if target.command else ()
@@ -124,7 +125,7 @@ class Capture:
         can_walk = self._enable_page_walk(module, state, plan, needed)
         info.require(filtered_by)  # The page walk may have turned out not to work.
 
-        events = PerfEventSet(plan, module)
+        self._events = events = PerfEventSet(plan, module)
         stack.callback(events.close)
         coverage = CpuCoverage(module, state, events, stack)
         self._parts.append(coverage)
@@ -175,10 +176,9 @@ class Capture:
                 unwinder.preload(command, self._records.initial, lambda: self._stopped)
         if "alloc_size" in needed:
             self._track_allocations(module, target)
-        if not (target.command and follows_threads):
-            events.enable()
-        if not controller.command:
-            self._begin()  # The target is being sampled, however long the caller takes to iterate.
+        self._is_enabled_by_exec = bool(target.command and follows_threads)
+        if not (controller.command or is_held):
+            self.begin()  # The target is being sampled, however long the caller takes to iterate.
         return info
 
     def _enable_page_walk(
@@ -212,10 +212,14 @@ class Capture:
         tracker.start(target)
         self._info.allocations = tracker.totals
 
-    def _begin(self) -> None:
-        """Let the command exec, if there is one, and start the collector thread."""
+    def begin(self) -> None:
+        """Enable the events, let a command exec, and start the collector thread, all only once."""
         assert self._collector
         assert self._controller
+        if self._start_time:
+            return
+        if not self._is_enabled_by_exec:
+            self._events.enable()
         if self._stopped:
             self._info.why_empty = "memtrace was stopped while it was still starting"
             self.stop()  # again, for the parts that did not exist at the time
@@ -236,8 +240,7 @@ class Capture:
         """Let the command exec, if there is one, and yield batches until the run ends."""
         assert self._collector
         assert self._controller
-        if self._controller.command:
-            self._begin()
+        self.begin()
         for batch in in_time_order(self._collector) if self._ordered else self._collector:
             if self._records:
                 self._records.update(batch, self.namer)

@@ -9,7 +9,7 @@ from memtrace.analysis.advice.advisor import Advice, Advisor, fields_for
 from memtrace.analysis.advice.collector import DRAIN_SECONDS, AdviceCollector
 from memtrace.analysis.advice.finding import Finding
 from memtrace.cli import options
-from memtrace.cli.companion import may_add_source, needs_timer, start_companion
+from memtrace.cli.companion import Companion, may_add_source, needs_timer, start_companion
 from memtrace.cli.session import Session
 from memtrace.model.query import Query
 from memtrace.model.sources import Source
@@ -62,29 +62,19 @@ class Advising(AdviceCollector):
         return replace(query, interval=DRAIN_SECONDS, probe=True) if source.has_probes else query
 
     @contextlib.contextmanager
-    def _sampling_faults(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            faults = start_companion(self._args, self._run, "faults", self._query_for, stack)
-            if not faults:
-                yield
-                return
-            advisor = Advisor(faults.info, churn_only=True)
-            with faults.feeding(advisor.add):
-                yield
-            self._fault_advice, self.fault_accounting = advisor.advice(None), faults.accounting
+    def _sampling_faults(self, faults: Companion) -> Iterator[None]:
+        advisor = Advisor(faults.info, churn_only=True)
+        with faults.feeding(advisor.add):
+            yield
+        self._fault_advice, self.fault_accounting = advisor.advice(None), faults.accounting
 
     @contextlib.contextmanager
-    def _sampling_timer(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            timer = start_companion(self._args, self._run, "timer", self._query_for, stack)
-            if not timer:
-                yield
-                return
-            collector = AdviceCollector(*timer)
-            collector.read_targets()
-            with timer.feeding(collector.add):
-                yield
-            self._timer_advice = collector.advice()
+    def _sampling_timer(self, timer: Companion) -> Iterator[None]:
+        collector = AdviceCollector(*timer)
+        collector.read_targets()
+        with timer.feeding(collector.add):
+            yield
+        self._timer_advice = collector.advice()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -93,12 +83,18 @@ class Advising(AdviceCollector):
         Unless the user chose the source, it also samples page faults, which alone show churn, and
         beside the hardware source it runs the timer, which alone measures waiting.
         """
-        self.read_targets()
+        args, run = self._args, self._run
         with contextlib.ExitStack() as stack:
-            if may_add_source(self._args, self._run) and not self._run.source.shows_faults:
-                stack.enter_context(self._sampling_faults())
-            if needs_timer(self._args, self._run):
-                stack.enter_context(self._sampling_timer())
+            faults = timer = None  # Both are compiled before any source begins to sample.
+            if may_add_source(args, run) and not run.source.shows_faults:
+                faults = start_companion(args, run, "faults", self._query_for, stack)
+            if needs_timer(args, run):
+                timer = start_companion(args, run, "timer", self._query_for, stack)
+            self.read_targets()
+            if faults:
+                stack.enter_context(self._sampling_faults(faults))
+            if timer:
+                stack.enter_context(self._sampling_timer(timer))
             yield
 
     def advice(self) -> Advice:

@@ -7,7 +7,6 @@ command that was not told which source to use adds the one that its own lacks.
 import contextlib
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,7 +34,7 @@ def needs_timer(args: Namespace, main: Run) -> bool:
 
 
 class Companion(NamedTuple):
-    """A second run that has started. `accounting` grows as its batches are read."""
+    """A second run that is ready to begin. `accounting` grows as its batches are read."""
 
     run: Run
     info: Info
@@ -49,6 +48,9 @@ class Companion(NamedTuple):
     @contextlib.contextmanager
     def feeding(self, add: Callable[[Samples], None]) -> Iterator[None]:
         """Pass its samples to `add` in another thread, while the block iterates the main run."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        self.run.begin()
         with ThreadPoolExecutor(1) as pool:
             reading = pool.submit(self._read, add)
             try:
@@ -78,7 +80,8 @@ def start_companion(
         sampling = replace(sampling, ops=args.type)
     try:
         run = stack.enter_context(Run(target, sampling, options.limits_of(args)))
-        return Companion(run, run.start(query_for(run.source).unhurried()), Accounting())
+        query = replace(query_for(run.source).unhurried(), is_held=True)
+        return Companion(run, run.start(query), Accounting())
     except MemtraceError as error:  # For example, the filter uses a field that the source lacks.
         warn(f"the {source} source is left out: {error}")
         return None

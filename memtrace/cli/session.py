@@ -10,8 +10,10 @@ import signal
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from memtrace.cli import options
+from memtrace.cli.companion import may_add_source
 from memtrace.cli.status import StatusLine, say, warn
 from memtrace.cli.streams import OutputWatchdog
 from memtrace.kernel.bpf import compile_listeners
@@ -70,6 +72,8 @@ class Session:
         self.info: Info | None = None
         self.watchdog = OutputWatchdog()
         self.was_terminated = False  # That signal was not SIGINT.
+        # A second source may then have to be compiled first, which must not use up the duration.
+        self.may_add_source = False
         self._verbose, self._quiet = verbose, quiet
         self._warned: set[str] = set()
 
@@ -85,7 +89,7 @@ class Session:
         """Start the run, and warn about each field that the user `requested` but that is N/A."""
         if not (query.each or query.interval):  # Nothing is shown until the run has ended.
             query = query.unhurried()
-        self.info = info = self.run.start(query)
+        self.info = info = self.run.start(replace(query, is_held=self.may_add_source))
         reasons: dict[str, list[str]] = {}
         for name in dict.fromkeys(requested):
             if reason := info.why_not(name):
@@ -98,6 +102,8 @@ class Session:
 
     def __iter__(self) -> Iterator[Batch]:
         target = self.run.target
+        if not (target.file or target.command):
+            self.run.begin()  # Whoever reads the notice below may rely on it.
         description = f"sampling {target.describe()} ({self.run.source.name})"
         if target.is_endless_and_system_wide and not self._quiet:
             say(f"{description} until Ctrl-C; -p PID, a command or --duration would limit that")
@@ -142,6 +148,7 @@ def session(
     """
     run = Run(target, options.sampling_of(args), options.limits_of(args))
     current = Session(run, args.verbose, status, quiet)
+    current.may_add_source = may_add_source(args, run)
 
     def stop(number: int) -> None:
         # Ctrl-C also reaches whoever writes our stdin, and their last samples are worth the wait.

@@ -3,9 +3,13 @@
 import json
 import signal
 import subprocess
+import sys
+import time
 
 import pytest
 
+from memtrace.cli import advising
+from memtrace.cli.main import main
 from tests.support.advice import sampled
 from tests.support.faults import REGION
 from tests.support.harness import memtrace, running, sampling, workload
@@ -53,6 +57,22 @@ def test_a_running_process_in_words():
     assert "\n1. huge_pages: " in said and "\n2. " not in said
     for words in (f"pid {process.pid} (regions)", "probe_table", "512M resident", "MADV_HUGEPAGE"):
         assert words in said
+
+
+def test_a_second_source_that_is_slow_to_start_does_not_use_up_the_duration(monkeypatch, capsys):
+    """Its first start compiles a BPF program, which can take longer than the whole run."""
+    start_companion = advising.start_companion
+    churn = "import mmap\nprint(flush=True)\nwhile True: mmap.mmap(-1, 4096).write(b'x')"
+
+    def start_slowly(*args):
+        time.sleep(1.5)
+        return start_companion(*args)
+
+    monkeypatch.setattr(advising, "start_companion", start_slowly)
+    with running(sys.executable, "-c", churn) as process:
+        process.stdout.readline()
+        main(["advise", "--json", "-p", str(process.pid), "--duration", "1"])
+    assert json.loads(capsys.readouterr().out)["fault_accounting"]["counted"] > 100
 
 
 def test_after_the_remedy_it_is_gone_and_diff_shows_the_move(tmp_path):
