@@ -9,6 +9,10 @@ from memtrace.timer.x86.slices import address_origin
 from tests.support.assembly import assemble
 
 STATE = "[rip + state]"
+GO_FUNCTION = (
+    "1: cmp rsp, [r14 + 16]; jbe 2f; {}; ret; 2: mov [rsp + 8], rax; mov [rsp + 16], rbx; "
+    "call other; mov rax, [rsp + 8]; mov rbx, [rsp + 16]; jmp 1b"
+)
 HASH = "imul rax, r8; shr rax, 40"
 
 
@@ -35,6 +39,11 @@ def origin_of(source, folder):
         ),
         ("1: mov eax, [rbx]; at: add r10, [r12 + rax*8]; add rbx, 4; jne 1b", OriginKind.LOADED),
         ("at: mov rax, [rdi]", OriginKind.UNKNOWN),
+        (GO_FUNCTION.format("at: mov rax, [rax + 8]"), OriginKind.UNKNOWN),
+        (
+            GO_FUNCTION.format("lea rcx, [rip + state]; at: mov eax, [rcx + rbx]"),
+            OriginKind.UNKNOWN,
+        ),
     ],
 )
 def test_the_kind_of_origin(tmp_path, source, kind):

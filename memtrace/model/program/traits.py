@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 UNKNOWN_STRIDE = (1 << 26) - 1  # The stride is constant, but its value is not known.
 _WIDTHS = (3, 26, 12, 1, 1, 1, 1, 1, 5, 7, 1)
+FORM_MASK = (1 << _WIDTHS[0]) - 1  # the bits of a word that hold its `AddressForm`
 
 
 class AddressForm(IntEnum):

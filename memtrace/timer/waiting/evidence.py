@@ -44,6 +44,7 @@ class Evidence:
         shape_words = self._latest("loop_shape")
         self.shape = LoopShapes(shape_words)
         self.origin = AddressOrigins(self._latest("address_origin"))
+        self.traits = self._latest("access_traits")
         self.slowdowns = SlowdownColumns(self._latest("slowdowns"))
         place = np.where(self.shape.instructions > 0, ip // _LOOP_BYTES, ip)
         self.loops = Peers(pid, place, shape_words)

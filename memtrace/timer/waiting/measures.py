@@ -11,7 +11,7 @@ from memtrace.timer.waiting.estimators import estimate
 from memtrace.timer.waiting.evidence import Evidence, thread_samples
 from memtrace.timer.waiting.levels import with_levels
 from memtrace.timer.waiting.parameters import FITTED
-from memtrace.timer.waiting.patterns import classify
+from memtrace.timer.waiting.patterns import as_shown, classify
 from memtrace.timer.waiting.words import Calibration
 
 
@@ -49,4 +49,5 @@ def measures_of(samples: Samples) -> dict[str, Column]:
         "probed_samples": is_probed,
     }
     columns |= {name: np.rint(each).astype(np.uint64) for name, each in nanoseconds.items()}
-    return columns | {"pattern_code": patterns, "data_src": with_levels(evidence, patterns)}
+    shown = as_shown(patterns, evidence.traits)
+    return columns | {"pattern_code": shown, "data_src": with_levels(evidence, patterns)}

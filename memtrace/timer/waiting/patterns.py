@@ -7,6 +7,7 @@ say whether those loads miss, and reveal strides that the code hides behind call
 import numpy as np
 
 from memtrace.model.fields import PATTERNS
+from memtrace.model.program.traits import FORM_MASK, AddressForm
 from memtrace.model.samples import NA, Column, Mask
 from memtrace.timer.waiting.code import LINE
 from memtrace.timer.waiting.evidence import Evidence
@@ -72,3 +73,13 @@ def classify(evidence: Evidence) -> Column:
     otherwise = np.where(is_independent, np.uint64(PATTERNS["independent"]), np.uint64(NA))
     otherwise = np.where(is_dependent, np.uint64(PATTERNS["dependent"]), otherwise)
     return np.select(list(cases.values()), np.array(codes, np.uint64), otherwise)
+
+
+def as_shown(patterns: Column, traits: Column) -> Column:
+    """Call a walk down a column `strided`, even if the rows are allocated separately.
+
+    No prefetcher follows such a walk, so its waiting is estimated as that of independent loads.
+    """
+    is_column = (traits != NA) & (traits & np.uint64(FORM_MASK) == AddressForm.ROW_TABLE)
+    is_column &= patterns == PATTERNS["independent"]
+    return np.where(is_column, np.uint64(PATTERNS["strided"]), patterns)

@@ -20,11 +20,23 @@ from memtrace.x86.branches import is_call
 from memtrace.x86.cfg import ControlFlowGraph
 from memtrace.x86.decode import decode_window, signed
 from memtrace.x86.effects import GPR, MemoryOperand
-from memtrace.x86.registers import ARGUMENT_REGISTERS, RAX, RBP, RDI, RSI, RSP, Register
+from memtrace.x86.registers import (
+    ARGUMENT_REGISTERS,
+    CALLER_SAVED,
+    RAX,
+    RBP,
+    RBX,
+    RDI,
+    RSI,
+    RSP,
+    Register,
+)
 
 FindCallers = Callable[[int, int], list[CodeRegion]]
 _Variable = Register | MemoryOperand
 _MAX_NODES, _MAX_REGIONS = 48, 6  # in one slice
+# Most Go functions start by comparing the stack pointer, or a copy in r12, with [r14 + 16].
+_GO_STACK_CHECKS = (b"\x49\x3b\x66\x10", b"\x4d\x3b\x66\x10")
 
 
 @dataclass(frozen=True)
@@ -111,9 +123,20 @@ def _later_stores(load: _SliceNode) -> list[_SliceNode]:
     return [load.at(each) for each in stores if graph.shortest_path(load.offset, each.ip)]
 
 
+def _starts_go_function(instruction: Instruction) -> bool:
+    """A function whose stack had to grow jumps back here, so this entry has a predecessor."""
+    operands = (GPR.get(instruction.op0_register), GPR.get(instruction.memory_base))
+    if instruction.mnemonic == Mnemonic.LEA:
+        return operands == (Register.R12, RSP) and signed(instruction.memory_displacement) < 0
+    return instruction.mnemonic == Mnemonic.CMP and operands == (RSP, Register.R14)
+
+
 class _Slicer:
-    def __init__(self, pid: int, find_callers: FindCallers) -> None:
-        self._pid, self._find_callers = pid, find_callers
+    def __init__(self, region: CodeRegion, find_callers: FindCallers) -> None:
+        self._pid, self._find_callers = region.pid, find_callers
+        self._is_go = any(each in region.code for each in _GO_STACK_CHECKS)
+        # Go passes arguments in rbx, and in all the registers that C does not preserve but rdx.
+        self._arguments = CALLER_SAVED | {RBX} if self._is_go else frozenset(ARGUMENT_REGISTERS)
         self._regions: dict[int, _SliceNode] = {}
         self._sources: dict[_SliceNode, list[_SliceNode]] = {}
         self.is_incomplete = False  # whether some value came from code that was not seen
@@ -133,9 +156,11 @@ class _Slicer:
         while pending:
             node = pending.pop()
             before = [node.at(edge.source) for edge in node.graph.edges_into(node.offset)]
+            if self._is_go and _starts_go_function(node.instruction):
+                before = []
             found += [each for each in before if _defines(each.instruction, variable)]
             onwards = [each for each in before if each not in found]
-            if not before and variable in ARGUMENT_REGISTERS:
+            if not before and variable in self._arguments:
                 callers = map(self.enter, self._find_callers(self._pid, node.address))
                 onwards = [call for call in callers if call]
                 self.is_incomplete |= not onwards
@@ -189,7 +214,7 @@ class _Slicer:
 
 def address_origin(region: CodeRegion, find_callers: FindCallers) -> AddressOrigin:
     """Where the address of the access at `region.anchor` comes from."""
-    slicer = _Slicer(region.pid, find_callers)
+    slicer = _Slicer(region, find_callers)
     if not (access := slicer.enter(region)):
         return AddressOrigin()
     instruction = access.instruction
