@@ -201,7 +201,6 @@ def _others(chosen: list[Case], scratch: Path) -> Iterator[Result]:
 
 def run(scratch: Path, names: Sequence[str] = ()) -> Iterator[Result]:
     """Each case takes about 12 seconds."""
-    subprocess.run([*MEMTRACE, "advise", "--json", "--", "true"], capture_output=True)  # to compile
     with thp_mode("madvise"):
         for folder in ("tuned", "held_out"):
             if chosen := cases(folder, names):

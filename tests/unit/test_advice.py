@@ -177,6 +177,14 @@ def in_mode(mode, *readings):
     return SmapsHistory(HugePageSettings(mode=mode), {5: list(readings)})
 
 
+def test_a_buffer_that_is_mapped_again_gets_one_finding():
+    times = np.random.default_rng(1).integers(1, 10**9, 3000)
+    first = mapped(0, 64 * MIB, 3000, time=times)
+    second = mapped(0, 64 * MIB, 2000, 2, time=times[:2000] + 2 * 10**9, map_time=2 * 10**9)
+    residence = in_mode("madvise", SmapsSnapshot(10**8, [area(0, 64 * MIB)]))
+    assert [each.samples for each in findings(first, second, residence=residence)] == [5000]
+
+
 def test_each_mapping_of_an_address_has_its_own_obstacle():
     times = np.random.default_rng(1).integers(1, 10**9, 3000)
     first = mapped(0, 64 * MIB, 3000, time=times)

@@ -1,14 +1,16 @@
 """The findings that follow from access patterns, on made-up samples with known causes."""
 
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from memtrace.analysis.advice.advisor import Advisor, fields_for
 from memtrace.analysis.advice.gain import CpuTime, Saving
-from memtrace.analysis.advice.languages import Language
+from memtrace.analysis.advice.languages import Language, language_of
 from memtrace.analysis.advice.patterns.reordering import declaration, element_layout, reordered
+from memtrace.analysis.advice.patterns.struct_padding import with_fewer_faults
 from memtrace.model.field import Context
 from memtrace.model.fields import PATTERNS, sampled_inputs
 from memtrace.model.perf.attr import Attr
@@ -23,6 +25,7 @@ from memtrace.model.stream import Event, Info
 from memtrace.model.text import label
 from memtrace.model.waiting import waiting_of
 from memtrace.render.advice import text
+from memtrace.timer.waiting.patterns import as_shown
 from memtrace.timer.waiting.words import AddressOrigin, LoopKind, LoopShape, OriginKind
 from tests.support.batches import TOPOLOGY
 
@@ -329,3 +332,44 @@ def test_an_interval_that_starts_below_10x_is_at_most_3x_wide(share, speedup):
     gain = CpuTime(rows, 0).gain(Saving.by_speedup(share * 8000 * PERIOD, speedup), [5])
     assert gain.low < gain.speedup <= gain.high
     assert gain.low >= 10 or gain.high <= 3 * gain.low
+
+
+@pytest.mark.parametrize(
+    ("line", "function", "language"),
+    [
+        ("/usr/include/c++/12/bits/move.h:205", "std::shuffle<S*>", Language.CPP),
+        ("/src/table.h:9", "store::Table::find", Language.CPP),
+        ("/src/table.h:9", "find", Language.C),
+        ("", "Table::find", Language.CPP),
+        ("", "std::sort<S*>", Language.CPP),
+        ("", "store::Table::find", Language.RUST),
+        ("", "<store::Table as core::ops::Index>::index", Language.RUST),
+    ],
+)
+def test_the_language_of_a_header_or_of_a_bare_name(line, function, language):
+    assert language_of(line, function, Software(0)) is language
+
+
+def test_the_gain_of_an_exchange_counts_the_time_at_the_rest_of_the_loop():
+    walk = columns_of(8000, 4000, 4000)
+    beside = access(pick(500, 3 * COUNT) * 8, "stream", AccessTraits(stride=8), waits=0, ip=0x1008)
+    elsewhere = access(pick(500, 3 * COUNT) * 8, "stream", waits=0, ip=0x9000)
+    assert fixes(walk, beside)[0].gain.speedup > 3
+    assert fixes(walk, elsewhere)[0].gain.speedup < 4 / 3
+
+
+def test_a_column_of_separate_rows_is_shown_as_strided():
+    forms = (AddressForm.ROW_TABLE, AddressForm.POINTER_ARRAY)
+    traits = np.array([*(AccessTraits(form).pack() for form in forms), NA], np.uint64)
+    shown = as_shown(np.full(3, PATTERNS["independent"], np.uint64), traits)
+    assert shown.tolist() == [PATTERNS[name] for name in ("strided", *2 * ["independent"])]
+
+
+def test_a_smaller_struct_also_saves_its_share_of_the_page_faults():
+    (found,) = fixes(chain())
+    details = {"size": 40, "new_size": 24}
+    padding = replace(found, kind="struct_padding", details=details, saving=Saving(1000))
+    churn = replace(found, kind="fault_churn", details={"time_ns": 500})
+    elsewhere = replace(churn, start=found.end, end=found.end + MIB)
+    assert with_fewer_faults(padding, [churn]).saving.likely == pytest.approx(1200)
+    assert with_fewer_faults(padding, [elsewhere]).saving.likely == 1000

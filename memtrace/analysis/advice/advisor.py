@@ -18,8 +18,9 @@ from memtrace.analysis.advice.huge_pages.finder import find as find_huge_pages
 from memtrace.analysis.advice.owners import runtime_of_rows
 from memtrace.analysis.advice.patterns.finder import PATTERN_KINDS
 from memtrace.analysis.advice.patterns.finder import find as find_by_pattern
+from memtrace.analysis.advice.patterns.struct_padding import with_fewer_faults
 from memtrace.analysis.advice.ranking import ranked
-from memtrace.analysis.advice.spaces import merge_forked_workers
+from memtrace.analysis.advice.spaces import merge_equivalent
 from memtrace.analysis.advice.unexplained import Unexplained, unexplained_waiting
 from memtrace.analysis.result import by_event
 from memtrace.analysis.sampled_tally import SampledTally
@@ -88,7 +89,8 @@ class Advice:
         kept: list[Finding] = []
         negligible = list(self.negligible)
         for finding in ranked([*self.findings, *findings]):
-            if finding.gain and finding.gain.speedup < MIN_SPEEDUP:
+            least = fault_churn.MIN_SPEEDUP if finding.kind == "fault_churn" else MIN_SPEEDUP
+            if finding.gain and finding.gain.speedup < least:
                 negligible.append(finding)
             elif not any(map(finding.duplicates, kept)):  # Loads and stores can find one range.
                 kept.append(finding)
@@ -106,7 +108,9 @@ class Advice:
     def merged(self, other: "Advice") -> "Advice":
         """Add the advice from a second source, which may have checked what this one could not."""
         unchecked = {k: why for k, why in self.not_checked.items() if k in other.not_checked}
-        return replace(self.with_findings(other.findings), not_checked=unchecked)
+        ours = [with_fewer_faults(each, other.findings) for each in self.findings]
+        advice = replace(self, findings=[]).with_findings([*ours, *other.findings])
+        return replace(advice, not_checked=unchecked)
 
 
 @dataclass
@@ -214,7 +218,7 @@ class Advisor:
         for finding in findings:
             if finding.kind != "huge_pages":  # That kind has looked up the owner of every row.
                 finding.runtime = runtime_of_rows(finding.rows, history)
-        return merge_forked_workers(findings)
+        return merge_equivalent(findings)
 
     def advice(self, history: SmapsHistory | None, waiting: Waiting | None = None) -> Advice:
         """Analyse the samples so far.

@@ -28,6 +28,8 @@ from memtrace.model.units import format_duration
 
 MIN_FAULTS = 4  # per page. A read, a write and a write after a fork make three without any churn.
 MIN_TIME_SHARE = 0.005  # of the period during which the range was faulting
+# A healthy garbage collector returns a little memory all the time, and the remedy costs memory.
+MIN_SPEEDUP = 1.05
 # The assumed saving, in multiples of the faults' measured time. That time includes neither the
 # exception itself nor the unmapping before it.
 _SAVED_FACTOR = 1.6

@@ -19,12 +19,21 @@ _MAX_WAIT_SHARE = 0.98  # The probes cannot tell larger shares apart.
 # The factor by which a predicted speed-up may be off, either way. `tools/bench advice_fixes` checks
 # how often that holds. Above `_LARGE_SPEEDUP`, little is left but what the new code costs, which
 # is not known, so the factor grows.
-_SPEEDUP_ERROR, _LARGE_SPEEDUP, _LARGE_SPEEDUP_ERROR = 1.66, 15, 5
+_SPEEDUP_ERROR, _LARGE_SPEEDUP, _LARGE_SPEEDUP_ERROR = 1.72, 12, 5
+# New code also changes time that was sampled elsewhere, by up to this share of what it saves.
+_ATTRIBUTION_ERROR = 0.15
 
 
 def speedup_without(share: float) -> float:
     """The speed-up of some code if this share of its time goes."""
     return 1 / (1 - min(share, _MAX_WAIT_SHARE))
+
+
+def _widest_interval(speedup: float) -> tuple[float, float]:
+    """The bounds of a speed-up that rests on what such a fix usually gives."""
+    if speedup / _SPEEDUP_ERROR <= _LARGE_SPEEDUP:
+        return speedup / _SPEEDUP_ERROR, speedup * _SPEEDUP_ERROR
+    return max(speedup / _LARGE_SPEEDUP_ERROR, _LARGE_SPEEDUP), speedup * _LARGE_SPEEDUP_ERROR
 
 
 @dataclass(frozen=True)
@@ -59,11 +68,8 @@ class Saving:
     @classmethod
     def by_speedup(cls, time_ns: float, speedup: float, is_assumed: bool = True) -> "Saving":
         """Return what is saved if some time passes about `speedup` times as fast."""
-        low = max(speedup / _SPEEDUP_ERROR, speedup**0.4)
-        high = min(speedup * _SPEEDUP_ERROR, speedup**2.5)
-        if low > _LARGE_SPEEDUP:
-            low = max(speedup / _LARGE_SPEEDUP_ERROR, _LARGE_SPEEDUP)
-            high = speedup * _LARGE_SPEEDUP_ERROR
+        low, high = _widest_interval(speedup)
+        low, high = max(low, speedup**0.4), min(high, speedup**2.5)
         likely, least, most = (time_ns * (1 - 1 / each) for each in (speedup, low, high))
         return cls(likely, least, most, is_assumed)
 
@@ -106,10 +112,15 @@ class CpuTime:
             saving = Saving.by_speedup(total, speedup_without(saved / total))
         share = min(saving.likely / total, _MAX_SAVED)
         sampling_error = 2 * math.sqrt(share * (1 - share) * self.period / total)
+        model_error = _ATTRIBUTION_ERROR * share if saving.is_assumed else 0
+        errors = (sampling_error, model_error, _MIN_ERROR * (1 - share))
         below, above = (
-            math.hypot((bound - saving.likely) / total, sampling_error, _MIN_ERROR * (1 - share))
+            math.hypot((bound - saving.likely) / total, *errors)
             for bound in (saving.low, saving.high)
         )
         least, most = max(share - below, 0), min(share + above, _MAX_SAVED_UPPER)
         speedup, low, high = (1 / (1 - each) for each in (share, least, most))
+        if saving.is_assumed:
+            lowest, highest = _widest_interval(speedup)
+            low, high = max(low, lowest), min(high, highest)
         return Gain(speedup, low, high, assumed=saving.is_assumed)

@@ -5,6 +5,7 @@ that a table lacks gets the wording for C.
 """
 
 import os
+import re
 from enum import Enum
 
 from memtrace.model.program.software import Software
@@ -36,6 +37,9 @@ _EXTENSIONS = {
     Language.GO: (".go",),
     Language.FORTRAN: (".f", ".f90", ".f95", ".f03", ".f08"),
 }
+# A Rust function's path starts with its crate, in lower case, or with `<Type as Trait>`. Rust's std
+# has a module next, where C++'s has a template, a function or a reserved name.
+_RUST_PATH = re.compile(r"<|std::[a-z]\w*::|(?!(std|boost|absl)::)[a-z]\w*::")
 
 # What takes the place of each linked container. For a tree, it is one that keeps the keys in order.
 _FLAT_CONTAINERS = {
@@ -87,6 +91,7 @@ def language_of(line: str, function: str, software: Software) -> Language:
             return language
     if Software.GO in software:
         return Language.GO
-    if "(" in function or function.startswith("std::_"):  # Only C++ names have parameter lists.
-        return Language.CPP
-    return Language.RUST if "::" in function else Language.C
+    if not line and "(" not in function and _RUST_PATH.match(function):
+        return Language.RUST
+    is_cpp = "/c++/" in line or any(mark in function for mark in ("::", "(", "<"))
+    return Language.CPP if is_cpp else Language.C

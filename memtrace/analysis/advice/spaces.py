@@ -82,12 +82,23 @@ def _are_siblings(one: Finding, other: Finding) -> bool:
     return is_other_process and traits(one) == traits(other) and traits(one)[0] != NA
 
 
-def merge_forked_workers(findings: list[Finding]) -> list[Finding]:
-    """Merge equivalent findings of forked processes. The busiest one supplies the evidence."""
+def _are_remappings(one: Finding, other: Finding) -> bool:
+    """Whether both advise huge pages for one function's buffer, which is mapped again and again."""
+    is_alike = (one.kind, one.event, one.pids) == (other.kind, other.event, other.pids)
+    if not (is_alike and one.kind == "huge_pages" and one.code[0]["sym"] == other.code[0]["sym"]):
+        return False
+    obstacles = {each.details.get("obstacle") for each in (one, other)} - {None}
+    is_other_mapping = most_common(one.rows, "map_time") != most_common(other.rows, "map_time")
+    overlaps = one.start < other.end and other.start < one.end
+    return is_other_mapping and overlaps and len(obstacles) < 2
+
+
+def merge_equivalent(findings: list[Finding]) -> list[Finding]:
+    """Merge the findings that have one cause. The busiest one supplies the evidence."""
     kept: list[Finding] = []
     for finding in sorted(findings, key=lambda finding: -finding.samples):
-        first = next((each for each in kept if _are_siblings(each, finding)), None)
-        if not first:
+        alike = (e for e in kept if _are_siblings(e, finding) or _are_remappings(e, finding))
+        if not (first := next(alike, None)):
             kept.append(finding)
             continue
         first.rows = Samples.concatenate([first.rows, finding.rows])

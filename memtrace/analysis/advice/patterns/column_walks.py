@@ -26,7 +26,7 @@ from memtrace.analysis.advice.patterns.elements import address_deltas, matrix_ro
 from memtrace.model.perf import datasrc
 from memtrace.model.program.footprint import LINE
 from memtrace.model.program.traits import UNKNOWN_STRIDE, AddressForm
-from memtrace.model.samples import distinct_values
+from memtrace.model.samples import Samples, distinct_values
 from memtrace.model.units import format_size
 
 _MIN_SIZE = 256 << 10  # A smaller matrix stays in the L2 cache, and its columns in the L1.
@@ -35,10 +35,10 @@ _MAX_TILE_ROWS = 160  # Tiles have up to 128 rows, and the estimate of a trip co
 _MAX_TAPS, _MIN_DELTAS = 12, 20
 _MIN_TIME_SHARE = 0.1
 _SHORT_LOOP = 96  # instructions
-_LOOP_BYTES = 128
+_LOOP_BYTES, _BYTES_PER_INSTRUCTION = 128, 5
 # These constants are assumed. An exchange also lets the compiler vectorize a short loop, which
 # gains even where little waiting was measured. Tiles still fetch every line once from far away.
-_VECTOR_FACTOR, _MIN_EXCHANGE_SPEEDUP = 1.4, 4.6
+_VECTOR_FACTOR, _MIN_EXCHANGE_SPEEDUP = 1.4, 6.0
 _TILE_EXPONENT, _MIN_TILE_SPEEDUP, _MAX_TILE_SPEEDUP = 0.55, 2.0, 3.4
 
 
@@ -99,6 +99,23 @@ def _transposes(scope: AccessScope, walk: HotAccess) -> bool:
     return not is_vector
 
 
+def _is_short_loop(walk: HotAccess) -> bool:
+    return not walk.traits.has_calls and bool(walk.loop.instructions[0] <= _SHORT_LOOP)
+
+
+def _loop_rows(scope: AccessScope, walks: list[HotAccess]) -> Samples:
+    """The rows of the walks, and of the other accesses in their short loops.
+
+    A fix rewrites the whole loop, and any of its accesses may be where the samples land.
+    """
+    ips = scope.rows["ip"].view(np.int64)
+    is_inside = np.zeros(len(ips), bool)
+    for walk in walks:
+        length = int(walk.loop.instructions[0]) if _is_short_loop(walk) else 0
+        is_inside |= abs(ips - walk.ip) <= length * _BYTES_PER_INSTRUCTION
+    return scope.rows.take(is_inside)
+
+
 def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Finding:
     rows, needs_tiles = rows_of(walks), any(_transposes(scope, each) for each in walks)
     finding, stride = scope.new_finding("sparse_lines", rows), _row_stride(first)
@@ -111,7 +128,8 @@ def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Fi
         f"rows {layout}. So each step needs another cache line"
         + (f", and uses {used} of its {LINE} bytes." if used else ".")
     ]
-    speedup = speedup_without(wait_share(rows))
+    loop = _loop_rows(scope, walks)
+    speedup = speedup_without(wait_share(loop))
     if needs_tiles:
         finding.evidence.append("The same loop goes along the rows of another array.")
         finding.remedy = (
@@ -125,7 +143,7 @@ def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Fi
             "Exchange the loops, so that the inner one steps through adjacent elements. If their "
             "order is fixed, store the data transposed, or process a strip of columns at a time."
         )
-        if not first.traits.has_calls and first.loop.instructions[0] <= _SHORT_LOOP:
+        if _is_short_loop(first):
             factor = 1 if first.language is Language.GO else _VECTOR_FACTOR  # Go has no vectorizer.
             speedup = max(factor * speedup, _MIN_EXCHANGE_SPEEDUP)
     if stride and stride % (8 * LINE) == 0:
@@ -133,7 +151,7 @@ def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Fi
             f" For a part of the gain, pad each row by {LINE} bytes, since rows of this length "
             "compete for a few cache sets."
         )
-    finding.saving = Saving.by_speedup(cpu_time(rows), speedup)
+    finding.saving = Saving.by_speedup(cpu_time(loop), speedup)
     return finding
 
 

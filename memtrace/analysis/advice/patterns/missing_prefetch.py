@@ -114,6 +114,8 @@ def _finding(scope: AccessScope, loads: list[HotAccess]) -> Finding:
         f"sooner. But the misses hardly overlap, because {blocks_overlap(first)}."
     ]
     finding.remedy = _remedy(first, distance)
+    if len(finding.code) > 1:
+        finding.remedy += " The gain is for doing so in each of the functions above."
     finding.saving = Saving.by_speedup(cpu_time(rows), speedup_without(_REMOVED_SHARE * waits))
     return finding
 

@@ -43,8 +43,8 @@ _ARRAY_FACTOR = 0.8  # A scan of an array in RAM is nearly as fast as one in the
 _REMEDIES = {
     Container.LIST: "Store the elements in {flat}, in the order of the walk. The CPU then fetches "
     "them ahead of time. If they must stay linked, allocate the nodes from a pool in that order.",
-    Container.TREE: "Replace the tree with {flat}. If the order of the keys is not needed, "
-    "{hash_table} gains more still.",
+    Container.TREE: "Replace the tree with {flat}. The gain is for that. If the order of the keys "
+    "is not needed, {hash_table} gains several times as much.",
     Container.HASH_TABLE: "Replace it with {flat}, so that a look-up misses the cache once. Keep "
     "short keys in the table itself, or their hashes beside the pointers.",
     Container.POINTER_ARRAY: "Store the objects by value, in {flat}. If they must stay where they "

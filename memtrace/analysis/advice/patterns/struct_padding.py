@@ -5,6 +5,7 @@ that uses all of each element except for several gaps that look like alignment h
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from memtrace.analysis.advice.finding import Finding
@@ -95,6 +96,20 @@ def _finding(scope: AccessScope, accesses: list[HotAccess], padding: _Padding) -
     speedup = speedup_without(shrinking * (1 - new_size / size))
     finding.saving = Saving.by_speedup(cpu_time(rows), speedup)
     return finding
+
+
+def with_fewer_faults(finding: Finding, others: list[Finding]) -> Finding:
+    """Add the page faults that a smaller type saves, if its array is faulted in again and again."""
+    if finding.kind != "struct_padding" or not finding.saving:
+        return finding
+    churn = [each for each in others if each.kind == "fault_churn" and each.pid == finding.pid]
+    churn = [each for each in churn if each.start < finding.end and finding.start < each.end]
+    if not (fault_ns := sum(each.details["time_ns"] or 0 for each in churn)):
+        return finding
+    saved = fault_ns * (1 - finding.details["new_size"] / finding.details["size"])
+    evidence = [*finding.evidence, "A smaller array would also take fewer page faults."]
+    saving = finding.saving + Saving(saved, saved / 2, saved * 2, is_assumed=True)
+    return replace(finding, evidence=evidence, saving=saving)
 
 
 def find(scope: AccessScope) -> Iterator[Finding]:
