@@ -8,6 +8,7 @@ two versions take turns to measure the true gain. To run only some programs or f
 
 import contextlib
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +27,7 @@ from tests.support.on_demand import Program
 
 PROGRAMS = Path(__file__).parent / "advice_programs"
 _COMPILERS = {".c": ("gcc", "clang"), ".cc": ("g++", "clang++"), ".rs": ("rustc",), ".go": ("go",)}
-_SAMPLING_SECONDS, _MIN_SAMPLES = 2, 300
+_SAMPLING_SECONDS, _MIN_SAMPLES = 1.5, 300
 _TURNS, _TURN_SECONDS = 3, 0.15
 
 
@@ -47,8 +49,14 @@ class Case(NamedTuple):
         lines = enumerate(self.source.read_text().splitlines(), 1)
         return {f"{self.source.name}:{number}" for number, text in lines if "expect: " in text}
 
-    def build(self, folder: Path, after: bool) -> Path:
-        program = folder / f"{self.source.stem}-{self.compiler}-{'after' if after else 'before'}"
+    def program(self, scratch: Path, after: bool) -> Path:
+        """Each has a folder of its own, so that several can be built at once."""
+        name = f"{self.source.stem}-{self.compiler}-{'after' if after else 'before'}"
+        return scratch / self.source.parent.name / name / name
+
+    def build(self, scratch: Path, after: bool) -> Path:
+        program = self.program(scratch, after)
+        (folder := program.parent).mkdir(parents=True, exist_ok=True)
         if self.compiler == "rustc":
             options = ["--edition=2021", "-O", "-g", *(["--cfg=after"] if after else [])]
             command = ["rustc", *options, "-o", program, self.source]
@@ -164,7 +172,7 @@ class FixOutcome(NamedTuple):
 
 
 def _outcome(case: Case, scratch: Path) -> FixOutcome:
-    paths = [case.build(scratch, after) for after in (False, True)]
+    paths = [case.program(scratch, after) for after in (False, True)]
     with started(paths[0]) as (before, checksum), started(paths[1]) as (after, checksum_after):
         if checksum != checksum_after:
             raise RuntimeError(f"the fix of {case} changes its result")
@@ -193,14 +201,24 @@ def _fixes(folder: str, chosen: list[Case], scratch: Path) -> Iterator[Result]:
 def _others(chosen: list[Case], scratch: Path) -> Iterator[Result]:
     false = []
     for case in chosen:
-        with started(case.build(scratch, after=False)) as (program, _):
+        with started(case.program(scratch, after=False)) as (program, _):
             false += [f"{kind} in {case}" for kind in false_kinds(case, _findings(program))]
     what = f"false findings in {len(chosen)} programs that are slow for other reasons"
     yield Result(what, len(false), at_most=0, detail=", ".join(false))
 
 
+def _build_all(scratch: Path, names: Sequence[str]) -> None:
+    """Build on every CPU, before anything is measured."""
+    fixable = cases("tuned", names) + cases("held_out", names)
+    builds = [(case, False) for case in fixable + cases("other", names)]
+    builds += [(case, True) for case in fixable]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda each: each[0].build(scratch, each[1]), builds))
+
+
 def run(scratch: Path, names: Sequence[str] = ()) -> Iterator[Result]:
-    """Each case takes about 12 seconds."""
+    """Each case takes about 9 seconds."""
+    _build_all(scratch, names)
     with thp_mode("madvise"):
         for folder in ("tuned", "held_out"):
             if chosen := cases(folder, names):
