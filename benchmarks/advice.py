@@ -19,7 +19,7 @@ from tests.support.harness import workload
 from tests.support.on_demand import Program
 
 MIB = 1 << 20
-_TURNS, _TURN = 11, 0.14  # so many, of so many seconds, for each of two programs that are compared
+_TURNS, _TURN = 11, 0.14  # the number and seconds of the turns of each compared program
 _NO_GAIN = {"speedup": 1.0, "low": 1.0, "high": 1.02}
 Starter = Callable[[Path], AbstractContextManager[Program]]
 
@@ -56,7 +56,7 @@ class Outcome(NamedTuple):
     predicted: dict[str, float]
     tried: dict[str, float] | None
     method: str | None
-    meanwhile: float  # by the program's own timing during --try, so with the machine's drift
+    self_timed: float  # by the program's own timing during --try, so with the machine's drift
 
 
 def _advice(program: Program, *options: str) -> Any:
@@ -65,7 +65,7 @@ def _advice(program: Program, *options: str) -> Any:
         return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def _tried(program: Program) -> tuple[Any, float]:
+def _run_trial(program: Program) -> tuple[Any, float]:
     """The trial, and the program's speed in its last two fifths against that in its first."""
     times: list[float] = []
 
@@ -90,7 +90,7 @@ def _speedup(slow: Program, fast: Program) -> float:
     """The median over pairs of turns, since the machine's speed drifts."""
 
     def step_ns(program: Program) -> float:
-        program.work(_TURN / 2)  # The other one has had the caches.
+        program.work(_TURN / 2)  # Warm the caches, which the other program has just used.
         steps, nanoseconds = program.work(_TURN)
         return nanoseconds / steps
 
@@ -108,20 +108,20 @@ def outcome_of(start: Starter, scratch: Path) -> Outcome:
         for folder in folders:
             folder.mkdir(exist_ok=True)
         small, huge = (stack.enter_context(start(folder)) for folder in folders)
-        at_first = _speedup(small, huge)
-        trial, meanwhile = _tried(huge)
+        baseline = _speedup(small, huge)
+        trial, self_timed = _run_trial(huge)
         _collapse_all(huge.pid)
-        true = _speedup(small, huge) / at_first
+        true = _speedup(small, huge) / baseline
     if not trial:
-        return Outcome(true, _NO_GAIN, _NO_GAIN, "nothing to try", meanwhile)
-    return Outcome(true, trial["predicted"], trial["measured"], trial["method"], meanwhile)
+        return Outcome(true, _NO_GAIN, _NO_GAIN, "nothing to try", self_timed)
+    return Outcome(true, trial["predicted"], trial["measured"], trial["method"], self_timed)
 
 
 def _is_close(gain: dict[str, float] | None, true: float) -> bool:
     return gain is not None and abs(gain["speedup"] - true) <= max(0.1, (true - 1) / 3)
 
 
-def _spelled(gain: dict[str, float] | None) -> str:
+def _format_gain(gain: dict[str, float] | None) -> str:
     return "{speedup:.2f} ({low:.2f} to {high:.2f})".format(**gain) if gain else "N/A"
 
 
@@ -129,9 +129,8 @@ def _huge_pages(scratch: Path) -> Iterator[Result]:
     outcomes = []
     for name, start in WORKLOADS.items():
         outcomes.append(each := outcome_of(start, scratch))
-        detail = (
-            f"predicted {_spelled(each.predicted)}, tried {_spelled(each.tried)}: {each.method}"
-        )
+        predicted, tried = _format_gain(each.predicted), _format_gain(each.tried)
+        detail = f"predicted {predicted}, tried {tried}: {each.method}"
         yield Result(f"huge pages: {name}", each.true, "x", detail=detail)
     needed, of_all = round(len(outcomes) * 10 / 12), f"of {len(outcomes)}"
     for member in ("predicted", "tried"):
@@ -139,7 +138,7 @@ def _huge_pages(scratch: Path) -> Iterator[Result]:
         what = f"{member} within 0.10 or a third of the gain"
         yield Result(what, close, at_least=needed, detail=of_all)
     trials = [each for each in outcomes if each.tried is not _NO_GAIN]
-    close = sum(_is_close(each.tried, each.meanwhile) for each in trials)
+    close = sum(_is_close(each.tried, each.self_timed) for each in trials)
     yield Result("tried as close to the program's own timing", close, detail=f"of {len(trials)}")
     idle = [each.predicted["speedup"] for each in outcomes if each.true < 1.02]
     most, detail = max(idle, default=1), f"of {len(idle)}"
@@ -153,7 +152,7 @@ def _split() -> Iterator[Result]:
         on_demand.loop("split", 256 * MIB, program=program) as dense,
     ):
         first = _advice(sparse)["findings"][0]
-        detail = f"first finding: {first['kind']}, predicted {_spelled(first['gain'])}"
+        detail = f"first finding: {first['kind']}, predicted {_format_gain(first['gain'])}"
         speedup = _speedup(sparse, dense)
     yield Result("splitting 8 bytes off a record of 256", speedup, "x", at_least=3, detail=detail)
 

@@ -46,8 +46,8 @@ def _started(stack: contextlib.ExitStack, *command: object) -> Process:
     return target
 
 
-def _memleak(stack: contextlib.ExitStack, target: Process, scratch: Path) -> None:
-    """It gets our stand-in kernel headers, and the two that it needs beside them."""
+def _attach_memleak(stack: contextlib.ExitStack, target: Process, scratch: Path) -> None:
+    """Attach memleak to the target, giving it our stand-in kernel headers and two more."""
     headers = scratch / "headers"
     subprocess.run(["cp", "-rT", C_FOLDER / "headers", headers], check=True)
     registers = "r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di, orig_ax, ip, cs"
@@ -76,7 +76,7 @@ def _memleak(stack: contextlib.ExitStack, target: Process, scratch: Path) -> Non
         time.sleep(0.1)
 
 
-def _in_turn(targets: dict[str, Process], job: str, count: int) -> dict[str, list[float]]:
+def _time_alternately(targets: dict[str, Process], job: str, count: int) -> dict[str, list[float]]:
     rounds = [
         [_time(target, job, count) for target in targets.values()] for _ in range(_ALTERNATIONS + 1)
     ]
@@ -99,25 +99,27 @@ def costs(scratch: Path, depth: int) -> Iterator[Result]:
         shutil.copy(_LIBC, scratch)
         targets["memleak"] = _started(stack, "env", f"LD_LIBRARY_PATH={scratch}", *program)
         targets["heaptrack"] = _started(stack, "heaptrack", "-o", scratch / "heap", *program)
-        _memleak(stack, targets["memleak"], scratch)
+        _attach_memleak(stack, targets["memleak"], scratch)
         for name, key in (("plain", "mapping"), ("ours", "alloc_site")):
             stack.enter_context(
                 sampling("hist", "-e", "timer", "--by", key, "-p", targets[name].pid)
             )
-        times = _in_turn(targets, "pairs", _PAIRS)
+        times = _time_alternately(targets, "pairs", _PAIRS)
         for peer, bound in (("memleak", 1), ("heaptrack", None), ("plain", None)):
             ratio, detail = _ratio(times, "ours", peer)
             what = f"a malloc and a free, {depth + 5} frames deep, against {peer}"
             yield Result(what, ratio, "x", at_most=bound, detail=detail)
         if not depth:
-            reads = _in_turn({name: targets[name] for name in ("plain", "ours")}, "reads", _READS)
+            reads = _time_alternately(
+                {name: targets[name] for name in ("plain", "ours")}, "reads", _READS
+            )
             ratio, detail = _ratio(reads, "ours", "plain")
             what = "a program that has stopped allocating, against no --allocations"
             yield Result(what, ratio, "x", at_most=1.02, detail=detail)
 
 
 def accuracy() -> Iterator[Result]:
-    """Five sites, in three threads."""
+    """Measure the share of samples with the right site, for five sites in three threads."""
     for name, flags in allocation_sites.ALLOCATORS.items():
         command = (workload("owners", *flags), 2000, "threads")
         counts = allocation_sites.verdicts(
@@ -130,7 +132,7 @@ def accuracy() -> Iterator[Result]:
 
 
 def redis(scratch: Path, name: str, program: object) -> Iterator[Result]:
-    """It is filled and read after the attach."""
+    """Measure the sites found in a Redis server that is filled and read after the attach."""
     with allocation_sites.redis(program, scratch) as (server, client):
         options = ("-e", "timer", "--by", "alloc_site", "-p", server.pid)
         report = memtrace_json("hist", *options, "--", *client(200_000, 1_000_000))
@@ -142,7 +144,7 @@ def redis(scratch: Path, name: str, program: object) -> Iterator[Result]:
 
 
 def run(scratch: Path) -> Iterator[Result]:
-    """Redis is built the first time."""
+    """Run the whole suite. The first run builds Redis."""
     for depth in _DEPTHS:
         yield from costs(scratch, depth)
     yield from accuracy()

@@ -13,7 +13,7 @@ from typing import IO
 from memtrace.kernel.proc.tasks import open_pidfd
 
 MEMTRACE = (sys.executable, "-m", "memtrace")
-_LOOK_EVERY = 0.01  # seconds
+_POLL_INTERVAL = 0.01  # seconds
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def cost_of(*command: object, stdout: IO[bytes] | int = subprocess.DEVNULL) -> C
     quiet = subprocess.DEVNULL
     child = subprocess.Popen(list(map(str, command)), stdin=quiet, stdout=stdout, stderr=quiet)
     exited, peak = open_pidfd(child.pid), 0
-    while not select.select([exited], [], [], _LOOK_EVERY)[0]:  # rusage would add its children's
+    while not select.select([exited], [], [], _POLL_INTERVAL)[0]:  # rusage would add its children's
         status = Path(f"/proc/{child.pid}/status").read_text()
         peak = max(peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status)), 0)
     seconds = time.monotonic() - began

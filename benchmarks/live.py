@@ -73,6 +73,6 @@ def _memory(source: str) -> Result:
 
 
 def run(scratch: Path) -> Iterator[Result]:
-    """At rest, and in a storm of forks and execs."""
+    """Measure memtop's CPU time at rest, and its memory in a storm of forks and execs."""
     yield _cpu(scratch)
     yield from map(_memory, ("auto", "faults"))

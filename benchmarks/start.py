@@ -1,4 +1,4 @@
-"""Runs that have little to do, or only many forks: beside bpftrace, and beside perf."""
+"""Measures start-up time and fork-heavy recordings, against bpftrace and perf."""
 
 import os
 import shutil
@@ -90,6 +90,6 @@ def forks(scratch: Path) -> Iterator[Result]:
 
 
 def run(scratch: Path) -> Iterator[Result]:
-    """Each part in turn."""
+    """Run the three parts of the suite."""
     for part in (live, small_files, forks):
         yield from part(scratch)

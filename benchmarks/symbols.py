@@ -1,4 +1,4 @@
-"""What an address should be called, by binutils and the runtime's own map. No memtrace is used."""
+"""An oracle for symbol names, built on binutils and the runtime's perf map, not on memtrace."""
 
 import bisect
 import ctypes
@@ -61,21 +61,21 @@ def _functions(path: str) -> _Listing:
     return _Listing([(*at, alias) for *at, name in entries for alias in indirect.get(name, [name])])
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     """Without a version. Go's own table also lacks the mark of assembly, and type arguments."""
     name = re.sub(r"\[go\.shape.*\]", "[...]", name)
     return re.sub(r"@@?[A-Z][\w.]*$|\.abi0$", "", name)
 
 
 class Oracle:
-    """For the processes in one recording by perf. `twins` are the unstripped files, by path."""
+    """For the processes in one recording by perf. `unstripped` has debug copies, by path."""
 
-    def __init__(self, recording: Path, twins: dict[str, str]) -> None:
+    def __init__(self, recording: Path, unstripped: dict[str, str]) -> None:
         self.mappings: dict[int, list[tuple[int, int, int, str]]] = defaultdict(list)
-        self._twins = twins | {"[vdso]": str(recording.with_name("vdso"))}
+        self._unstripped = unstripped | {"[vdso]": str(recording.with_name("vdso"))}
         own = re.search(r"(\w+)-(\w+) .*\[vdso\]", Path("/proc/self/maps").read_text())
         start, end = (int(number, 16) for number in own.groups())
-        Path(self._twins["[vdso]"]).write_bytes(ctypes.string_at(start, end - start))
+        Path(self._unstripped["[vdso]"]).write_bytes(ctypes.string_at(start, end - start))
         shown = ("--show-mmap-events", "--show-task-events", "-F", "pid")
         for line in output_of("perf", "script", "-i", recording, *shown).splitlines():
             if found := re.search(_MMAP, line):
@@ -102,7 +102,7 @@ class Oracle:
         names = self._maps[pid].at(address)
         for start, length, offset, path in reversed(self.mappings[pid]):
             if start <= address < start + length:
-                if os.path.isfile(file := self._twins.get(path, path)):
+                if os.path.isfile(file := self._unstripped.get(path, path)):
                     names |= _functions(file).at(address - start + offset)
                 break
         return names
@@ -113,10 +113,12 @@ class Oracle:
         mangled = [name for name in set().union(*raw) if name.startswith(("_Z", "_R"))]
         readable = output_of("c++filt", "-p", "-i", text="\n".join(mangled)).split("\n")
         spelling = dict(zip(mangled, readable, strict=False))
-        return [{_plain(spelling.get(name, name)) for name in names} for names in raw]
+        return [{_normalized(spelling.get(name, name)) for name in names} for names in raw]
 
     @staticmethod
     def agrees(name: str, names: set[str]) -> bool:
         """Whether a name is among these. Java's perf map adds a return type and parameters."""
         methods = {found[1] for each in names if (found := re.fullmatch(r"\S+ (\S+)\(.*\)", each))}
-        return _plain(name) in names or name in {re.sub(r"[/+]0x\w+", "", it) for it in methods}
+        return _normalized(name) in names or name in {
+            re.sub(r"[/+]0x\w+", "", it) for it in methods
+        }

@@ -52,16 +52,16 @@ def _hot_block() -> Result:
 def _real_program(name: str, pid: int, prototype: int | None) -> Iterator[Result]:
     keys = ("--by", "attribution,mapping")
     report = memtrace_json("hist", "-e", "timer", "--all-user", *keys, "-p", pid, "--duration", 10)
-    counts, classes, strays = report["accounting"], Counter[str](), 0
+    counts, classes, unmapped = report["accounting"], Counter[str](), 0
     for row in report["rows"]:
         classes[row["attribution"]] += row["samples"]
-        strays += row["samples"] * (row["attribution"] != "unknown" and not row["mapping"])
+        unmapped += row["samples"] * (row["attribution"] != "unknown" and not row["mapping"])
     addressed, seen = classes["exact"] + classes["inferred"], counts["seen"]
     detail = ", ".join(f"{classes[c] / seen:.1%} {c}" for c in ("exact", "inferred", "unknown"))
     what = f"{name}: user samples with an address"
     yield Result(what, 100 * addressed / seen, "%", at_least=prototype, detail=detail)
     what = f"{name}: addresses outside every mapping"
-    yield Result(what, 100 * strays / addressed, "%", at_most=0.5)
+    yield Result(what, 100 * unmapped / addressed, "%", at_most=0.5)
     settled = 100 - 100 * counts["deferred"] / seen
     yield Result(f"{name}: samples settled in the kernel", settled, "%", at_least=90)
 
@@ -88,7 +88,7 @@ def _overhead(scratch: Path) -> Iterator[Result]:
 
 
 def run(scratch: Path) -> Iterator[Result]:
-    """Phases that time themselves, real programs, and a CPU-bound loop."""
+    """Measure accuracy on self-timed phases and real programs, and overhead on a busy loop."""
     for compiler in ("gcc", "clang"):
         yield from _accuracy(compiler)
     yield _hot_block()

@@ -42,14 +42,14 @@ def _record(program: Path) -> tuple[Path, known_types.Truth]:
 
 def _right_members(what: str, path: Path, truth: known_types.Truth) -> Iterator[Result]:
     verdicts = truth.verdicts(_rows(path, "addr,mapping,type,member"))
-    judged = verdicts["right"] + verdicts["wrong"] + verdicts["unnamed"]
-    right, wrong = (100 * verdicts[name] / judged for name in ("right", "wrong"))
-    yield Result(f"{what}: right member", right, "%", at_least=85, detail=f"of {judged} samples")
+    scored = verdicts["right"] + verdicts["wrong"] + verdicts["unnamed"]
+    right, wrong = (100 * verdicts[name] / scored for name in ("right", "wrong"))
+    yield Result(f"{what}: right member", right, "%", at_least=85, detail=f"of {scored} samples")
     yield Result(f"{what}: wrong member", wrong, "%", at_most=1)
 
 
 def known_members(folder: Path, sources: tuple[str, ...] = _SOURCES) -> Iterator[Result]:
-    """On the programs that say where their objects are."""
+    """Score the members named in programs that print where their objects are."""
     for source in sources:
         for compiler in known_types.COMPILERS[Path(source).suffix]:
             program = known_types.build(
@@ -64,7 +64,7 @@ def _cpu_seconds(*command: object) -> float:
     return float(re.search(r"^([\d.]+),msec,task-clock", printed, re.MULTILINE)[1]) / 1000
 
 
-def _beside_perf(name: str, path: Path) -> Iterator[Result]:
+def _compare_with_perf(name: str, path: Path) -> Iterator[Result]:
     theirs, counts, differences = types_peer.types_by_ip(path), Counter(), Counter()
     for row in _rows(path, "ip,addr,type,member,srcline"):
         if row["addr"] is None:
@@ -97,7 +97,7 @@ def _beside_perf(name: str, path: Path) -> Iterator[Result]:
     yield Result(what, same, "%", at_least=98, detail="; ".join(details))
 
 
-def _time_beside_perf(name: str, path: Path) -> Result:
+def _compare_time_with_perf(name: str, path: Path) -> Result:
     commands = (
         (*MEMTRACE, "report", "--sort", "type,typeoff,member", "-i", path),
         (*types_peer.PERF, "report", "--stdio", "-s", "type,typeoff", "-i", path),
@@ -108,7 +108,7 @@ def _time_beside_perf(name: str, path: Path) -> Result:
     return Result(f"{name}: CPU time, to perf's", ours / theirs, "x", at_most=2, detail=detail)
 
 
-def _beside_addr2line(name: str, path: Path) -> Result:
+def _compare_with_addr2line(name: str, path: Path) -> Result:
     program = types_programs.built(name)
     listed = map(str.split, _run("nm", "--defined-only", program).stdout.splitlines())
     starts: dict[str, list[int]] = {}
@@ -127,10 +127,10 @@ def _beside_addr2line(name: str, path: Path) -> Result:
 
 
 def real_program(name: str, path: Path) -> Iterator[Result]:
-    """On a recording of one of types_programs.NAMES."""
-    yield from _beside_perf(name, path)
-    yield _time_beside_perf(name, path)
-    yield _beside_addr2line(name, path)
+    """Compare with perf and addr2line, on a recording of one of types_programs.NAMES."""
+    yield from _compare_with_perf(name, path)
+    yield _compare_time_with_perf(name, path)
+    yield _compare_with_addr2line(name, path)
 
 
 def _debug_bytes(path: Path) -> int:
@@ -168,7 +168,7 @@ def _peak_mib(*command: object) -> float:
 
 
 def large_binary(folder: Path, compiler: str, compressed: bool) -> Iterator[Result]:
-    """With 500 MB of debug information."""
+    """Measure time, memory and accuracy on a binary with 500 MB of debug information."""
     program = _large_program(folder, compiler)
     what = f"{_debug_bytes(program) / 1e6:.0f} MB of DWARF, {compiler}"
     if compressed:

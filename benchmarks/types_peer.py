@@ -16,7 +16,7 @@ _TYPE_OFFSET = re.compile(r"(?:struct |union )?(.*) \+\w+ \((.*)\)")
 
 
 def install() -> None:
-    """Fetch it, the first time."""
+    """Install perf 6.12 in a chroot, unless it is already there."""
     if not PERF[-1].exists():
         chroot = Chroot("trixie", _ROOT)
         chroot.fetch()

@@ -12,6 +12,6 @@ from benchmarks.harness import Result
 
 
 def run(scratch: Path) -> Iterator[Result]:
-    """Each part in turn."""
+    """Run the parts `cpu`, `memory`, `ending` and `starting`."""
     for part in (cpu, memory, ending, starting):
         yield from part.run(scratch)

@@ -1,4 +1,4 @@
-"""The long way to the figures of `cpu`: one target and one command at a time."""
+"""Measures the same figures as `cpu`, but with one target and one command at a time."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +8,6 @@ from benchmarks.harness import Result
 
 
 def run(scratch: Path) -> Iterator[Result]:
-    """A minute for each pair."""
+    """Run each pair of a target and a command for a minute."""
     for label in TARGETS:
         yield from measure([label], [[name] for name in LIMITS], scratch)

@@ -45,7 +45,7 @@ _PAIRED_SECONDS = 6
 
 @dataclass
 class Slowdowns:
-    """Of one target, at the full rate. The samples of `advise` do the most work."""
+    """The slow-down of one target under each tool, at the full sampling rate."""
 
     report: Slowdown
     advise: Slowdown
@@ -54,7 +54,7 @@ class Slowdowns:
 
 
 def slowdowns(target: Program, scratch: Path, seconds: float = _PAIRED_SECONDS) -> Slowdowns:
-    """Measure them. The rate is fixed, and perf has its default."""
+    """Measure a target's slow-downs. Our rate is fixed, and perf uses its default."""
     ours = []
     for name in ("report", "advise"):
         with observing(name, scratch, "--freq", _FULL_RATE, "-p", target.pid) as observer:

@@ -1,4 +1,4 @@
-"""`--duration 3` on a machine with eight runnable threads for each CPU."""
+"""Measures how long `--duration 3` really takes, with eight runnable threads for each CPU."""
 
 import contextlib
 import os

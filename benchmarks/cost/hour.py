@@ -1,4 +1,4 @@
-"""The long way to the figures of `memory`: a real hour of eight busy threads.
+"""Measures the same figures as `memory`, but over a real hour of eight busy threads.
 
 It takes a machine with eight CPUs for them all to be busy at once.
 """

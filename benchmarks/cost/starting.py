@@ -1,4 +1,4 @@
-"""The first start, which compiles, and the second."""
+"""Checks that only the first start compiles BPF code, and measures the start-up times."""
 
 import subprocess
 from collections.abc import Iterator

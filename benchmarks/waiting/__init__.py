@@ -54,9 +54,9 @@ def accuracy(
 def _chain(scratch: Path) -> Iterator[Result]:
     for size in _LEVELS:
         truth = experiment.measure_loop(workload("loops"), "chain", size, scratch, SECONDS)
-        said = memtrace.read(scratch / f"{truth.name}.data", "latency_ns")["latency_ns"].mean()
-        error, allowed = abs(said - truth.step_ns), round(max(truth.step_ns / 4, 5))
-        detail = f"{said:.0f} ns, true {truth.step_ns:.1f} ns"
+        estimated = memtrace.read(scratch / f"{truth.name}.data", "latency_ns")["latency_ns"].mean()
+        error, allowed = abs(estimated - truth.step_ns), round(max(truth.step_ns / 4, 5))
+        detail = f"{estimated:.0f} ns, true {truth.step_ns:.1f} ns"
         what = f"a chain on {size}: error of latency_ns"
         yield Result(what, error, "ns", at_most=allowed, detail=detail)
 

@@ -54,7 +54,7 @@ def _read_case(folder: Path, truth: corpus.Truth) -> Case | None:
 
 
 class Stacked:
-    """Stands for an object of each case. A column of it has some rows of every case in turn."""
+    """A proxy for one object per case, whose arrays are concatenated over the cases."""
 
     def __init__(self, cases: list[Case], objects: list[Any]) -> None:
         self._cases, self._objects = cases, objects

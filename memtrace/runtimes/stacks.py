@@ -28,16 +28,16 @@ def _replace_evaluator(native: tuple[str, ...], code: RuntimeCode) -> list[str]:
     from the language's if it has not yet pushed its frame.
     """
     calls = _calls_of_evaluator(code)
-    places = [at for at, name in enumerate(native) if name.startswith(code.evaluator)]
+    positions = [at for at, name in enumerate(native) if name.startswith(code.evaluator)]
     stack = [[name] for name in native]
-    is_cut = code.is_cut or native[-1:] == (CUT,) or not places
+    is_cut = code.is_cut or native[-1:] == (CUT,) or not positions
     if not is_cut:
-        places = [0] * (len(calls) - len(places)) + places[-len(calls) :]
-    for place, call in zip(places, calls, strict=False):
-        is_evaluator = stack[place][0].startswith(code.evaluator)
-        stack[place] = call if is_evaluator else stack[place] + call
-    if len(calls) > len(places):  # The native stack ends early.
-        stack = [names for names in stack if names != [CUT]] + calls[len(places) :] + [[CUT]]
+        positions = [0] * (len(calls) - len(positions)) + positions[-len(calls) :]
+    for position, call in zip(positions, calls, strict=False):
+        is_evaluator = stack[position][0].startswith(code.evaluator)
+        stack[position] = call if is_evaluator else stack[position] + call
+    if len(calls) > len(positions):  # The native stack ends early.
+        stack = [names for names in stack if names != [CUT]] + calls[len(positions) :] + [[CUT]]
     return [name for names in stack for name in names]
 
 

@@ -38,15 +38,15 @@ from memtrace.runtimes.table import Runtime
 from memtrace.symbolize.binaries.live import open_mapped
 from memtrace.symbolize.source_text import MAX_FILES, SourceFiles
 
-# Messages are read at the short tick for a while after a new process has been met, since it may not
+# Messages are read at the short tick for a while after a new process is seen, since it may not
 # live long. After that the tick grows with the time since then: each reading has a fixed cost, and
 # a large batch has more repeats. It stays short, as nothing can be read after a process has exited.
 _TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.025, 0.25
-_ALERT_SECONDS, _TICK_SHARE = 2, 1 / 12
+_FAST_POLL_SECONDS, _TICK_SHARE = 2, 1 / 12
 _STARTING_TICK_SECONDS = 0.005  # while a runtime that has just been mapped is starting
 _MAX_OPEN = 256  # the most processes, and the most binaries, that are kept open
 _MAX_NOTES = 8
-_PATIENCE_SECONDS = 10  # A read blocks if the target maps a file whose server does not answer.
+_LOCK_TIMEOUT_SECONDS = 10  # A read blocks if the target maps a file whose server does not answer.
 
 
 class _Binary(NamedTuple):
@@ -61,7 +61,7 @@ class _Binary(NamedTuple):
 
 
 @dataclass
-class _Starting:
+class _StartingProcess:
     """A process that has mapped a runtime's binary, and to which we have yet to attach."""
 
     runtime: Runtime
@@ -71,7 +71,9 @@ class _Starting:
     process: tuple[_Binary, ProcessMemory] | None = None
 
 
-class _Attached(NamedTuple):
+class _AttachedProcess(NamedTuple):
+    """An attached process, with what is needed to resolve its messages."""
+
     memory: ProcessMemory
     resolver: Resolver
     binary: _Binary
@@ -86,24 +88,26 @@ class RuntimeTracker:
         self._main, self._table = main, ProcessTable(main)
         self._sources = sources
         self._programs: dict[Runtime, LoadedProgram | None] = {}
-        self._new: queue.SimpleQueue[_Starting] = queue.SimpleQueue()
-        self._loaded: queue.SimpleQueue[_Starting] = queue.SimpleQueue()  # once their program is
-        self._starting: list[_Starting] = []
+        self._new: queue.SimpleQueue[_StartingProcess] = queue.SimpleQueue()
+        # The new processes whose runtime's BPF program has been loaded.
+        self._loaded: queue.SimpleQueue[_StartingProcess] = queue.SimpleQueue()
+        self._starting: list[_StartingProcess] = []
         self._files: dict[tuple[object, ...], Elf] = {}
         self._execs: dict[int, tuple[int, _Binary]] = {}  # by slot: the key and the binary
-        self._attached: OrderedDict[tuple[int, int], _Attached] = OrderedDict()  # by pid and key
+        # By pid and key.
+        self._attached: OrderedDict[tuple[int, int], _AttachedProcess] = OrderedDict()
         self._results = PendingResults()
         self._lock, self._loading = threading.Lock(), threading.RLock()
         self._error: BaseException | None = None
         self._is_closed = self._is_stuck = False
-        self._met_process_at = time.monotonic()
+        self._last_new_process_at = time.monotonic()
         self._wakeup = Wakeup()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def add(self, runtime: Runtime, mapping: Mmap) -> None:
         """Attach to a process as soon as its runtime has started. Any thread may call this."""
-        self._new.put(_Starting(runtime, mapping, time.monotonic()))
+        self._new.put(_StartingProcess(runtime, mapping, time.monotonic()))
         self._wakeup.set()
 
     def prepare(self, runtimes: Iterable[Runtime]) -> None:
@@ -118,7 +122,9 @@ class RuntimeTracker:
         """Replace the ids in a batch's runtime columns by the codes of their names."""
         if self._error:
             raise self._error
-        self._is_stuck = not self._lock.acquire(timeout=0 if self._is_stuck else _PATIENCE_SECONDS)
+        self._is_stuck = not self._lock.acquire(
+            timeout=0 if self._is_stuck else _LOCK_TIMEOUT_SECONDS
+        )
         if self._is_stuck:
             self._note("some Python or Java names are N/A: the target's memory was slow to read")
             if len(samples):
@@ -143,7 +149,7 @@ class RuntimeTracker:
         with self._loading:
             self._is_closed = True
         self._wakeup.set()
-        if self._lock.acquire(timeout=0 if self._is_stuck else _PATIENCE_SECONDS):
+        if self._lock.acquire(timeout=0 if self._is_stuck else _LOCK_TIMEOUT_SECONDS):
             for program in filter(None, self._programs.values()):
                 program.close()
             self._programs.clear()
@@ -174,7 +180,7 @@ class RuntimeTracker:
     def _tick(self) -> float:
         """The seconds until the thread next has something to do."""
         now = time.monotonic()
-        tick = (now - self._met_process_at - _ALERT_SECONDS) * _TICK_SHARE
+        tick = (now - self._last_new_process_at - _FAST_POLL_SECONDS) * _TICK_SHARE
         tick = min(max(tick, _TICK_SECONDS), _LONGEST_TICK_SECONDS)
         tries = (each.next_try - now for each in self._starting)
         return max(min([tick, *tries]), _STARTING_TICK_SECONDS)
@@ -215,23 +221,23 @@ class RuntimeTracker:
         owner, bias = os.stat(procfs.folder(mapping.pid)).st_uid, mapping.start - address
         return _Binary(program, mapping.path, elf, bias, owner, start_time_ns(mapping.pid))
 
-    def _attach(self, pid: int, binary: _Binary, memory: ProcessMemory) -> _Attached:
+    def _attach(self, pid: int, binary: _Binary, memory: ProcessMemory) -> _AttachedProcess:
         program = binary.program
         process = Process(pid, binary.path, binary.elf, binary.bias, memory, program.mark_app_code)
         try:
-            return _Attached(memory, program.implementation.attach(process), binary, set())
+            return _AttachedProcess(memory, program.implementation.attach(process), binary, set())
         except (BadMemory, LookupError, ValueError, OverflowError, struct.error):
             raise NotReady from None  # The dynamic linker may not have finished.
 
-    def _remember(self, pid: int, key: int, attached: _Attached) -> None:
+    def _cache_attached(self, pid: int, key: int, attached: _AttachedProcess) -> None:
         if (pid, key) not in self._attached:
-            self._met_process_at = time.monotonic()
+            self._last_new_process_at = time.monotonic()
         self._attached[pid, key] = attached
         self._attached.move_to_end((pid, key))
         if len(self._attached) > _MAX_OPEN:
             self._attached.popitem(last=False)
 
-    def _try_to_attach(self, starting: _Starting) -> bool:
+    def _try_to_attach(self, starting: _StartingProcess) -> bool:
         """Returns whether to try again later."""
         pid, language = starting.mapping.pid, starting.runtime.language
         try:
@@ -245,7 +251,7 @@ class RuntimeTracker:
             if not memory.has_ended:  # Otherwise the key may be that of the next exec.
                 slot = self._table.add(key, binary.program, attached.resolver.settings)
                 self._execs[slot] = key, binary
-                self._remember(pid, key, attached)
+                self._cache_attached(pid, key, attached)
         except NotReady:
             return True
         except Unsupported as reason:
@@ -269,8 +275,8 @@ class RuntimeTracker:
             waiting.append(starting)
         self._starting = waiting[-_MAX_OPEN:]
 
-    def _sender(self, pid: int, key: int, slot: int) -> _Attached | None:
-        """The process that sent a message, which may be a forked child that we have not met."""
+    def _sender(self, pid: int, key: int, slot: int) -> _AttachedProcess | None:
+        """The process that sent a message, which may be a forked child that is not attached yet."""
         attached = self._attached.get((pid, key))
         exec_in_slot = self._execs.get(slot)
         if (not attached or attached.memory.has_ended) and exec_in_slot and exec_in_slot[0] == key:
@@ -281,13 +287,13 @@ class RuntimeTracker:
             except (OSError, NotReady, Unsupported, NotARuntime):
                 pass  # It has gone. A resolver that we had still knows the names that it has seen.
         if not attached:
-            self._met_process_at = time.monotonic()  # so as to be in time for its siblings
+            self._last_new_process_at = time.monotonic()  # so as to be in time for its siblings
             return None
-        self._remember(pid, key, attached)
+        self._cache_attached(pid, key, attached)
         self._table.touch(slot)
         return attached
 
-    def _note_source_files(self, pid: int, attached: _Attached, resolved: Resolved) -> None:
+    def _note_source_files(self, pid: int, attached: _AttachedProcess, resolved: Resolved) -> None:
         """Find the files of the program's own lines while its mount namespace exists."""
         codes = (code for code in distinct_values(resolved.code["code"]).tolist() if code != NA)
         frames = filter(None, (RUNTIME_CODE[code].app_frame for code in codes))

@@ -1,4 +1,4 @@
-"""For the tests of advise: the machine's settings, and runs that last as long as the work needs."""
+"""Helpers for the tests of `advise`: THP settings, and runs that are bounded by CPU time."""
 
 import contextlib
 import json
@@ -23,6 +23,7 @@ def setting(file):
 
 @contextlib.contextmanager
 def restoring(*files):
+    """Restore the values of these sysfs or sysctl files on exit."""
     before = {file: setting(file) for file in files}
     try:
         yield
@@ -34,13 +35,14 @@ def restoring(*files):
 
 @contextlib.contextmanager
 def thp_mode(mode):
+    """Set the system's transparent huge page mode for the duration of the block."""
     with restoring(THP / "enabled"):
         (THP / "enabled").write_text(mode)
         yield
 
 
 def cpu_seconds(pid):
-    """Of a process's living threads and descendants."""
+    """The CPU time of a process's live threads and descendants."""
     total = 0
     for tid in (tid for each in tasks.with_descendants([pid]) for tid in tasks.threads(each)):
         with contextlib.suppress(OSError):
@@ -49,7 +51,7 @@ def cpu_seconds(pid):
 
 
 def sampled(command, pid, seconds, *options, as_json=True):
-    """What a command prints of a process, once that has had so much CPU time."""
+    """Run a command on a process until that has used `seconds` of CPU. Returns the output."""
     options = ("-e", "timer", "-F", 3989, *options, *(["--json"] if as_json else []))
     with sampling(command, "-p", pid, *options) as run:
         until, deadline = cpu_seconds(pid) + seconds, time.monotonic() + 60
@@ -57,9 +59,9 @@ def sampled(command, pid, seconds, *options, as_json=True):
             assert time.monotonic() < deadline and run.poll() is None
             time.sleep(0.05)
         run.send_signal(signal.SIGINT)
-        said, errors = run.communicate()
+        output, errors = run.communicate()
     assert run.returncode == 0 and "Traceback" not in errors, errors
-    return json.loads(said) if as_json else said
+    return json.loads(output) if as_json else output
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Made-up batches, for tests of the writer and of what reads its files."""
+"""Synthetic batches, for tests of the perf.data writer and of the readers of its files."""
 
 import contextlib
 

@@ -9,18 +9,20 @@ _FLAGS = ("--headless", "--no-sandbox", "--disable-gpu", "--remote-debugging-pip
 
 
 class Browser:
+    """One tab, controlled through the Chrome DevTools Protocol."""
+
     def __init__(self, folder):
-        (its_input, self._commands), (answers, its_output) = os.pipe(), os.pipe()
+        (child_input, self._commands), (answers, child_output) = os.pipe(), os.pipe()
         self._answers, self._unread = answers, b""
-        moved = f'exec "$@" 3<&{its_input} 4>&{its_output}'
+        moved = f'exec "$@" 3<&{child_input} 4>&{child_output}'
         command = ("unshare", "--net", "bash", "-c", moved, "bash", "chromium", *_FLAGS)
         self._process = subprocess.Popen(
             [*command, "--window-size=1200,1000", f"--user-data-dir={folder / 'profile'}"],
-            pass_fds=(its_input, its_output),
+            pass_fds=(child_input, child_output),
             stderr=subprocess.DEVNULL,
         )
-        os.close(its_input)
-        os.close(its_output)
+        os.close(child_input)
+        os.close(child_output)
         self.events, self._session = [], {}
         tab = self.call("Target.createTarget", url="about:blank")
         self._session = self.call("Target.attachToTarget", **tab, flatten=True)
@@ -74,6 +76,7 @@ class Browser:
         path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot", **options)["data"]))
 
     def told(self, method):
+        """The parameters of each event with this method name that has been received."""
         return [event["params"] for event in self.events if event.get("method") == method]
 
     def close(self):

@@ -22,13 +22,13 @@ def pages_in(output):
 
 
 def launched(options, *command, **settings):
-    """memtrace's JSON for a command that it launches, and what that command printed."""
+    """Profile a command that memtrace launches. Returns the JSON report, and stderr."""
     done = memtrace(*options, "--json", "--", *command, stdin=subprocess.DEVNULL, **settings)
     return checked(json.loads(done.stdout)), done.stderr
 
 
 def attached(options, *command, target=lambda pid: ("-p", pid), meanwhile=None, before=()):
-    """The same for a command that waits for its "go" until memtrace is sampling."""
+    """Like `launched`, but attaches to a command that waits on stdin until sampling starts."""
     with running(*command) as process, tempfile.NamedTemporaryFile("r") as result:
         assert process.stdout.readline() == "ready\n"
         arguments = (*options, "--json", *target(process.pid))

@@ -29,8 +29,8 @@ def recording(name):
 
 def copy_checkout(folder):
     """Copy the project's files as they are now, committed or not."""
-    litter = (".git", ".*_cache", ".hypothesis", "__pycache__", "*venv", "build", "dist")
-    ignore = shutil.ignore_patterns(*litter, "perf.data", "perf.data.old")
+    artifacts = (".git", ".*_cache", ".hypothesis", "__pycache__", "*venv", "build", "dist")
+    ignore = shutil.ignore_patterns(*artifacts, "perf.data", "perf.data.old")
     shutil.copytree(ROOT, folder, symlinks=True, ignore=ignore)
 
 
@@ -63,7 +63,7 @@ def memtrace(*args, status=0, before=(), **options):
 
 
 def checked(report):
-    """A --json report, once its accounting is seen to add up."""
+    """Assert that a --json report's accounting adds up, and return the report."""
     counts = report["accounting"]
     settled = counts["counted"] + counts["filtered"] + counts["not_memory"]
     assert counts["seen"] == settled + sum(counts["lost"].values()), counts
@@ -98,7 +98,7 @@ def running(*command, **options):
 
 @contextlib.contextmanager
 def stopped(pid):
-    """Every thread of a process stands still meanwhile."""
+    """Keep every thread of a process stopped with SIGSTOP for the duration of the block."""
     threads = Path(f"/proc/{pid}/task")
     os.kill(pid, signal.SIGSTOP)
     try:
@@ -111,10 +111,10 @@ def stopped(pid):
 
 @contextlib.contextmanager
 def sampling(*args, before=(), **options):
-    """memtrace in the background, from the moment that it says it is sampling."""
+    """Run memtrace in the background. Yields the process once it has started sampling."""
     with running(*before, *MEMTRACE, *args, stderr=subprocess.PIPE, **options) as process:
-        said = ""
+        messages = ""
         while "sampling" not in (line := process.stderr.readline()):
-            said += line
-            assert line, said
+            messages += line
+            assert line, messages
         yield process

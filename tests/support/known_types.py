@@ -30,7 +30,7 @@ def split_member(type_name, member):
 
 
 class Truth:
-    """What a program printed of its objects."""
+    """The ground truth: the addresses and layouts that a program printed of its objects."""
 
     def __init__(self, printed):
         self._members, objects = {}, set()

@@ -1,4 +1,4 @@
-"""Made-up perf.data files of any layout, packed field by field with no help from memtrace."""
+"""Synthetic perf.data files of any layout, packed field by field independently of memtrace."""
 
 import struct
 from dataclasses import dataclass, field
@@ -30,6 +30,8 @@ class Event:
 
 @dataclass
 class Builder:
+    """Packs records and whole files, in a given byte order and attr size."""
+
     events: list = field(default_factory=lambda: [Event()])
     order: str = "<"
     attr_size: int = 128
@@ -174,6 +176,8 @@ class Builder:
 
 @dataclass
 class Contents:
+    """Everything that PerfDataReader yields for one file."""
+
     info: object
     samples: Samples
     records: list

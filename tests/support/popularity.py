@@ -30,7 +30,7 @@ def true_bytes(popularity, share):
 
 
 def places(pages, region_mib, run, random):
-    """Where each page lies in the region: side by side for a `run` of 0, else in runs at random."""
+    """The page index of each rank: contiguous if `run` is 0, else in randomly placed runs."""
     room = region_mib * PAGES_IN_A_MIB
     if not run:
         return np.arange(pages) + (room - pages) // 3
@@ -38,7 +38,7 @@ def places(pages, region_mib, run, random):
 
 
 def draws(popularity, count, random):
-    """Ranks, drawn independently."""
+    """Sample `count` page ranks independently from the popularity distribution."""
     ranks = np.repeat(
         np.arange(len(popularity), dtype=np.uint32), random.multinomial(count, popularity)
     )
@@ -47,7 +47,7 @@ def draws(popularity, count, random):
 
 
 def in_proportion(popularity, count, random):
-    """Ranks in random order, each as often as is due: for a table that comes round again."""
+    """Shuffled ranks with exactly their expected counts, for a table that is reused."""
     due = np.diff(np.round(np.cumsum(popularity) * count).astype(int), prepend=0)
     return random.permutation(np.repeat(np.arange(len(popularity), dtype=np.uint32), due))
 

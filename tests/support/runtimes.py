@@ -23,18 +23,18 @@ QUIET = {"stdout": subprocess.DEVNULL}
 
 
 def _started(line, *command, **options):
+    """Start a command through the shell line `line`, in which COMMAND stands for it."""
     words = line.replace("COMMAND", shlex.join(map(str, command)))
     return running("sh", "-c", f"exec env {words}", **options)
 
 
 @contextlib.contextmanager
 def _at_work(line, *command, copies=1):
+    """Start a workload, wait until it is ready, and yield its pid."""
     with _started(line, *command) as process:
         for _ in range(copies):
             assert process.stdout.readline() == "ready\n"
-        print(
-            200_000, file=process.stdin, flush=True
-        )  # milliseconds, for those that wait to be told
+        print(200_000, file=process.stdin, flush=True)  # the run time in ms, for those that ask
         yield process.pid
 
 

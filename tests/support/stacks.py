@@ -30,7 +30,7 @@ def whole_share(pid, seconds, *options):
     return whole / count, count
 
 
-def _by_elfutils(pid):
+def _eu_stack_frames(pid):
     """The addresses of each thread's frames. It fails on a stack that it cannot finish."""
     command = ["eu-stack", "-q", "-n", "0", "-p", str(pid)]
     environment = os.environ | {"DEBUGINFOD_URLS": ""}
@@ -61,7 +61,7 @@ def stopped_stacks(pid, stops):
             for _ in range(stops):
                 time.sleep(0.02)
                 with stopped(pid):
-                    theirs.append((_by_elfutils(pid), kernel_time()))
+                    theirs.append((_eu_stack_frames(pid), kernel_time()))
         finally:
             run.stop()
         samples = Samples.concatenate(batches.result())

@@ -20,6 +20,8 @@ PERF_RECORD = ("perf", "record", "-q", "-e", "page-faults:u", "-c", "1", "-d", "
 
 @dataclass
 class Named:
+    """The rows of a report by KEYS, and the messages that came with it."""
+
     rows: list
     said: str  # on stderr
 
@@ -44,12 +46,12 @@ def named(done):
 
 
 def read_names(folder, *options, **settings):
-    """Of the perf.data in `folder`."""
+    """Report on the perf.data in `folder`."""
     return named(memtrace("hist", *KEYS, "-i", "perf.data", *options, **at_home(folder) | settings))
 
 
 def remove_maps(said):
-    """Those that workloads/compiler.c told of."""
+    """Delete the perf maps that workloads/compiler.c announced on stderr."""
     for path in re.findall(r"map (/tmp/perf-\d+\.map)", said):
         Path(path).unlink(missing_ok=True)
 

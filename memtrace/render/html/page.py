@@ -79,7 +79,7 @@ def _cpu_time_bar(page: PageContents) -> Iterator[str]:
     yield f'<svg class="cpu" aria-hidden="true">{boxes}</svg><ul class="legend">{legend}</ul>'
 
 
-def _for_each_event(page: PageContents, name: str, parts: Iterable[str]) -> Iterator[str]:
+def _with_event_heading(page: PageContents, name: str, parts: Iterable[str]) -> Iterator[str]:
     if len(page.overview.result.info.events) > 1:
         yield tag("h3", name)
     yield from parts
@@ -89,12 +89,12 @@ def _data(page: PageContents) -> Iterator[str]:
     yield from rankings.hot_data(page.overview)
     for profile in page.types:
         declarations = types.section(page.overview.result.info, profile)
-        yield from _for_each_event(page, profile.rows.event.name, declarations)
+        yield from _with_event_heading(page, profile.rows.event.name, declarations)
 
 
 def _latencies(page: PageContents) -> Iterator[str]:
     for event in page.latencies:
-        yield from _for_each_event(page, event.event.name, [rankings.latencies(event)])
+        yield from _with_event_heading(page, event.event.name, [rankings.latencies(event)])
 
 
 def _working_set(page: PageContents) -> Iterable[str]:
@@ -109,7 +109,7 @@ def _maps(page: PageContents) -> Iterator[str]:
         return
     yield note(f"{'Physical' if page.is_physical else 'Virtual'} address against time.")
     for name, bands in page.maps.items():
-        yield from _for_each_event(page, name, [heatmap.figure(bands, page.map_step)])
+        yield from _with_event_heading(page, name, [heatmap.figure(bands, page.map_step)])
 
 
 def _about(page: PageContents) -> Iterator[str]:

@@ -7,13 +7,13 @@ from memtrace.model.stream import Info
 from memtrace.render.html.markup import note, pre, tag
 from memtrace.render.types import text
 
-_TOP, _OPEN = 10, 3  # types that are listed, and those of them that start unfolded
+_MAX_TYPES, _UNFOLDED_TYPES = 10, 3  # types that are listed, and those of them that start unfolded
 _WIDTH = 120
-_HOT = 0.2  # of its type's overhead, for a member to be marked as hot
+_HOT_SHARE = 0.2  # of its type's overhead, for a member to be marked as hot
 
 
 def _marked(line: text.Line, whole: float) -> str:
-    heat = "hot" if line.share >= _HOT * whole else "warm"
+    heat = "hot" if line.share >= _HOT_SHARE * whole else "warm"
     return tag("span", line.text, heat if line.share else "")
 
 
@@ -23,10 +23,10 @@ def section(info: Info, profile: TypeProfile) -> Iterator[str]:
         why = info.why_not("type") or "no debug information tells what the samples touched"
         yield note(f"Types are N/A: {why}.")
         return
-    yield pre(text.overview(info, profile, _TOP, _WIDTH))
-    for rank, hot in enumerate(hot for hot in profile.types[:_TOP] if hot.layout.parts):
+    yield pre(text.overview(info, profile, _MAX_TYPES, _WIDTH))
+    for rank, hot in enumerate(hot for hot in profile.types[:_MAX_TYPES] if hot.layout.parts):
         title = f"{hot.layout.name}: {text.summary(info, profile, hot.total)}"
-        yield f"<details{' open' if rank < _OPEN else ''}>{tag('summary', title)}"
+        yield f"<details{' open' if rank < _UNFOLDED_TYPES else ''}>{tag('summary', title)}"
         lines = text.declaration(info, profile, hot, _WIDTH)
         marked = (_marked(line, profile.share(hot.total)) for line in lines)
         yield "<pre>" + "\n".join(marked) + "</pre>"

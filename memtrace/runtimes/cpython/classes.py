@@ -100,7 +100,7 @@ class TypeObject:
                 yield self._memory.string(name), type_name, offset, size
 
     def _members(self) -> Iterator[Field]:
-        """Those of the type and of its bases."""
+        """The members of the type and of its base classes."""
         each = self
         for _ in range(_MAX_BASES):
             yield from each._own_members()

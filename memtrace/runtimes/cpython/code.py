@@ -87,7 +87,7 @@ def is_app_code(function: str, file: str) -> bool:
 
 
 def fingerprint(words: tuple[int, ...]) -> int:
-    """The twin of that in bpf/cpython.c. It tells apart the code objects that share an address."""
+    """Must match the function in bpf/cpython.c. It tells apart code objects at one address."""
     mixed = (words[0] + 3 * words[1] + 5 * words[2]) * 0x9E3779B97F4A7C15 & NA
     return mixed >> 48
 

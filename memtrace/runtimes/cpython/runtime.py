@@ -77,7 +77,7 @@ def program(stacks: bool) -> RuntimeProgram:
 def _version_of(process: Process, symbols: dict[str, int]) -> Version:
     if not process.elf.wide:
         raise Unsupported("it is a 32-bit build")
-    if "Py_Version" not in symbols:  # That is new in 3.11, and the other in 3.10.
+    if "Py_Version" not in symbols:  # It is new in 3.11, and PyAIter_Check in 3.10.
         if "PyAIter_Check" not in symbols:
             raise Unsupported(f"it is older than 3.10, and {_KNOWN}")
         return VERSIONS[10]
