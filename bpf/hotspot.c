@@ -355,7 +355,8 @@ static bool is_prefetch(struct reader *r)
 static bool is_other_array(struct reader *r, struct workspace *w)
 {
 	s32 helper = FIELD(s32, w->klass, r->settings->layout_helper_at);
-	u32 code = user_u32(r, r->sample_ip);
+	/* If the access is not known yet, look at the last four bytes of the previous instruction. */
+	u32 code = user_u32(r, r->addr == NA ? r->ip - 4 : r->sample_ip);
 
 	if ((code & 0xf8) == 0x40) /* a REX prefix for 32 bits */
 		code >>= 8;
@@ -402,6 +403,6 @@ static void object_at_register(struct reader *r, u64 value, struct object_words 
 	u64 start = value - s->heap_start < s->heap_size || value >> 32 ? value : decode_reference(s, value);
 
 	if (w && start - s->heap_start < s->heap_size && start % 8 == 0 &&
-	    read_object(r, w, start, out) && is_being_allocated(r, out))
+	    read_object(r, w, start, out) && (is_being_allocated(r, out) || is_other_array(r, w)))
 		*out = (struct object_words){};
 }
