@@ -25,6 +25,7 @@ from tests.support.harness import memtrace, memtrace_json, running, samples_by, 
 
 TIMER = ("-e", "timer", "-F", 1000, "--ring-size", "16M")
 KNOWN = java.KnownLines("Warehouse")
+INDEX_CHAIN = next(line for (_, line), it in KNOWN.loops["arrays"].items() if "int[]" in it)
 
 
 def record(folder, *arguments, flags=(), options=()):
@@ -49,7 +50,10 @@ def in_loop(recording, loop, key):
 
 
 def assert_is_accurate(recording):
+    # The arrays of a copy and of `at = steps[at]` have no type, and their share of the time depends
+    # on the CPU's caches. tools/bench counts them.
     rows = [row for row in rows_by(recording, java.KEYS) if row["comm"] != "stub"]
+    rows = [row for row in rows if row["member"] or row["app_line"] != INDEX_CHAIN]
     lines, members = KNOWN.verdicts(rows, recording.heap)
     assert members.total() > 100
     assert java.percent(lines, "right") >= 95, lines
