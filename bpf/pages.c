@@ -136,7 +136,7 @@ static u64 ram_or_null(struct control *control, u64 address)
  * unless the page is present and is normal cached RAM. Reading through the direct map takes no
  * lock, so it is safe even when kernel code was interrupted, and it cannot touch a device.
  *
- * This is walk() and is_ordinary() without branches. Once the walk has ended, `table` is 0. */
+ * This is page_walk() and is_normal_ram() without branches. After the last level, `table` is 0. */
 static u64 direct_map_page(struct control *control, u64 address)
 {
 	u64 is_user = mask_if_less(address, 1ULL << (control->levels * 9 + 11));

@@ -12,7 +12,7 @@ SHARED_ARRAY(runtime_processes, struct runtime_process, NEEDS_RUNTIMES ? PROCESS
 BPF_PERCPU_ARRAY(runtime_requests, struct runtime_request, 1);
 BPF_PROG_ARRAY(runtime_programs, RUNTIMES);
 
-/* A hash of addresses that an exec chooses and a fork keeps. runtimes/programs.py has its twin. */
+/* A hash of addresses that an exec chooses and a fork keeps. runtimes/programs.py must match. */
 static u64 exec_key(void)
 {
 	u64 mm = read_kernel_u64(bpf_get_current_task() + OFFSET(task_struct, mm));

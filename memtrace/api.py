@@ -21,7 +21,7 @@ from memtrace.model.filter_parser import parse_filter
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA, Column, Samples
 from memtrace.model.stream import Accounting
-from memtrace.model.text import CALLS, LABELS
+from memtrace.model.text import LABELS, SYMBOLIZED_STACKS
 from memtrace.model.waiting import PROBED_KEYS
 from memtrace.render import waiting
 from memtrace.render.heading import loss_warnings
@@ -55,7 +55,7 @@ class Columns(dict[str, NDArray[Any]]):
 def _to_array(column: Column, field: Field) -> NDArray[Any]:
     """Convert a column: labels become strings or None, and NA among numbers is masked."""
     if field.kind.is_text:
-        table = CALLS if field.kind is Kind.STACK else LABELS
+        table = SYMBOLIZED_STACKS if field.kind is Kind.STACK else LABELS
         codes, inverse = np.unique(column, return_inverse=True)
         texts = (None if code == NA else table[code] for code in codes.tolist())
         return np.fromiter(texts, object, len(codes))[inverse]

@@ -68,7 +68,7 @@ class Replay:
             raise MemtraceError(f"--symfs {target.symfs} is not a folder")
         self._target, self._sampling = target, sampling
         self.reader = PerfDataReader(target.file)
-        self.namer = Symbolizer((), self._find_binaries(perf_clock_lead))
+        self.symbolizer = Symbolizer((), self._find_binaries(perf_clock_lead))
         self.attrs = [event.attr for event in self.reader.info.events]
         self.source = self.reader.info.source
         self._descendants = (
@@ -154,7 +154,7 @@ class Replay:
 
             self.reader.copies, self._unwinder = (
                 PendingStackCopies(),
-                RecordedUnwinder(self.namer.spaces),
+                RecordedUnwinder(self.symbolizer.spaces),
             )
         batches = self.reader.batches(wanted, needs_records, query.ordered or bool(query.interval))
         if self._descendants:
@@ -162,7 +162,7 @@ class Replay:
         if query.interval:
             batches = IntervalSplitter(query.interval, self.reader.notes).cut(batches)
         for batch in batches:
-            self.namer.apply_records(batch.records)
+            self.symbolizer.apply_records(batch.records)
             if self._unwinder and self.reader.copies and "frames" in batch.samples:
                 self._unwinder.finish(
                     batch, self.reader.copies.take_copies(batch.samples["frames"])

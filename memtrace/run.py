@@ -30,8 +30,8 @@ class Origin(Protocol):
     """The source of a run's batches: a live `capture.Capture`, or the `replay.Replay` of a file."""
 
     source: Source
-    # Made by `start`; it has learnt a batch's records by the time that the batch is yielded.
-    namer: Symbolizer
+    # Made by `start`; it has applied a batch's records by the time that the batch is yielded.
+    symbolizer: Symbolizer
     attrs: list[Attr]  # the events that were opened, or that the file holds
     selects_by: tuple[str, ...]  # the columns that `mask` reads
     followed: tuple[int, ...]  # the pid of a launched command that is the target
@@ -115,7 +115,7 @@ class Run:
     @property
     def notes(self) -> list[str]:
         """Warnings for the user, complete once the run has ended."""
-        return self.origin.notes + self.origin.namer.notes
+        return self.origin.notes + self.origin.symbolizer.notes
 
     @property
     def is_cut_short(self) -> bool:
@@ -177,7 +177,7 @@ class Run:
 
         Older samples need their `image`, because their process may have been evicted.
         """
-        lookup = BatchLookup(self.origin.namer, samples, self._info, image)
+        lookup = BatchLookup(self.origin.symbolizer, samples, self._info, image)
         resolve(samples, fields, self._available, self._context, lookup)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -192,10 +192,10 @@ class Run:
             from memtrace.symbolize.jit.pending import DeferredJitRows
 
             deferred = DeferredJitRows(
-                origin.namer, (*origin.selects_by, *self._query.fields), self.resolve
+                origin.symbolizer, (*origin.selects_by, *self._query.fields), self.resolve
             )
         for batch in batches:
-            BatchLookup(origin.namer, batch.samples).archive_sampled_files()
+            BatchLookup(origin.symbolizer, batch.samples).archive_sampled_files()
             if deferred:
                 deferred.exchange(batch)
             if origin.selects_by:
@@ -204,8 +204,8 @@ class Run:
             self.resolve(batch.samples, self._query.fields)
             for name, substitute in self._substitutes.items():
                 batch.samples[name] = batch.samples.columns.pop(substitute)
-            origin.namer.diagnostics.is_result_due |= batch.ends_interval
+            origin.symbolizer.diagnostics.is_result_due |= batch.ends_interval
             yield batch
             if batch.time:
-                origin.namer.forget_before(batch.time)
-        origin.namer.diagnostics.is_result_due = True
+                origin.symbolizer.evict_before(batch.time)
+        origin.symbolizer.diagnostics.is_result_due = True

@@ -12,7 +12,7 @@ from memtrace.allocations.blocks import BlockTable
 from memtrace.allocations.functions import PROTOTYPE_BY_COOKIE
 from memtrace.allocations.owners import NO_SITE, FrameClassifier, ReturnAddress, find_owner
 from memtrace.allocations.tables import ORIGIN_FRAMES
-from memtrace.dwarf.registry import Describer
+from memtrace.dwarf.registry import DebugInfoRegistry
 from memtrace.elf.headers import ElfError
 from memtrace.model.groupby import GroupBy
 from memtrace.model.program.allocations import SITES, Site
@@ -69,7 +69,7 @@ class SiteResolver:
             if len(self._classifiers) >= MAX_CLASSIFIERS:
                 self._classifiers.clear()
             self._classifiers[binary] = FrameClassifier(
-                binary, lambda: Describer.of(symbolizer).binary(binary)
+                binary, lambda: DebugInfoRegistry.of(symbolizer).binary(binary)
             )
         return self._classifiers[binary]
 

@@ -35,7 +35,7 @@ def _resident_anonymous_bytes(pid: int) -> int:
     return 0
 
 
-class Tracker:
+class AllocationTracker:
     """Probes the target's allocators, and names the owners of the blocks that samples hit."""
 
     def __init__(self, module: Module, min_size: int, max_blocks: int, stack: ExitStack) -> None:

@@ -60,8 +60,8 @@ class HotInstructions:
     """Counts the samples of a run that has started."""
 
     def __init__(self, run: Run, max_rows: int) -> None:
-        self._references = ReferenceImages(run.origin.namer, run.resolve)
-        self._source_files = SourceFiles.of(run.origin.namer)
+        self._references = ReferenceImages(run.origin.symbolizer, run.resolve)
+        self._source_files = SourceFiles.of(run.origin.symbolizer)
         self._tally = Tally((*_COUNTED_KEYS, *COLUMNS), max_rows)
 
     def add(self, samples: Samples) -> None:

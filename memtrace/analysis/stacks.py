@@ -53,7 +53,7 @@ def _whole_stack(native: int, runtime: int, app_sym: int, app_line: int) -> int:
         stack = _with_runtime_frames(stack, RUNTIME_CODE[runtime])
     elif NA not in (app_sym, app_line):
         stack = _with_app_line(stack, LABELS[app_sym], LABELS[app_line])
-    return SOURCE_STACKS.code(stack, passing=True)
+    return SOURCE_STACKS.code(stack, evictable=True)
 
 
 def stack_of(code: int) -> SourceStack:

@@ -81,7 +81,7 @@ class Capture:
         self._thread_period = 0  # the events' period, if each thread counts it separately
         self.attrs: list[Attr] = []
         self.exit_status = 0
-        self.namer = Symbolizer(())
+        self.symbolizer = Symbolizer(())
         self.followed: tuple[int, ...] = ()
         self.selects_by: tuple[str, ...] = ()
         privilege.require_sampling()
@@ -105,7 +105,8 @@ class Capture:
 
         wants_prompt_samples = query.each or not (query.probe and self.source.has_probes)
         wants_prompt_samples &= not query.max_delay
-        halvings = 0 if query.filter.clauses else query.halvings  # A filter seeks what is rare.
+        # A filter may keep few samples, so the rate must stay high.
+        halvings = 0 if query.filter.clauses else query.halvings
         plan, query, self._late_filter = plan_capture(self._target, self._sampling, limits, query)
         self.selects_by, self._ordered = self._late_filter.fields, query.ordered
         self._notes += plan.notes
@@ -144,9 +145,9 @@ class Capture:
         self._parts.append(drain)
         coverage.on_cpu_online.append(drain.renew_rings)
 
-        self.namer = Symbolizer(query.fields, gather=query.recording)
+        self.symbolizer = Symbolizer(query.fields, gather=query.recording)
         if sideband and needed & RUNTIME_FIELDS:
-            self._runtimes = RuntimeWatcher(plan, query, module, state.control, self.namer)
+            self._runtimes = RuntimeWatcher(plan, query, module, state.control, self.symbolizer)
             stack.callback(self._runtimes.close)
             self._parts.append(self._runtimes)
             sideband.observers.append(self._runtimes.follow)
@@ -167,7 +168,7 @@ class Capture:
         stack.callback(self._collector.close)
 
         if self._records:
-            self._records.start(self.namer, controller.may_include)
+            self._records.start(self.symbolizer, controller.may_include)
             self._collector.execs = self._records.execs
             if self._runtimes:
                 self._runtimes.prepare(target.command)
@@ -204,10 +205,10 @@ class Capture:
         return unwinder
 
     def _track_allocations(self, module: Module, target: Target) -> None:
-        from memtrace.allocations.tracker import Tracker
+        from memtrace.allocations.tracker import AllocationTracker
 
         sizes = (self._sampling.allocations or 0, self._limits.max_blocks)
-        self._drain.tracker = tracker = Tracker(module, *sizes, self._stack)
+        self._drain.tracker = tracker = AllocationTracker(module, *sizes, self._stack)
         self._parts.append(tracker)
         tracker.start(target)
         self._info.allocations = tracker.totals
@@ -243,11 +244,11 @@ class Capture:
         self.begin()
         for batch in in_time_order(self._collector) if self._ordered else self._collector:
             if self._records:
-                self._records.update(batch, self.namer)
+                self._records.update(batch, self.symbolizer)
             if self._runtimes:
                 self._runtimes.complete(batch)
             if self._drain.tracker:
-                self._drain.tracker.settle(batch.samples, self.namer, self._drain.stack_code)
+                self._drain.tracker.settle(batch.samples, self.symbolizer, self._drain.stack_code)
             self._controller.check_for_deaths()
             yield batch
         self._warn_of_unsampled_events(self._collector.occurrences)
@@ -282,7 +283,7 @@ class Capture:
         if self._controller:
             self._controller.was_stopped = True
             if is_urgent and self._controller.command:
-                self._controller.command.hurry()
+                self._controller.command.shorten_kill_timeout()
         if self._collector:
             self._collector.stop()
 

@@ -254,7 +254,7 @@ class Collector:
             if now >= min(interval_end, last_drain + gap) or self._drain.is_due():
                 batch, last_drain = self._drain_and_adjust_rate(now - began, deadline - now), now
                 if now >= interval_end:
-                    # An unhurried consumer that is behind catches up faster with fewer intervals.
+                    # With back-off, a consumer that is behind gets fewer intervals, to catch up.
                     if not self._query.max_delay or self._queue.empty():
                         self._end_interval(batch)
                     interval_start = interval_end if now - interval_end < _TICK else now

@@ -31,7 +31,7 @@ from memtrace.sources.plan import Plan, SideChannel
 from memtrace.unwind.live.stacks import StackChannel
 
 if TYPE_CHECKING:
-    from memtrace.allocations.tracker import Tracker
+    from memtrace.allocations.tracker import AllocationTracker
     from memtrace.unwind.live.unwinder import Unwinder
 
 _UNDECODABLE = {
@@ -89,7 +89,7 @@ class SampleDrain:
         self._stacks = StackChannel(rings("stacks", 16 << 20)) if takes_stacks(layout.key) else None
         if self._stacks and "alloc_origin" in layout.key:
             self._stacks.add_uprobe_ring(module.map_fd("uprobe_stacks"))
-        self.tracker: Tracker | None = None
+        self.tracker: AllocationTracker | None = None
         if self._stacks and unwinder:
             self._stacks.finish_with(unwinder, rings("stack_copies", 32 << 20, wake_at=1))
         self._channel: SideChannel | None = None

@@ -45,7 +45,7 @@ def _with_hardware(timer: Advice, hardware: Advice) -> Advice:
     return replace(timer, findings=kept).merged(replace(hardware, findings=added))
 
 
-class Advising(AdviceCollector):
+class SessionAdvisor(AdviceCollector):
     """An AdviceCollector for a session that has started but has not been iterated yet."""
 
     def __init__(self, args: Namespace, session: Session, info: Info) -> None:
@@ -104,4 +104,4 @@ class Advising(AdviceCollector):
             advice = _with_hardware(self._timer_advice, advice)
         if self._fault_advice:
             advice = advice.merged(self._fault_advice)
-        return advice.quoting(SourceFiles.of(self._run.origin.namer).text)
+        return advice.quoting(SourceFiles.of(self._run.origin.symbolizer).text)

@@ -80,7 +80,7 @@ def start_companion(
         sampling = replace(sampling, ops=args.type)
     try:
         run = stack.enter_context(Run(target, sampling, options.limits_of(args)))
-        query = replace(query_for(run.source).unhurried(), is_held=True)
+        query = replace(query_for(run.source).with_backoff(), is_held=True)
         return Companion(run, run.start(query), Accounting())
     except MemtraceError as error:  # For example, the filter uses a field that the source lacks.
         warn(f"the {source} source is left out: {error}")

@@ -45,7 +45,7 @@ class HeatCollector:
             return query
         # Probed samples arrive one by one with their own times, so they need no frequent drains.
         if query.probe and self._run.source.has_probes:
-            return replace(query, interval=max(self._seconds, DRAIN_SECONDS)).unhurried()
+            return replace(query, interval=max(self._seconds, DRAIN_SECONDS)).with_backoff()
         self._drains_give_time = True
         return replace(query, interval=self._seconds, max_delay=0)
 

@@ -88,7 +88,7 @@ class Session:
     def start(self, query: Query, requested: Iterable[str] = ()) -> Info:
         """Start the run, and warn about each field that the user `requested` but that is N/A."""
         if not (query.each or query.interval):  # Nothing is shown until the run has ended.
-            query = query.unhurried()
+            query = query.with_backoff()
         self.info = info = self.run.start(replace(query, is_held=self.may_add_source))
         reasons: dict[str, list[str]] = {}
         for name in dict.fromkeys(requested):

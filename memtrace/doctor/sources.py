@@ -80,7 +80,7 @@ def examine(source: Source, obstacles: list[str]) -> SourceStatus:
     )
 
 
-def gaps(diagnosis: SourceStatus) -> list[Check]:
+def missing_field_checks(diagnosis: SourceStatus) -> list[Check]:
     """Explain the fields that a source could provide on another machine, but cannot here."""
     missing = diagnosis.info.missing if diagnosis.info else {}
     by_reason: dict[str, list[str]] = {}

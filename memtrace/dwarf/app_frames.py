@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memtrace.dwarf.debug_info import InlineFrame
-from memtrace.dwarf.registry import Describer
+from memtrace.dwarf.registry import DebugInfoRegistry
 from memtrace.process.binary import Binary
 from memtrace.symbolize.call_paths import CallPath, CodeLocation
 from memtrace.symbolize.library_code import (
@@ -75,7 +75,7 @@ def _neighbors(location: CodeLocation) -> list[CodeLocation]:
 class AppFrameSearch:
     """One search of some call paths, which reads each of their locations at most once."""
 
-    def __init__(self, registry: Describer) -> None:
+    def __init__(self, registry: DebugInfoRegistry) -> None:
         self._registry = registry
         self._frames: dict[CodeLocation, tuple[InlineFrame, ...]] = {}
         self._own: dict[CodeLocation, AppFrame | None] = {}

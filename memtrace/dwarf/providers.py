@@ -11,13 +11,13 @@ import numpy as np
 
 from memtrace.dwarf.app_frames import AppFrame, AppFrameSearch
 from memtrace.dwarf.debug_info import BinaryQueries
-from memtrace.dwarf.registry import BinaryRows, Describer
+from memtrace.dwarf.registry import BinaryRows, DebugInfoRegistry
 from memtrace.dwarf.worker.protocol import DwarfQuery, SampleSkid
 from memtrace.model.groupby import groups
 from memtrace.model.perf.attr import TYPE_BREAKPOINT, TYPE_RAW, Attr
 from memtrace.model.samples import NA, Column, Index, map_distinct
 from memtrace.model.sources import Source
-from memtrace.model.text import CALLS, intern_evictable, label
+from memtrace.model.text import SYMBOLIZED_STACKS, intern_evictable, label
 from memtrace.symbolize.call_paths import CallPath, call_paths
 from memtrace.symbolize.lookup import BatchLookup
 from memtrace.symbolize.source_text import SourceFiles
@@ -53,7 +53,11 @@ def sampled_instructions(
 
     The samples are also counted for the warnings, under `query`.
     """
-    samples, registry, skids = lookup.samples, Describer.of(lookup.symbolizer), _skids(lookup)
+    samples, registry, skids = (
+        lookup.samples,
+        DebugInfoRegistry.of(lookup.symbolizer),
+        _skids(lookup),
+    )
     for rows, code in lookup.by_program("ip"):
         batch_rows = np.arange(len(samples))[rows]
         registry.count_samples(query, code, samples["samples"][rows])
@@ -71,7 +75,10 @@ def _code_column(
     values_of: Callable[[BinaryQueries, list[int]], list[int]],
 ) -> Column:
     """A column of what `values_of` says of each instruction. `query` explains any N/A."""
-    column, registry = np.full(len(lookup.samples), NA, np.uint64), Describer.of(lookup.symbolizer)
+    column, registry = (
+        np.full(len(lookup.samples), NA, np.uint64),
+        DebugInfoRegistry.of(lookup.symbolizer),
+    )
     for (queries, rows, ips, inverse), skid in sampled_instructions(lookup, query):
         if skid is SampleSkid.TRAPPED:  # The byte before belongs to the instruction that trapped.
             ips = np.maximum(ips, np.uint64(1)) - np.uint64(1)
@@ -93,7 +100,9 @@ def srcline(lookup: BatchLookup) -> Column:
 
 def _inline_stacks(queries: BinaryQueries, addresses: list[int]) -> list[int]:
     return [
-        CALLS.code(tuple(frame.function for frame in frames[:-1]), passing=True) if frames else NA
+        SYMBOLIZED_STACKS.code(tuple(frame.function for frame in frames[:-1]), evictable=True)
+        if frames
+        else NA
         for frames in queries.frames(addresses)
     ]
 
@@ -120,7 +129,7 @@ def app_labels(symbolizer: Symbolizer, frames: list[AppFrame]) -> tuple[Column, 
 
 
 def _count_missing(lookup: BatchLookup, frames: list[AppFrame], path_of_row: Index) -> None:
-    registry = Describer.of(lookup.symbolizer)
+    registry = DebugInfoRegistry.of(lookup.symbolizer)
     counts = np.bincount(path_of_row, lookup.samples["samples"].astype(float), len(frames))
     lacks_stacks, lineless = lookup.info and "frames" in lookup.info.missing, []
     for frame, count in zip(frames, counts.astype(int).tolist(), strict=True):
@@ -138,7 +147,7 @@ def _app_columns(lookup: BatchLookup) -> tuple[Column, Column]:
     """Both keys come from one search of each batch."""
     if lookup not in _APP_COLUMNS:
         paths, path_of_row = sampled_paths(lookup)
-        frames = AppFrameSearch(Describer.of(lookup.symbolizer)).find(paths)
+        frames = AppFrameSearch(DebugInfoRegistry.of(lookup.symbolizer)).find(paths)
         _count_missing(lookup, frames, path_of_row)
         functions, lines = app_labels(lookup.symbolizer, frames)
         _APP_COLUMNS[lookup] = functions[path_of_row], lines[path_of_row]

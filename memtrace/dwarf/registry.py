@@ -56,7 +56,7 @@ def _why_no_dwarf(binary: Binary) -> str:
     )
 
 
-class Describer:
+class DebugInfoRegistry:
     """Owns the worker process, which starts with the first query and ends with this object.
 
     Samples are counted separately for each field, under the WHY_NO_* query that belongs to it.
@@ -71,7 +71,7 @@ class Describer:
         self._in_runtimes: Counter[object] = Counter()  # samples that needed no DWARF, by field
 
     @classmethod
-    def of(cls, symbolizer: Symbolizer) -> "Describer":
+    def of(cls, symbolizer: Symbolizer) -> "DebugInfoRegistry":
         """The registry of the run that a symbolizer serves, which is created on first use."""
         if symbolizer not in _BY_SYMBOLIZER:
             _BY_SYMBOLIZER[symbolizer] = registry = cls()
@@ -172,4 +172,4 @@ class Describer:
         return found
 
 
-_BY_SYMBOLIZER: WeakKeyDictionary[Symbolizer, Describer] = WeakKeyDictionary()
+_BY_SYMBOLIZER: WeakKeyDictionary[Symbolizer, DebugInfoRegistry] = WeakKeyDictionary()

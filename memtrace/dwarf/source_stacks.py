@@ -12,7 +12,7 @@ import numpy as np
 
 from memtrace.dwarf.debug_info import InlineFrame
 from memtrace.dwarf.providers import sampled_paths
-from memtrace.dwarf.registry import Describer
+from memtrace.dwarf.registry import DebugInfoRegistry
 from memtrace.model.program.source_stacks import SOURCE_STACKS, SourceFrame, SourceStack, split_line
 from memtrace.model.samples import Column
 from memtrace.model.text import CUT, CUT_FRAME, KERNEL, UNKNOWN
@@ -54,7 +54,9 @@ def _expanded(location: CodeLocation, frames: Sequence[InlineFrame]) -> Iterator
         yield SourceFrame(name, file or frame.declared_in, line, is_app, is_inlined)
 
 
-def _describe(registry: Describer, locations: set[CodeLocation]) -> dict[CodeLocation, SourceStack]:
+def _describe(
+    registry: DebugInfoRegistry, locations: set[CodeLocation]
+) -> dict[CodeLocation, SourceStack]:
     by_binary: dict[Binary, list[CodeLocation]] = defaultdict(list)
     for location in sorted(locations, key=lambda each: each.address):
         if location.binary and not _is_toolchain(location.binary):
@@ -74,7 +76,9 @@ def _describe(registry: Describer, locations: set[CodeLocation]) -> dict[CodeLoc
 def source_stack(lookup: BatchLookup) -> Column:
     """Each sample's frames. Without call stacks, they are those of the sampled instruction."""
     paths, path_of_row = sampled_paths(lookup)
-    frames = _describe(Describer.of(lookup.symbolizer), {at for path in paths for at in path})
+    frames = _describe(
+        DebugInfoRegistry.of(lookup.symbolizer), {at for path in paths for at in path}
+    )
     stacks = (tuple(frame for location in path for frame in frames[location]) for path in paths)
-    codes = [SOURCE_STACKS.code(stack, passing=True) for stack in stacks]
+    codes = [SOURCE_STACKS.code(stack, evictable=True) for stack in stacks]
     return np.array(codes, np.uint64)[path_of_row]

@@ -18,7 +18,7 @@ class Kind(Enum):
     TEXT = auto()  # a code in LABELS
     NAME = auto()  # TEXT that comes from the target; N/A is shown as [unknown]
     PATH = auto()  # a NAME that tables shorten to its last component
-    STACK = auto()  # a code in CALLS
+    STACK = auto()  # a code in SYMBOLIZED_STACKS
 
     @property
     def is_name(self) -> bool:

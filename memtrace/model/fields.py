@@ -15,7 +15,7 @@ from memtrace.model.field import Field, Kind, Named, Sampled
 from memtrace.model.perf import datasrc
 from memtrace.model.perf.attr import Sample
 from memtrace.model.samples import NA
-from memtrace.model.text import CALLS, LABELS
+from memtrace.model.text import LABELS, SYMBOLIZED_STACKS
 
 ATTRIBUTIONS = {"exact": 1, "inferred": 2, "unknown": 3}
 PATTERNS = {"dependent": 1, "independent": 2, "strided": 3, "stream": 4, "contended": 5}
@@ -274,7 +274,7 @@ _TO_JSON: dict[Kind, Callable[[int], object]] = {
     Kind.SIZE: int,
     Kind.ADDRESS: hex,
     Kind.FLAG: bool,
-    Kind.STACK: lambda code: list(CALLS[code]),
+    Kind.STACK: lambda code: list(SYMBOLIZED_STACKS[code]),
     **dict.fromkeys((Kind.TEXT, Kind.NAME, Kind.PATH), LABELS.__getitem__),
 }
 
@@ -311,7 +311,7 @@ def sampled_inputs(names: Iterable[str], optional: bool = True) -> frozenset[str
 
 
 def named_inputs(names: Iterable[str]) -> dict[str, Named]:
-    """The `Symbolized` fields that `names` are or depend on, with their providers."""
+    """The `Named` fields that `names` are or depend on, with their providers."""
     providers = {name: FIELDS[name].provider for name in closure(names)}
     return {name: provider for name, provider in providers.items() if isinstance(provider, Named)}
 

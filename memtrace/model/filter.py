@@ -16,7 +16,7 @@ import numpy as np
 from memtrace.model.field import Kind
 from memtrace.model.fields import FIELDS
 from memtrace.model.samples import NA, Mask, Samples, map_distinct
-from memtrace.model.text import CALLS, LABELS
+from memtrace.model.text import LABELS, SYMBOLIZED_STACKS
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
@@ -73,7 +73,7 @@ class NameMatch:
 
     def _matches(self, code: int) -> bool:
         kind = FIELDS[self.field].kind
-        names = CALLS[code] if kind is Kind.STACK else (LABELS[code],)
+        names = SYMBOLIZED_STACKS[code] if kind is Kind.STACK else (LABELS[code],)
         if kind is Kind.PATH:
             names = (*names, os.path.basename(LABELS[code]))
         matches = self.text in names

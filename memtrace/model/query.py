@@ -62,17 +62,17 @@ class Query:
     weight: bool = False  # sum weights, where the source has them
     bucket: int = 0  # --bucket in bytes, or 0
     each: bool = False  # deliver a row per sample, instead of counting in the kernel
-    ordered: bool = False  # with `per_sample`: deliver the rows in time order
-    recording: bool = False  # with `per_sample`: keep every record, and gather build ids
+    ordered: bool = False  # with `each`: deliver the rows in time order
+    recording: bool = False  # with `each`: keep every record, and gather build ids
     interval: float | None = None  # seconds between batches marked `ends_interval`
     places: bool = False  # show code that has no symbol as a file and offset, instead of N/A
     probe: bool = False  # estimate the wait for memory, if the source or the file has probes
     is_held: bool = False  # Sampling, and its duration, wait for `Run.begin` or the iteration.
-    # The next two make a long live run cheaper. See `unhurried`.
+    # The next two make a long live run cheaper. See `with_backoff`.
     max_delay: float = 0  # seconds to which drains, and intervals that are shorter, may stretch
     halvings: int = 0  # how often the timer's rate may be halved, unless the user chose it
 
-    def unhurried(self, halvings: int = MAX_HALVINGS) -> "Query":
+    def with_backoff(self, halvings: int = MAX_HALVINGS) -> "Query":
         """The same query for a caller that does not show batches as they come.
 
         It must take shares from `period` or `weight`, since samples then stand for unequal times.

@@ -37,14 +37,14 @@ class Interner(Generic[T]):
         self._next_code = self._survivors = 0
         self._lock = threading.Lock()
 
-    def code(self, value: T, passing: bool = False) -> int:
+    def code(self, value: T, evictable: bool = False) -> int:
         """Return the code of `value`, assigning one if it is new."""
         with self._lock:
             code = self._codes.setdefault(value, self._next_code)
             if is_new := code == self._next_code:
                 self._values[code] = value
                 self._next_code += 1
-            if not passing:
+            if not evictable:
                 self._last_used.pop(code, None)
             elif is_new or code in self._last_used:
                 self._last_used[code] = kernel_time()
@@ -62,7 +62,7 @@ class Interner(Generic[T]):
         self._pins.add(pin)
         return pin
 
-    def forget_before(self, time: int) -> None:
+    def evict_before(self, time: int) -> None:
         """Evict the values last used before `time`, if their number has doubled since last time."""
         if len(self._last_used) <= 2 * self._survivors + _MIN_VALUES_TO_SWEEP:
             return
@@ -78,8 +78,8 @@ class Interner(Generic[T]):
 # One table per process, so that codes from different runs and files can be compared.
 LABELS: Interner[str] = Interner()
 RAW_STACKS: Interner[tuple[int, ...]] = Interner()  # call stacks as addresses, innermost first
-CALLS: Interner[tuple[str, ...]] = Interner()  # call stacks as names, innermost first
-EVICTABLE: list[Interner[Any]] = [LABELS, CALLS]  # the tables that `evict_names` sweeps
+SYMBOLIZED_STACKS: Interner[tuple[str, ...]] = Interner()  # call stacks as names, innermost first
+EVICTABLE: list[Interner[Any]] = [LABELS, SYMBOLIZED_STACKS]  # the tables that `evict_names` sweeps
 
 AMBIGUOUS = "[ambiguous]"  # Two mappings held the address during the time that the row covers.
 ANONYMOUS = "anon"
@@ -100,13 +100,13 @@ def label(text: str) -> int:
 
 def intern_evictable(text: str) -> int:
     """Intern a name from the target in LABELS, so that `evict_names` may drop it later."""
-    return LABELS.code(_escape_invalid_utf8(text), passing=True)
+    return LABELS.code(_escape_invalid_utf8(text), evictable=True)
 
 
 def evict_names(time: int) -> None:
     """Evict unused names. The caller must be done with every batch up to that of `time`."""
     for interner in EVICTABLE:
-        interner.forget_before(time)
+        interner.evict_before(time)
 
 
 def printable(text: str) -> str:

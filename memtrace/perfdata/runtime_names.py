@@ -132,10 +132,10 @@ class RuntimeNameReader:
             self._unmatched.append(np.stack([_sample_keys(steps.cumsum(), tids), code, data]))
 
     def _code_of(self, number: int) -> int:
-        return RUNTIME_CODE.code(self._code[number], passing=True) if number in self._code else NA
+        return RUNTIME_CODE.code(self._code[number], evictable=True) if number in self._code else NA
 
     def _data_of(self, number: int) -> int:
-        return RUNTIME_DATA.code(self._data[number], passing=True) if number in self._data else NA
+        return RUNTIME_DATA.code(self._data[number], evictable=True) if number in self._data else NA
 
     def complete(self, samples: Samples, wanted: frozenset[str]) -> None:
         """Add the `wanted` runtime columns to samples that have `time` and `tid`."""

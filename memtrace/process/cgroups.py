@@ -36,7 +36,7 @@ class CgroupPaths:
             self._sweep.unmark(cgroup_id)
         return intern_evictable(self._paths[cgroup_id])
 
-    def forget_before(self, time: int) -> None:
+    def evict_before(self, time: int) -> None:
         """Evict the cgroups that were removed before `time`."""
         for cgroup_id in self._sweep.stale(self._paths, time) if self._sweep else ():
             del self._paths[cgroup_id]

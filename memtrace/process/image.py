@@ -222,7 +222,7 @@ class Image:
             self.history = MappingHistory(history.own[:at], history.parent, history.forked)
         return history.own[at:]
 
-    def forget_before(self, time: int) -> None:
+    def evict_before(self, time: int) -> None:
         """Drop the mappings that were completely hidden by `time`.
 
         To keep the cost constant for each mapping, this waits until the history has doubled.

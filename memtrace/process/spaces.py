@@ -156,12 +156,12 @@ class AddressSpaces:
             is_unmapped[rows] = image.view.find(samples[column][rows], times, times) == NONE
         return is_unmapped
 
-    def forget_before(self, time: int) -> None:
+    def evict_before(self, time: int) -> None:
         """Evict the mappings, images and processes that no sample from `time` on can need."""
         for pid in list(self._changed):
             process = self._processes[pid]
             del process.images[: process.index_at(time)]
-            process.images[0].forget_before(time)
+            process.images[0].evict_before(time)
             if process.changed <= time:
                 self._changed.remove(pid)
         while self._exits and self._exits[0][0] < time - EXIT_GRACE_NS:

@@ -67,7 +67,7 @@ class ThreadNames:
                 labels[rows] = codes[np.searchsorted(since[1:], sampled, side="right")]
         return labels
 
-    def forget_before(self, time: int) -> None:
+    def evict_before(self, time: int) -> None:
         """Evict the threads that exited well before `time`, and the names replaced by then."""
         cutoff = time - EXIT_GRACE_NS
         while self._exits and self._exits[0][0] < cutoff:

@@ -13,7 +13,7 @@ from memtrace.analysis.result import Result, at_first_rate
 from memtrace.model.fields import value_of
 from memtrace.model.samples import MEASURES, NA, Column, Samples
 from memtrace.model.stream import Info
-from memtrace.model.text import CALLS, UNKNOWN, printable
+from memtrace.model.text import SYMBOLIZED_STACKS, UNKNOWN, printable
 from memtrace.render import waiting
 from memtrace.render.values import text_of
 
@@ -121,6 +121,6 @@ def as_folded(result: Result) -> Iterator[str]:
             rows = rows.take((rows[measure] != 0) & (rows[measure] != NA))
         columns = (rows[name].tolist() for name in (measure, "stack", *keys))
         for count, stack, *values in zip(*columns, strict=True):
-            calls = (UNKNOWN,) if stack == NA else reversed(CALLS[stack])
+            calls = (UNKNOWN,) if stack == NA else reversed(SYMBOLIZED_STACKS[stack])
             frames = (*map(text_of, keys, values), *map(printable, calls))
             yield ";".join(frame.replace(";", ":") for frame in frames) + f" {count}\n"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from memtrace.model.field import Kind
 from memtrace.model.fields import FIELDS
 from memtrace.model.samples import NA
-from memtrace.model.text import CALLS, LABELS, UNKNOWN, printable
+from memtrace.model.text import LABELS, SYMBOLIZED_STACKS, UNKNOWN, printable
 from memtrace.model.units import format_duration, format_size
 
 _FORMATTERS: dict[Kind, Callable[[int], str]] = {
@@ -17,7 +17,7 @@ _FORMATTERS: dict[Kind, Callable[[int], str]] = {
     Kind.TEXT: LABELS.__getitem__,
     Kind.NAME: LABELS.__getitem__,
     Kind.PATH: lambda code: os.path.basename(LABELS[code]) or LABELS[code],
-    Kind.STACK: lambda code: " <- ".join(CALLS[code]) or "-",
+    Kind.STACK: lambda code: " <- ".join(SYMBOLIZED_STACKS[code]) or "-",
 }
 
 

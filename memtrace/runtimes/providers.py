@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from memtrace.dwarf.registry import Describer
+from memtrace.dwarf.registry import DebugInfoRegistry
 from memtrace.model.groupby import GroupBy
 from memtrace.model.program.layouts import LAYOUTS
 from memtrace.model.program.runtimes import RUNTIME_CODE, RUNTIME_DATA, RuntimeData, RuntimeFrame
 from memtrace.model.resolver import not_available
 from memtrace.model.samples import NA, Column, Mask, map_distinct
-from memtrace.model.text import CALLS, intern_evictable
+from memtrace.model.text import SYMBOLIZED_STACKS, intern_evictable
 from memtrace.runtimes.stacks import merge_stacks
 from memtrace.symbolize.lookup import BatchLookup
 
@@ -25,7 +25,7 @@ def _overlay(lookup: BatchLookup, native: Provider, column: Column, is_own: Mask
     """Ask `native` about the rows that are not the runtime's, and only about those."""
     if is_own.any() and native is not not_available:
         samples = int(lookup.samples["samples"][is_own].sum())
-        Describer.of(lookup.symbolizer).count_runtime_samples(native, samples)
+        DebugInfoRegistry.of(lookup.symbolizer).count_runtime_samples(native, samples)
     if is_own.all():
         return column
     column = column.copy()
@@ -121,8 +121,10 @@ def stack(lookup: BatchLookup, native: Provider) -> Column:
     def merged(native_code: int, runtime_code: int) -> int:
         if runtime_code == NA or not RUNTIME_CODE[runtime_code].frames:
             return native_code
-        names = () if native_code == NA else CALLS[native_code]
-        return CALLS.code(merge_stacks(names, RUNTIME_CODE[runtime_code]), passing=True)
+        names = () if native_code == NA else SYMBOLIZED_STACKS[native_code]
+        return SYMBOLIZED_STACKS.code(
+            merge_stacks(names, RUNTIME_CODE[runtime_code]), evictable=True
+        )
 
     pairs = GroupBy(native(lookup), lookup.samples["runtime_code"], method="hash")
     stacks = list(map(merged, *(key.tolist() for key in pairs.keys)))

@@ -59,7 +59,7 @@ def _resolve_code(resolver: Resolver, messages: Structs) -> Structs:
     if len(messages):
         distinct, which = _distinct(messages["code"])
         found = [_or_none(resolver.code, words) for words in distinct]
-        codes = [RUNTIME_CODE.code(each, passing=True) if each else NA for each in found]
+        codes = [RUNTIME_CODE.code(each, evictable=True) if each else NA for each in found]
         result["id"], result["code"] = messages["request"]["id"], np.array(codes, np.uint64)[which]
     return result
 
@@ -94,7 +94,7 @@ def _resolve_members(resolver: Resolver, messages: Structs) -> Structs:
     for at, words in enumerate(distinct):
         if found := _or_none(resolver.accessed_member, words):
             data = RuntimeData(LAYOUTS.code(found[0].layout), found[1])
-            codes[at] = RUNTIME_DATA.code(data, passing=True)
+            codes[at] = RUNTIME_DATA.code(data, evictable=True)
     result["id"], result["code"] = messages["request"]["id"], codes[which]
     return result
 
@@ -134,7 +134,7 @@ def _data_column(ids: Column, addresses: Column, objects: Structs) -> Column:
     offsets = np.where((item_size != 0) & (offsets >= items_at), in_first_item, offsets)
     places = GroupBy(objects["layout"], offsets, method="hash")
     pairs = zip(*(key.tolist() for key in places.keys), strict=True)
-    codes = [RUNTIME_DATA.code(RuntimeData(*pair), passing=True) for pair in pairs]
+    codes = [RUNTIME_DATA.code(RuntimeData(*pair), evictable=True) for pair in pairs]
     column[rows] = np.array(codes, np.uint64)[places.ids]
     return column
 
@@ -165,7 +165,7 @@ class PendingResults:
             is_lost = samples.get("addr") == NA
             samples["runtime_data"] = np.where(is_lost, _code_column(ids, members), by_address)
 
-    def forget_before(self, time: int) -> None:
+    def evict_before(self, time: int) -> None:
         """Drop the results of the samples that were taken before `time`."""
         self._pending = [each for each in self._pending if each.time >= time]
         self._count = sum(len(each.code) + len(each.objects) for each in self._pending)

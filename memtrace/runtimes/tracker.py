@@ -134,7 +134,7 @@ class RuntimeTracker:
             if len(samples):
                 self._read_messages()
                 self._results.complete(samples)
-            self._results.forget_before(oldest_to_come)
+            self._results.evict_before(oldest_to_come)
         finally:
             self._lock.release()
 

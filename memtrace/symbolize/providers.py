@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from memtrace.model.samples import NA, Column, map_distinct
-from memtrace.model.text import CALLS, CUT, CUT_FRAME, LABELS, UNKNOWN, label
+from memtrace.model.text import CUT, CUT_FRAME, LABELS, SYMBOLIZED_STACKS, UNKNOWN, label
 from memtrace.symbolize.lookup import BatchLookup
 from memtrace.symbolize.objects import ObjectPlacement, placements_of
 from memtrace.symbolize.resolve import AddressLookup
@@ -136,7 +136,9 @@ def _named_stacks(
     labels = np.where(code.values == CUT_FRAME, np.uint64(label(CUT)), name(code))
     names = (UNKNOWN if each == NA else LABELS[each] for each in labels.tolist())
     stacks = [
-        CALLS.code(tuple(itertools.islice(names, depth)), passing=True) if depth else NA
+        SYMBOLIZED_STACKS.code(tuple(itertools.islice(names, depth)), evictable=True)
+        if depth
+        else NA
         for depth in depths
     ]
     return np.array(stacks, np.uint64)[stack_of_row]

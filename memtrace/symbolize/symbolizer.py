@@ -112,11 +112,11 @@ class Symbolizer:
         if self.archiver and binary:
             self.archiver.map(record, binary)
 
-    def forget_before(self, time: int) -> None:
+    def evict_before(self, time: int) -> None:
         """Evict the state that no sample from `time` on can need."""
-        self.spaces.forget_before(time)
-        self.threads.forget_before(time)
-        self.cgroups.forget_before(time)
+        self.spaces.evict_before(time)
+        self.threads.evict_before(time)
+        self.cgroups.evict_before(time)
 
     def addresses(
         self, pid: int, image: Image, values: Column, first: Column, last: Column

@@ -12,7 +12,7 @@ import numpy as np
 
 from memtrace.dwarf.debug_info import BinaryQueries, StaticAccesses, TypedAccess
 from memtrace.dwarf.providers import sampled_instructions
-from memtrace.dwarf.registry import BinaryRows, Describer
+from memtrace.dwarf.registry import BinaryRows, DebugInfoRegistry
 from memtrace.dwarf.worker.protocol import DwarfQuery, SampleSkid
 from memtrace.model.groupby import groups
 from memtrace.model.samples import NA, Column, Index
@@ -42,7 +42,7 @@ class _BatchAccesses:
     """What each row of a batch touched. The four providers share one of these for each batch."""
 
     def __init__(self, lookup: BatchLookup) -> None:
-        samples, registry = lookup.samples, Describer.of(lookup.symbolizer)
+        samples, registry = lookup.samples, DebugInfoRegistry.of(lookup.symbolizer)
         # Each row holds an index in `_accesses`, in which 0 stands for an unknown access.
         self._accesses: list[tuple[BinaryQueries, TypedAccess] | None] = [None]
         self._indexes: Index = np.zeros(len(samples), np.intp)

@@ -29,7 +29,7 @@ from memtrace.model.query import Query, Target
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Accounting
-from memtrace.model.text import CALLS, LABELS
+from memtrace.model.text import LABELS, SYMBOLIZED_STACKS
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 from tests.guests.qemu import GUESTS, TAINT_AT_BOOT
@@ -192,7 +192,9 @@ def test_probes_and_the_unwinder_never_read_a_device(capfd):
         rows = Samples.concatenate([batch.samples for batch in run])
     at_card = rows.take(rows["addr"] == REGION + 0x8C0)
     assert at_card.total() > 50 and not at_card.total("probed_samples")
-    assert {CALLS[code] for code in at_card["stack"].tolist()} == {("read_often", "[cut]")}
+    assert {SYMBOLIZED_STACKS[code] for code in at_card["stack"].tolist()} == {
+        ("read_often", "[cut]")
+    }
     assert capfd.readouterr().out == "unread\n"
 
 
@@ -217,7 +219,7 @@ def test_stacks_without_frame_pointers():
     query = Query(("stack",), parse_filter("sym == touch"))
     rows = launched((workload("calls"), "frames"), Sampling("faults"), query)
     callers = ("large_frame", "variable_frame", "realigned_frame", "scene", "main")
-    stacks = {CALLS[code] for code in rows["stack"].tolist()}
+    stacks = {SYMBOLIZED_STACKS[code] for code in rows["stack"].tolist()}
     assert {(stack[1:6], stack[-1]) for stack in stacks} == {(callers, "_start")}
 
 
@@ -252,7 +254,7 @@ def test_allocation_sites_with_stacks(long_holds):
     pairs = {(LABELS[sym], LABELS[site]) for sym, site in totals(owned, "sym", "alloc_site")}
     assert [count > 5 for count in totals(owned, "pid").values()] == [True, True]
     assert pairs <= {(f"touch_{site}", f"make_{site}") for site in "abcde"}
-    assert "_start" in {CALLS[code][-1] for code in owned["stack"].tolist()}
+    assert "_start" in {SYMBOLIZED_STACKS[code][-1] for code in owned["stack"].tolist()}
 
 
 @contextlib.contextmanager
@@ -354,7 +356,7 @@ def test_the_hardware_sources_program_with_stacks(program, tmp_path, monkeypatch
         program.do("touch", 0, 31)
     assert rows.total() == 31
     assert rows["phys_addr"].tolist() == program.pagemap(rows["addr"])
-    assert {CALLS[code][0] for code in rows["stack"].tolist()} <= {"touch", "main"}
+    assert {SYMBOLIZED_STACKS[code][0] for code in rows["stack"].tolist()} <= {"touch", "main"}
 
 
 @pytest.mark.timeout(900)

@@ -185,8 +185,8 @@ def test_the_objects_of_node_have_no_remedy_and_no_vast_range(tmp_path):
 @pytest.mark.parametrize("is_starved", [False, True])
 def test_forked_workers_give_one_finding(is_starved, tmp_path, monkeypatch):
     if is_starved:  # Then memtrace reads no smaps while the samples come.
-        patch = "from memtrace.cli.advising import Advising\n"
-        patch += "Advising.add = lambda self, samples: self.advisor.add(samples)"
+        patch = "from memtrace.cli.advising import SessionAdvisor\n"
+        patch += "SessionAdvisor.add = lambda self, samples: self.advisor.add(samples)"
         (tmp_path / "sitecustomize.py").write_text(patch)
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
     with thp_mode("madvise"), runtimes.c_program("forks")(tmp_path, "COMMAND") as pid:

@@ -102,4 +102,4 @@ def test_the_file_is_the_one_in_the_targets_mount_namespace(source):
                 }
                 if f"{source}:4" in lines:
                     break
-            assert SourceFiles.of(run.origin.namer).text(f"{source}:4") == STORE
+            assert SourceFiles.of(run.origin.symbolizer).text(f"{source}:4") == STORE

@@ -12,7 +12,7 @@ import pytest
 from memtrace.kernel.bpf import features
 from memtrace.model.filter_parser import parse_filter
 from memtrace.model.query import Query, Target
-from memtrace.model.text import CALLS
+from memtrace.model.text import SYMBOLIZED_STACKS
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 from memtrace.unwind.live import stacks
@@ -172,7 +172,9 @@ def test_a_copy_that_is_too_short_is_cut(tmp_path):
 def stacks_in_region(*command):
     with Run(Target(command=tuple(map(str, command))), Sampling("faults")) as run:
         run.start(Query(("stack",), parse_filter(IN_REGION[-1])))
-        return {CALLS[code] for batch in run for code in batch.samples["stack"].tolist()}
+        return {
+            SYMBOLIZED_STACKS[code] for batch in run for code in batch.samples["stack"].tolist()
+        }
 
 
 def test_frame_pointers_serve_where_the_unwinder_cannot(monkeypatch):

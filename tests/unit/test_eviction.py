@@ -30,7 +30,7 @@ def test_removed_cgroups_are_evicted_and_idle_ones_are_not(monkeypatch, clock):
     for number in ROUNDS:
         clock[0] = number * STEP
         symbolizer.apply_records([Cgroup(clock[0], number, f"/container-{number}")])
-        symbolizer.forget_before(clock[0] - 50 * STEP)
+        symbolizer.evict_before(clock[0] - 50 * STEP)
         if (pending := number - 50) in ROUNDS:  # Its samples are read half a second late.
             assert LABELS[symbolizer.cgroups.label(pending)] == f"/container-{pending}"
         evict_names(NA)
@@ -56,7 +56,7 @@ def test_processes_whose_exit_was_lost_are_evicted(clock):
     for pid in pids:
         clock[0] = pid * STEP
         symbolizer.apply_records([Fork(clock[0], pid, 1, pid, 1)])
-        symbolizer.forget_before(clock[0])
+        symbolizer.evict_before(clock[0])
     assert sum(bool(symbolizer.spaces.image(pid, NA).start_time) for pid in pids) < 1000
     for pid in (1, KERNEL_PID):
         assert len(symbolizer.spaces.image(pid, NA).view.mappings) == 1
@@ -76,7 +76,7 @@ def test_names_of_exited_processes_and_replaced_names_are_evicted():
         names.follow(Comm(time, 1, 1, f"job {pid}"))
         names.follow(Fork(time, pid, 1, pid, 1))
         names.follow(Exit(time + 1, pid, 1, pid, 1))
-        names.forget_before(time)
+        names.evict_before(time)
     assert (name(pid, time), name(1000, time)) == (f"job {pid}", None)
     assert name(1, 0) == f"job {pid - 100}"  # the oldest that is left
     assert name(2, time) == "leader"  # Its process still has a thread.

@@ -22,15 +22,15 @@ def eager(monkeypatch):
 
 def test_only_unused_passing_values_go():
     names = Interner()
-    codes = {name: names.code(name, passing=True) for name in ("old", "pinned", "asked", "kept")}
-    names.code("kept"), names.code("kept", passing=True)
+    codes = {name: names.code(name, evictable=True) for name in ("old", "pinned", "asked", "kept")}
+    names.code("kept"), names.code("kept", evictable=True)
     pin, time = names.pin([codes["pinned"]]), kernel_time()
-    names.code("asked", passing=True)
-    names.forget_before(time)
+    names.code("asked", evictable=True)
+    names.evict_before(time)
     assert len(names) == 3 and all(names[codes[name]] == name for name in list(codes)[1:])
-    assert names.code("old", passing=True) not in codes.values()
+    assert names.code("old", evictable=True) not in codes.values()
     del pin
-    names.forget_before(kernel_time())
+    names.evict_before(kernel_time())
     assert len(names) == 1
 
 

@@ -71,7 +71,7 @@ def test_against_a_copy_for_each_process(seed):
         assert names(lookup_of(symbolizer, rows)) == wanted
         alone = lookup_of(symbolizer, rows).column("addr", lambda data: data.mappings())
         assert [None if code == NA else LABELS[code] for code in alone.tolist()] == wanted
-        symbolizer.forget_before(time)
+        symbolizer.evict_before(time)
 
 
 def forking_parent(size, places, own_prot):

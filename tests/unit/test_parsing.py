@@ -18,7 +18,7 @@ from memtrace.model.filter_parser import TERMS, parse_filter
 from memtrace.model.perf import datasrc
 from memtrace.model.program.residence import HugePageSettings, SmapsEntry
 from memtrace.model.samples import NA, Samples
-from memtrace.model.text import CALLS, label, printable
+from memtrace.model.text import SYMBOLIZED_STACKS, label, printable
 from memtrace.model.units import format_count, format_duration, format_size, parse_cpus, parse_size
 from tests.support.harness import workload
 
@@ -100,7 +100,7 @@ def test_any_filter_is_refused_or_puts_none_of_its_text_in_c():
 
 
 def kept(text, field, names):
-    code = CALLS.code if field == "stack" else label
+    code = SYMBOLIZED_STACKS.code if field == "stack" else label
     column = np.array([NA if name is None else code(name) for name in names], np.uint64)
     mask = parse_filter(text).mask(Samples.single({field: column}, len(names)))
     return [name for name, keeps in zip(names, mask, strict=True) if keeps]

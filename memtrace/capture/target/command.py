@@ -126,7 +126,7 @@ class LaunchedCommand:
         with contextlib.suppress(PermissionError, ProcessLookupError):
             os.kill(self.pid, number)
 
-    def hurry(self) -> None:
+    def shorten_kill_timeout(self) -> None:
         """Shorten the time from SIGTERM to SIGKILL."""
         self._kill_timeout = _URGENT_KILL_TIMEOUT
 

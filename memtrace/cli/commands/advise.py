@@ -9,7 +9,7 @@ from memtrace.analysis.advice.advisor import AdviceReport
 from memtrace.analysis.advice.collector import DRAIN_SECONDS
 from memtrace.analysis.advice.huge_pages.trial import Trial
 from memtrace.cli import options, values
-from memtrace.cli.advising import Advising, fields_of
+from memtrace.cli.advising import SessionAdvisor, fields_of
 from memtrace.cli.exports import files
 from memtrace.cli.output import Output, names_stdout, open_output, partial_result_error
 from memtrace.cli.session import Session, session
@@ -61,10 +61,10 @@ def _collect(args: Namespace, current: Session, exports: files.Exports) -> Advic
         probe=args.probe,
     )
     info = current.start(
-        exports.widen(current, query.unhurried()), ["stack"] if args.stacks else []
+        exports.widen(current, query.with_backoff()), ["stack"] if args.stacks else []
     )
     exports.start(current, info, has_advice=True)
-    collector = Advising(args, current, info)
+    collector = SessionAdvisor(args, current, info)
     with collector.watching():
         for batch in exports.batches():
             collector.add(batch.samples)

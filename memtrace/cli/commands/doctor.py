@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from memtrace.doctor import machine
 from memtrace.doctor.check import Check, CheckStatus
 from memtrace.doctor.selftest import self_test
-from memtrace.doctor.sources import KEY_GROUPS, SourceStatus, examine, gaps
+from memtrace.doctor.sources import KEY_GROUPS, SourceStatus, examine, missing_field_checks
 from memtrace.kernel import privilege
 from memtrace.model.errors import MemtraceError
 from memtrace.model.sources import SOURCES
@@ -52,7 +52,7 @@ def _print_key_table(sources: dict[str, SourceStatus]) -> None:
         cells = (("yes" if s.gives(field) else "N/A").ljust(len(n)) for n, s in available.items())
         print(f"  {keys:<38}{'  '.join(cells)}".rstrip())
     print("  Every source gives the other keys: pid, comm, cpu, sym, dso and so on.")
-    _print_checks(gap for source in available.values() for gap in gaps(source))
+    _print_checks(check for source in available.values() for check in missing_field_checks(source))
 
 
 def _self_test(working: list[str]) -> None:

@@ -87,12 +87,14 @@ def run(args: Namespace) -> int:
         if not (target.file or current.run.source.uses_pmu):  # PMU counts are costly to read.
             query = replace(query, interval=_ACCOUNTING_SECONDS)
         if not names_stdout(args.output):  # Whoever reads a pipe may be waiting for the samples.
-            query = query.unhurried()
+            query = query.with_backoff()
         info = current.start(replace(query, halvings=MAX_HALVINGS), requested)
         if reason := info.why_not("time"):
             raise MemtraceError(f"cannot copy samples that have no time: {reason}")
         info = replace(info, fields=info.fields.intersection(query.fields))
-        archiver = current.run.origin.namer.archiver  # None for a file, whose build ids are copied
+        archiver = (
+            current.run.origin.symbolizer.archiver
+        )  # None for a file, whose build ids are copied
         if archiver:
             archiver.caches = [] if args.no_buildid_cache else caches()
             info.events = [_with_monotonic_clock(event) for event in info.events]

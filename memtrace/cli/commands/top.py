@@ -92,7 +92,7 @@ def run(args: Namespace) -> int:
         screen = MemtopScreen(info, target.describe(), args.view, lambda: processes.obstacles)
         screen.warnings = lambda: current.run.notes
         screen.estimate = current.run.waiting
-        screen.source_text = SourceFiles.of(current.run.origin.namer).text
+        screen.source_text = SourceFiles.of(current.run.origin.symbolizer).text
         batches = intervals.with_lines(current, current.run.resolve, lambda: screen.shows_lines)
         stream = itertools.islice(intervals.intervals(batches, info.topology), args.frames)
         controls = Controls(screen, args.delay, current.run.origin.set_interval)

@@ -24,7 +24,7 @@ from memtrace.model.stream import Batch, Info
 if TYPE_CHECKING:
     from memtrace.analysis.advice.advisor import Advice
     from memtrace.analysis.stacks import StackCounts
-    from memtrace.cli.advising import Advising
+    from memtrace.cli.advising import SessionAdvisor
     from memtrace.cli.exports.page import PageCollector
     from memtrace.cli.heat import HeatCollector
 
@@ -86,7 +86,7 @@ class Exports:
         self._page: PageCollector | None = None
         self._profile: StackCounts | None = None
         self._labels: tuple[str, ...] = ()
-        self._advising: Advising | None = None
+        self._advising: SessionAdvisor | None = None
         self._hides_stacks = False
 
     @property
@@ -123,11 +123,11 @@ class Exports:
         """Start collecting. A command that `has_advice` of its own passes that to `write`."""
         self._session = session
         if self._heat:
-            from memtrace.cli.advising import Advising
+            from memtrace.cli.advising import SessionAdvisor
             from memtrace.cli.exports.page import PageCollector
 
             self._page = PageCollector(self._session, info, self._heat)
-            self._advising = None if has_advice else Advising(self._args, self._session, info)
+            self._advising = None if has_advice else SessionAdvisor(self._args, self._session, info)
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """Read the batches inside this context."""

@@ -142,7 +142,7 @@ class Unwinder:
 
         `codes` gives the codes of the inner frames that BPF had already unwound.
         """
-        self._spaces.forget_before(self._newest_time_at_last_finish - _MAX_COPY_DELAY_NS)
+        self._spaces.evict_before(self._newest_time_at_last_finish - _MAX_COPY_DELAY_NS)
         self._newest_time_at_last_finish = self._newest_time
         if not messages:
             return {}

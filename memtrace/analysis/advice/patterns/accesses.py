@@ -22,7 +22,7 @@ from memtrace.model.program.software import MANAGED_RUNTIMES
 from memtrace.model.program.traits import UNKNOWN_STRIDE, AccessTraits
 from memtrace.model.samples import NA, Samples, constant
 from memtrace.model.stream import Info
-from memtrace.model.text import CALLS, LABELS
+from memtrace.model.text import LABELS, SYMBOLIZED_STACKS
 from memtrace.symbolize.library_code import BinaryOrigin, binary_origin, is_library_function
 from memtrace.timer.waiting.words import AddressOrigins, LoopShapes
 
@@ -133,7 +133,7 @@ class HotAccess:
     def names(self) -> str:
         """Its function, the inlined ones, its source file and its type, for pattern matching."""
         inlined = known_word(self.rows, "inlined")
-        functions = () if inlined is None else CALLS[inlined]
+        functions = () if inlined is None else SYMBOLIZED_STACKS[inlined]
         type_name = self.layout.name if self.layout else ""
         names, count = "\n".join([type_name, *functions, self.function]), 1
         while count:  # A function that takes a std::map is not one of std::map's.
