@@ -17,6 +17,7 @@
 #define MAX_UNMAPPED 3		   /* adjacent mappings that one munmap is followed through */
 #define MAX_SUSPENDED_CALLS 4096
 #define MAX_PENDING_COPIES 96 /* of stacks; twice as many of the largest fit in their ring buffer */
+#define EARLY_COPIES 64
 #define HINTS (1 << 16)
 #define TIMED_ONE_IN 61
 #define LONGEST_RUN_NS 20000 /* A run of a program that takes longer was preempted. */
@@ -196,6 +197,7 @@ static u64 record_origin(void *ctx, struct process *process, struct probe_counts
 	if (stack != NA && stack & IS_COPY && follower) {
 		process->stack_copied_at = origin.time;
 		ADD(follower->pending_copies, 1);
+		ADD(follower->all_copies, 1);
 	}
 	if (stack != NA && !origins.update(&id, &origin))
 		return id;
@@ -426,13 +428,21 @@ int on_allocator_entry(void *ctx)
 	return 0;
 }
 
-/* This program is sleepable, so that it can hold the thread. */
+/* This program is sleepable, so that it can hold the thread while Python unwinds copies of stacks.
+ *
+ * Python does that fastest in batches. But the timer's first samples wait meanwhile, and lose their
+ * blocks if the target runs on and frees them. So the early copies, which are all that a small
+ * program sends, are each waited for. */
 int on_allocator_exit(void *ctx)
 {
 	struct process *process = on_allocator_probe(ctx, false);
 	struct follower_state *follower = get_follower();
 
-	if (process && follower)
-		catch_up(ctx, follower, process, follower->pending_copies > MAX_PENDING_COPIES);
+	if (!process || !follower)
+		return 0;
+
+	u64 allowed = follower->all_copies > EARLY_COPIES ? MAX_PENDING_COPIES : 0;
+
+	catch_up(ctx, follower, process, follower->pending_copies > allowed);
 	return 0;
 }

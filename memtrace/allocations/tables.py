@@ -135,6 +135,7 @@ FOLLOWER_STATE = Struct(
     next_ticket="u64",
     stacks_read_at="u64",
     pending_copies="u64",  # copies of stacks that were sent since then
+    all_copies="u64",
     held_ns="u64",
     untracked_processes="u64",
     replies=("u64", MAX_HELD_THREADS),
