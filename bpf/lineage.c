@@ -76,7 +76,9 @@ int on_probed_exit(void *ctx)
 		return 0;
 	probed_threads.delete(&thread);
 	if (!read_kernel_u32(read_kernel_u64(task + OFFSET(task_struct, signal)) + OFFSET(signal_struct, live))) {
-		check_for_late_child(process, counts);
+		/* A child that has its probes can be killed before its first instruction. */
+		if (!probed_code.lookup(&pid))
+			check_for_late_child(process, counts);
 		if (!processes.delete(&pid))
 			notify(pid, NOTIFY_EXITED, 0, 0);
 	} else if (task == group_leader(task) && !follower->probes_outlive_leader) {
@@ -119,6 +121,7 @@ int on_process_hook(void *ctx)
 	}
 	if (event == NOTIFY_EXITED) {
 		/* This is the last moment at which Python can read the process's code and files. */
+		check_for_late_child(process, counts);
 		catch_up(ctx, follower, process, true);
 		return 0;
 	}
