@@ -175,6 +175,8 @@ class Capture:
             if unwinder and (plan.samples_all or "alloc_origin" in needed):
                 command = target.command[0] if target.command else None
                 unwinder.preload(command, self._records.initial, lambda: self._stopped)
+        if unwinder:
+            unwinder.wait_until_ready()
         if "alloc_size" in needed:
             self._track_allocations(module, target)
         self._is_enabled_by_exec = bool(target.command and follows_threads)

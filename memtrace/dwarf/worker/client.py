@@ -117,6 +117,20 @@ class WorkerClient:
         """Start a worker now, so that the first query does not have to wait for it."""
         self._worker = self._worker or _WorkerConnection(self._kind.module)
 
+    def wait_until_ready(self) -> None:
+        """Wait for the worker to start. If it cannot, the first query finds that out again."""
+        try:
+            self._ready_worker()
+        except _WorkerDiedError:
+            self.close()
+
+    def _ready_worker(self) -> _WorkerConnection:
+        worker = self._worker = self._worker or _WorkerConnection(self._kind.module)
+        if not worker.is_ready:
+            worker.receive()
+            worker.is_ready = True
+        return worker
+
     def close(self) -> None:
         """End the worker."""
         if self._worker:
@@ -128,10 +142,7 @@ class WorkerClient:
         numbers = self._worker.binary_numbers if self._worker else {}
         if binary_files not in numbers and len(numbers) >= MAX_OPEN:
             self.close()
-        worker = self._worker = self._worker or _WorkerConnection(self._kind.module)
-        if not worker.is_ready:
-            worker.receive()
-            worker.is_ready = True
+        worker = self._ready_worker()
         if binary_files not in worker.binary_numbers:
             number = worker.binary_numbers[binary_files] = len(worker.binary_numbers)
             worker.send([DwarfQuery.OPEN, number, [None]], binary_files.files)

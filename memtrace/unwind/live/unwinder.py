@@ -74,6 +74,10 @@ class Unwinder:
         """Warnings for the user."""
         return self._tables.reader.notes if self._is_enabled else [_SELF_TEST_FAILED]
 
+    def wait_until_ready(self) -> None:
+        """Call this before sampling, or buffers can overflow while the worker process starts."""
+        self._tables.reader.wait_until_ready()
+
     def close(self) -> None:
         """End the worker process."""
         self._tables.reader.close()
