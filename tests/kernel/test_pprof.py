@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support.harness import ROOT, memtrace, memtrace_json, workload
 from tests.support.pprof import sample_types, top_lines
+from tests.support.python_programs import OBJECTS, marked_lines, record_job
 
 
 def line_with(words, name="ledger.c"):
@@ -86,3 +88,17 @@ def test_a_recording_moves_with_its_binaries(tmp_path):
     key = line_with("the first line", "orders.c"), "order.price"
     assert counts(env=cache)[key] == 1009
     assert key not in counts(env=os.environ | {"PERF_BUILDID_DIR": "elsewhere"})
+
+
+def test_a_python_program_has_its_own_function_line_and_member(tmp_path):
+    data, _ = record_job("/usr/bin/python3", "slots", tmp_path, 1, "-g", OBJECTS=200_000)
+    profile = tmp_path / "profile.pb.gz"
+    rows = memtrace_json("report", "-i", data, "--sort", "member", "--pprof", profile)["rows"]
+    assert top_lines(profile)[0] == sum(row["wait_ns"] for row in rows)
+    total, lines = top_lines(profile, "-sample_index=samples")
+    hot = [f"chase {os.path.basename(line)}" for line in marked_lines(OBJECTS, "slots")]
+    assert sum(lines.get(line, (0, 0))[1] for line in hot) > 0.9 * total
+    row = max((row for row in rows if row["member"]), key=lambda row: row["samples"])
+    focus = f"-tagfocus=member=^{re.escape(row['member'])}$"
+    _, of_member = top_lines(profile, "-sample_index=samples", focus)
+    assert sum(flat for flat, _ in of_member.values()) == row["samples"]
