@@ -17,7 +17,7 @@ from memtrace.model.perf.attr import Attr
 from memtrace.model.program.footprint import Footprint
 from memtrace.model.program.layouts import LAYOUTS, Layout, Part
 from memtrace.model.program.software import Software
-from memtrace.model.program.traits import AccessTraits, AddressForm
+from memtrace.model.program.traits import UNKNOWN_STRIDE, AccessTraits, AddressForm
 from memtrace.model.resolver import resolve
 from memtrace.model.samples import NA, Samples
 from memtrace.model.sources import SOURCES
@@ -373,3 +373,17 @@ def test_a_smaller_struct_also_saves_its_share_of_the_page_faults():
     elsewhere = replace(churn, start=found.end, end=found.end + MIB)
     assert with_fewer_faults(padding, [churn]).saving.likely == pytest.approx(1200)
     assert with_fewer_faults(padding, [elsewhere]).saving.likely == 1000
+
+
+def test_every_row_of_an_unrolled_walk_is_in_one_finding_with_the_true_stride():
+    def row(number, stride):
+        offsets = (pick(500, seed=number) * 4 + number) * 8000 + times // 10**7
+        traits = AccessTraits(stride=stride, trip_count=500)
+        return access(offsets, "strided", traits, ip=0x1000 + 8 * number, time=times, footprint=NA)
+
+    rows = []
+    for number, stride in enumerate((UNKNOWN_STRIDE, UNKNOWN_STRIDE, UNKNOWN_STRIDE, 0)):
+        times = np.sort(pick(10**10, seed=10 + number))
+        rows.append(row(number, stride))
+    (finding,) = fixes(*rows)
+    assert (finding.details["stride"], finding.samples) == (8000, 4 * COUNT)

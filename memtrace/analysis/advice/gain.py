@@ -20,6 +20,7 @@ _MAX_WAIT_SHARE = 0.98  # The probes cannot tell larger shares apart.
 # how often that holds. Above `_LARGE_SPEEDUP`, little is left but what the new code costs, which
 # is not known, so the factor grows.
 _SPEEDUP_ERROR, _LARGE_SPEEDUP, _LARGE_SPEEDUP_ERROR = 1.72, 12, 5
+_PROBED_ERROR = 1.62  # the factor if the probes alone give the speed-up
 # New code also changes time that was sampled elsewhere, by up to this share of what it saves.
 _ATTRIBUTION_ERROR = 0.15
 
@@ -70,6 +71,8 @@ class Saving:
         """Return what is saved if some time passes about `speedup` times as fast."""
         low, high = _widest_interval(speedup)
         low, high = max(low, speedup**0.4), min(high, speedup**2.5)
+        if not is_assumed:
+            low, high = max(low, speedup / _PROBED_ERROR), min(high, speedup * _PROBED_ERROR)
         likely, least, most = (time_ns * (1 - 1 / each) for each in (speedup, low, high))
         return cls(likely, least, most, is_assumed)
 

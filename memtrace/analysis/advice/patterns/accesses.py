@@ -118,11 +118,6 @@ class HotAccess:
         """Whether it reads memory. It may write it too."""
         return bool((known_word(self.rows, "mem_op") or 0) & datasrc.LOAD)
 
-    @property
-    def is_store(self) -> bool:
-        """Whether it writes memory. It may read it too."""
-        return bool((known_word(self.rows, "mem_op") or 0) & datasrc.STORE)
-
     @cached_property
     def layout(self) -> Layout | None:
         """The struct that it accesses."""

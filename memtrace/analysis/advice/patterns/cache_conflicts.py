@@ -39,7 +39,6 @@ _MIN_WAIT_SHARE, _MIN_TIME_SHARE = 0.15, 0.1
 _TIGHT_LOOP = 24  # instructions
 # These least speed-ups are assumed, since a probe can hardly tell the L2 cache from the L1.
 _STREAMS_SPEEDUP, _TIGHT_LOOP_SPEEDUP = 2.0, 1.5
-_WRITE_BACK_FACTOR = 2  # of the waiting, which is assumed too
 
 
 class _Conflict(NamedTuple):
@@ -111,10 +110,7 @@ def _finding(scope: AccessScope, accesses: list[HotAccess], conflict: _Conflict)
     padding = LINE * max(sets * math.gcd(stride, _SET_PERIOD) // _SET_PERIOD, 1)
     finding.details = {"stride": stride, "lines": lines, "sets": sets, "padding": padding}
     where = f"{sets} of the L1 cache's {_SETS} sets, each of which holds 8 to {_WAYS} lines"
-    probed = speedup_without(wait_share(rows))
-    # A probe only reads. A line that was written must also be written back at each eviction.
-    writes = any(each.is_store for each in accesses)
-    expected = 1 + (probed - 1) * (_WRITE_BACK_FACTOR if writes else 1)
+    measured = speedup_without(wait_share(rows))
     least = _STREAMS_SPEEDUP if is_streams else _TIGHT_LOOP_SPEEDUP if _is_tight(accesses[0]) else 1
     if is_streams:
         finding.evidence = [
@@ -136,8 +132,7 @@ def _finding(scope: AccessScope, accesses: list[HotAccess], conflict: _Conflict)
         )
         if visits_many_columns(accesses[0], stride) and not _crowded_sets(accesses[0]):
             finding.remedy += " If the loops can be exchanged to run along the rows, do that."
-    speedup = max(expected, least)
-    finding.saving = Saving.by_speedup(cpu_time(rows), speedup, is_assumed=speedup > probed)
+    finding.saving = Saving.by_speedup(cpu_time(rows), max(measured, least), least > measured)
     return finding
 
 

@@ -34,12 +34,14 @@ _MIN_ROWS, _MIN_COLUMNS = 16, 6
 _MAX_TILE_ROWS = 160  # Tiles have up to 128 rows, and the estimate of a trip count is rough.
 _MAX_TAPS, _MIN_DELTAS = 12, 20
 _MIN_TIME_SHARE = 0.1
-_SHORT_LOOP = 96  # instructions
+_SHORT_LOOP, _UNROLLED_ROW = 96, 16  # instructions
 _LOOP_BYTES, _BYTES_PER_INSTRUCTION = 128, 5
 # These constants are assumed. An exchange also lets the compiler vectorize a short loop, which
 # gains even where little waiting was measured. Tiles still fetch every line once from far away.
 _VECTOR_FACTOR, _MIN_EXCHANGE_SPEEDUP = 1.4, 6.0
 _TILE_EXPONENT, _MIN_TILE_SPEEDUP, _MAX_TILE_SPEEDUP = 0.55, 2.0, 3.4
+# After an exchange, each line is still fetched once, but in order, at this share of its cost now.
+_PREFETCHED_COST, _USUAL_ELEMENT = 0.5, 4
 
 
 def _row_stride(access: HotAccess) -> int:
@@ -82,6 +84,12 @@ def _walks_whole_columns(access: HotAccess) -> bool:
     return is_tall or (trips >= _MIN_ROWS and 4 * trips * stride >= size)
 
 
+def _is_unrolled_copy(access: HotAccess, walk: HotAccess) -> bool:
+    """Whether it is another row of an unrolled walk, though its own stride could not be traced."""
+    is_untraced = walk.traits.stride == UNKNOWN_STRIDE and not access.traits.stride
+    return is_untraced and access.is_near(walk) and access.shares_data_with(walk)
+
+
 def _has_same_rows(one: HotAccess, other: HotAccess) -> bool:
     return one.is_near(other) and one.traits[:2] == other.traits[:2]  # the form and the stride
 
@@ -100,7 +108,9 @@ def _transposes(scope: AccessScope, walk: HotAccess) -> bool:
 
 
 def _is_short_loop(walk: HotAccess) -> bool:
-    return not walk.traits.has_calls and bool(walk.loop.instructions[0] <= _SHORT_LOOP)
+    """A loop that the compiler has unrolled is longer, but it also visits more lines."""
+    limit = max(_SHORT_LOOP, _UNROLLED_ROW * int(walk.loop.lines[0]))
+    return not walk.traits.has_calls and bool(walk.loop.instructions[0] <= limit)
 
 
 def _loop_rows(scope: AccessScope, walks: list[HotAccess]) -> Samples:
@@ -119,6 +129,9 @@ def _loop_rows(scope: AccessScope, walks: list[HotAccess]) -> Samples:
 def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Finding:
     rows, needs_tiles = rows_of(walks), any(_transposes(scope, each) for each in walks)
     finding, stride = scope.new_finding("sparse_lines", rows), _row_stride(first)
+    if first.traits.stride == UNKNOWN_STRIDE:  # If it is unrolled, each instruction skips rows.
+        same_matrix = rows_of(each for each in walks if each.shares_data_with(first))
+        stride = matrix_row_length(same_matrix) or stride
     used = len(first.footprint.runs[0]) if first.footprint else None
     finding.details = {"stride": stride or None, "bytes_used": used, "members": [], "type": None}
     finding.details["fix"] = "tile" if needs_tiles else "exchange"
@@ -129,7 +142,6 @@ def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Fi
         + (f", and uses {used} of its {LINE} bytes." if used else ".")
     ]
     loop = _loop_rows(scope, walks)
-    speedup = speedup_without(wait_share(loop))
     if needs_tiles:
         finding.evidence.append("The same loop goes along the rows of another array.")
         finding.remedy = (
@@ -137,8 +149,11 @@ def _finding(scope: AccessScope, walks: list[HotAccess], first: HotAccess) -> Fi
             "present two stay inside it. Exchanging the loops would only move the problem to the "
             "other array."
         )
-        speedup = min(max(speedup**_TILE_EXPONENT, _MIN_TILE_SPEEDUP), _MAX_TILE_SPEEDUP)
+        speedup = speedup_without(wait_share(loop)) ** _TILE_EXPONENT
+        speedup = min(max(speedup, _MIN_TILE_SPEEDUP), _MAX_TILE_SPEEDUP)
     else:
+        still_fetched = _PREFETCHED_COST * (used or _USUAL_ELEMENT) / LINE
+        speedup = speedup_without(wait_share(loop) * (1 - still_fetched))
         finding.remedy = (
             "Exchange the loops, so that the inner one steps through adjacent elements. If their "
             "order is fixed, store the data transposed, or process a strip of columns at a time."
@@ -167,5 +182,6 @@ def find(scope: AccessScope) -> Iterator[Finding]:
         if whole := list(filter(_walks_whole_columns, nest)):
             # A short loop inside a column walk, such as a filter's, has the same cause.
             walks = [each for each in nest if any(_has_same_rows(each, one) for one in whole)]
+            walks += [a for a in scope.accesses if any(_is_unrolled_copy(a, w) for w in walks)]
             if scope.matters(rows_of(walks), _MIN_TIME_SHARE, "cpu_ns"):
                 yield _finding(scope, walks, whole[0])
