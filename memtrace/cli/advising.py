@@ -71,8 +71,7 @@ class SessionAdvisor(AdviceCollector):
     @contextlib.contextmanager
     def _sampling_timer(self, timer: Companion) -> Iterator[None]:
         collector = AdviceCollector(*timer)
-        collector.read_targets()
-        with timer.feeding(collector.add):
+        with collector.reading_targets(), timer.feeding(collector.add):
             yield
         self._timer_advice = collector.advice()
 
@@ -90,7 +89,7 @@ class SessionAdvisor(AdviceCollector):
                 faults = start_companion(args, run, "faults", self._query_for, stack)
             if needs_timer(args, run):
                 timer = start_companion(args, run, "timer", self._query_for, stack)
-            self.read_targets()
+            stack.enter_context(self.reading_targets())
             if faults:
                 stack.enter_context(self._sampling_faults(faults))
             if timer:
