@@ -22,11 +22,13 @@ from memtrace.analysis.advice.patterns.accesses import (
     rows_of,
     wait_share,
 )
+from memtrace.analysis.advice.patterns.column_walks import visits_many_columns
 from memtrace.analysis.advice.patterns.containers import is_in_flat_library_container
 from memtrace.analysis.advice.patterns.elements import ElementUse, element_use, related_accesses
 from memtrace.analysis.advice.patterns.struct_padding import explains_sparseness
 from memtrace.model.program.footprint import LINE
 from memtrace.model.program.layouts import Layout
+from memtrace.model.program.traits import UNKNOWN_STRIDE, AddressForm
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import LABELS
 from memtrace.model.units import format_size
@@ -34,6 +36,7 @@ from memtrace.model.units import format_size
 MIN_SPAN = 4 << 20  # Smaller data fits in a cache whatever its layout.
 MAX_USED_SHARE = 0.5  # of the fetched bytes
 _MIN_SITE_SAMPLES = 20
+_MIN_ROW_BYTES = 1024
 _MIN_REMOVED_SHARE = 1 / 3  # A new layout must remove at least this much of the waiting.
 _MIN_WAIT_SHARE = 0.05  # of the CPU time
 # The assumed cost of a random access to data of each size, relative to an access to DRAM.
@@ -80,6 +83,13 @@ def _used_members(site: Samples, use: ElementUse, layout: Layout | None) -> list
     return [LABELS[member], *([] if layout.kind == "union" else others)]
 
 
+def _is_in_tile(access: HotAccess) -> bool:
+    """Only a tile's first column misses, so its samples are spaced like an array of structs."""
+    stride = access.traits.stride
+    is_matrix = _MIN_ROW_BYTES <= stride < UNKNOWN_STRIDE and visits_many_columns(access, stride)
+    return not access.layout and (is_matrix or access.traits.form == AddressForm.ROW_TABLE)
+
+
 def _sparse_use(access: HotAccess, rows: Samples) -> _SparseUse | None:
     """Analyse one instruction, among all the `rows` of its address space."""
     site, footprint, layout = access.rows, access.footprint, access.layout
@@ -87,7 +97,7 @@ def _sparse_use(access: HotAccess, rows: Samples) -> _SparseUse | None:
         return None
     if not access.has_own_data or (not layout and is_in_flat_library_container(access)):
         return None
-    if explains_sparseness(access):
+    if explains_sparseness(access) or _is_in_tile(access):
         return None
     member = access.text("member")
     size = layout.size if layout and member and "[" not in member else 0
