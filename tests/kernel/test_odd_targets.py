@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from memtrace.capture.sideband import reader
+from memtrace.kernel import thp
 from memtrace.kernel.proc import smaps, tasks
 from memtrace.model.program.residence import SmapsHistory
 from memtrace.model.query import Query, Target
@@ -36,7 +37,7 @@ def test_a_process_whose_main_thread_has_exited_still_has_memory():
         process.stdout.readline()
         while Path(f"/proc/{process.pid}/statm").read_text()[0] != "0":
             time.sleep(0.01)
-        residence = SmapsHistory(smaps.huge_page_settings())
+        residence = SmapsHistory(thp.huge_page_settings())
         smaps.read_into(residence, process.pid)
         assert residence.readings[process.pid][0] and tasks.usage(process.pid).resident
         said = memtrace("--tid", process.pid, status=1).stderr

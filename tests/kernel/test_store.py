@@ -47,7 +47,9 @@ def test_another_target_takes_the_same_program(folder, source):
 def test_whatever_a_program_depends_on_is_in_its_key(folder, monkeypatch, tmp_path):
     made, library = [], tmp_path / "libbcc.so"
     library.write_text("one")
-    monkeypatch.setattr(bcc, "_compile", lambda text: made.append(text) or bcc.Compiled({}, {}, ""))
+    monkeypatch.setattr(
+        bcc, "_compile", lambda text: made.append(text) or bcc.CompiledObject({}, {}, "")
+    )
     monkeypatch.setattr(
         bcc, "_compiler_libraries", lambda: {str(library): disk_cache.identity(library)}
     )
