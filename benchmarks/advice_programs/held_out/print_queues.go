@@ -16,7 +16,7 @@ type Printer struct {
 var printers [500]Printer
 
 func prepare() {
-	for i := uint32(0); i < 1_200_000; i++ {
+	for i := uint32(0); i < 600_000; i++ {
 		printer := &printers[nextRandom()%uint64(len(printers))]
 		job := Job{pages: 1 + i%40, copies: 1 + i%3}
 		if after {
