@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from memtrace.model.groupby import GroupBy, varies
-from memtrace.model.samples import NA, Column, Samples, constant, is_constant
+from memtrace.model.samples import NA, Column, Index, Samples, constant, is_constant
+from memtrace.model.text import LABELS
 
 MAX_ROWS = 2_000_000
 MAX_TIMER_ROWS = 100_000  # Beyond this, nearly every further row holds a single sample.
@@ -89,6 +90,13 @@ class Accumulator:
         self.merged = group(Samples(self.merged.columns | columns), self.keys)
 
 
+def _alphabetical(labels: Column) -> Index:
+    """The rank of each label by its text. Unlike its code, that is the same in every run."""
+    codes, inverse = np.unique(labels, return_inverse=True)
+    texts = [LABELS[code] for code in codes.tolist()]
+    return np.argsort(np.argsort(texts))[inverse]
+
+
 class Tally:
     """Sums a run's batches by `event` and `keys`, in bounded memory.
 
@@ -109,7 +117,7 @@ class Tally:
     def _merge(self) -> None:
         rows = self._sums.merge()
         if (excess := len(rows) - self._max_rows) > 0:
-            order = np.lexsort((~rows["event"], rows["weight"], rows["samples"]))
+            order = np.lexsort((-_alphabetical(rows["event"]), rows["weight"], rows["samples"]))
             rarest = rows.select(["event"]).take(order[:excess])
             self._overflow = group(Samples.concatenate([self._overflow, rarest]), ["event"])
             self._sums.merged = rows.take(order[excess:])
