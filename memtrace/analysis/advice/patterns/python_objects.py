@@ -1,7 +1,7 @@
 """The `pointer_chasing` finding for Python: waiting on many small objects.
 
 Every Python value is an object of its own, so the fixes are fewer objects, or smaller ones.
-`tools/bench runtimes` measures both remedies, and docs/runtimes.md has the gains.
+`tools/bench runtimes` measures both remedies, and docs/performance.md has the gains.
 """
 
 from collections.abc import Iterator
