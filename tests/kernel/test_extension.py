@@ -105,7 +105,7 @@ def test_a_new_key_works_everywhere(extended, expected, key):
         dropped = extended.json("report", "--sort", key, "--filter", f"{key} != {value}", *target)
         assert dropped["rows"] == [] and dropped["accounting"]["filtered"] >= 1022
     assert str(value) in extended.run("report", "--sort", key).split()
-    assert f"\n  {key} " in extended.run("hist", "--help")
+    assert f"\n  {key} " in extended.run("help", "keys")
     script = f"import memtrace; print(set(memtrace.read('perf.data', '{key}')['{key}'].tolist()))"
     assert extended.python("-c", script).stdout == f"{ {value} }\n"
 
