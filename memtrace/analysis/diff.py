@@ -181,4 +181,9 @@ class ResultDiff:
         self.events = [_compare(old, new, self.keys, bool(self.waiting)) for old, new in pairs]
         paired = {side.event.name for pair in pairs for side in pair}
         sampled = {side.event.name for result in (before, after) for side in result.events}
+        # For each side, whether its rows' waiting is known. It is not if the run's total is not.
+        self.has_waits = [
+            bool(self.waiting and side.waiting and side.waiting.wait_share is not None)
+            for side in (before, after)
+        ]
         self.unpaired = sorted(sampled - paired)  # the events that only one of them has

@@ -31,6 +31,7 @@ def _records(diff: ResultDiff) -> Iterator[dict[str, object]]:
             record |= {k: value_of(k, v) for k, v in zip(diff.keys, key, strict=True)}
             record |= dict.fromkeys((*_FIGURES, *_WAITS))
             record |= dict(zip((*_FIGURES, *_WAITS), numbers, strict=False))
+            record |= {n: None for n, has in zip(_WAITS, diff.has_waits, strict=True) if not has}
             for name, value in zip(diff.keys, key, strict=True):
                 if name in LINE_KEYS and value in diff.former_lines:
                     record[f"before_{name}"] = value_of(name, diff.former_lines[value])
@@ -106,7 +107,7 @@ def _totals(change: WaitChange) -> list[str]:
     return [line for lines in lay_out(columns, None) for line in lines]
 
 
-def _figure_columns(changes: EventDiff, chosen: slice) -> list[TextColumn]:
+def _figure_columns(diff: ResultDiff, changes: EventDiff, chosen: slice) -> list[TextColumn]:
     if changes.wait_ns is None:
         old, new = changes.shares[:, chosen]
         texts = {
@@ -121,6 +122,9 @@ def _figure_columns(changes: EventDiff, chosen: slice) -> list[TextColumn]:
             "After": list(map(format_duration, after.tolist())),
             "Change": list(map(_signed, (after - before).tolist())),
         }
+        for title, is_known in zip(("Before", "After"), diff.has_waits, strict=True):
+            if not is_known:
+                texts[title] = texts["Change"] = ["N/A"] * len(before)
     texts["Samples"] = [f"{a} -> {b}" for a, b in changes.samples[:, chosen].T]
     return [TextColumn(title, cells, right=True) for title, cells in texts.items()]
 
@@ -134,7 +138,7 @@ def _key_text(diff: ResultDiff, key: str, value: int) -> str:
 
 def _table(diff: ResultDiff, changes: EventDiff, top: int, width: int | None) -> Iterator[str]:
     chosen = slice(top or None)
-    rows, columns = changes.rows.take(chosen), _figure_columns(changes, chosen)
+    rows, columns = changes.rows.take(chosen), _figure_columns(diff, changes, chosen)
     for key in diff.keys:
         pairs = zip(rows[key].tolist(), rows["other"].tolist(), strict=True)
         texts = ["(other)" if other else _key_text(diff, key, value) for value, other in pairs]

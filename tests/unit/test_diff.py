@@ -81,6 +81,15 @@ def test_rows_go_by_the_change_in_waiting_and_not_in_share():
     assert next(diff_as_csv(ResultDiff(before, after))).endswith(",before_wait_ns,after_wait_ns\n")
 
 
+def test_the_rows_of_a_run_without_an_estimate_have_no_waiting_time():
+    before = result([("walk", "a.c:1", 900, 800)])
+    after = replace(result([("walk", "a.c:1", 50, 0)]), waiting=waiting(50, None))
+    (row,) = document(before, after)["rows"]
+    assert (row["before_wait_ns"], row["after_wait_ns"]) == (800 * MS, None)
+    lines = [line.split() for line in diff_as_text(ResultDiff(before, after), 0, None)]
+    assert ["800ms", "N/A", "N/A", "900", "->", "50", "walk"] in lines
+
+
 def in_kernel(cpu_ms, kernel_ms, function):
     info = replace(example()[0], kernel_functions=lambda: {function: kernel_ms})
     estimate = replace(waiting(cpu_ms, 0), kernel_share=kernel_ms / cpu_ms)
