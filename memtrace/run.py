@@ -194,6 +194,8 @@ class Run:
             deferred = DeferredJitRows(
                 origin.symbolizer, (*origin.selects_by, *self._query.fields), self.resolve
             )
+        # A caller that lets its intervals stretch has one result, so warnings cover the whole run.
+        shows_intervals = not self._query.max_delay
         for batch in batches:
             BatchLookup(origin.symbolizer, batch.samples).archive_sampled_files()
             if deferred:
@@ -204,7 +206,7 @@ class Run:
             self.resolve(batch.samples, self._query.fields)
             for name, substitute in self._substitutes.items():
                 batch.samples[name] = batch.samples.columns.pop(substitute)
-            origin.symbolizer.diagnostics.is_result_due |= batch.ends_interval
+            origin.symbolizer.diagnostics.is_result_due |= batch.ends_interval and shows_intervals
             yield batch
             if batch.time:
                 origin.symbolizer.evict_before(batch.time)
