@@ -82,6 +82,7 @@ class RuntimeWatcher:
         """Resolve the runtime columns of a batch."""
         if not self._tracker:
             return
+        self._symbolizer.missing_symbols.expects_runtime_names = self._tracker.reads("Java")
         samples = batch.samples
         if "frames" in samples and not self._takes_stacks:  # BPF left these rows' stacks out.
             in_runtime = samples.get("runtime_code") != NA

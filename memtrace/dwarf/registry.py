@@ -25,7 +25,8 @@ from memtrace.symbolize.symbolizer import Symbolizer
 
 _MIN_SHARE = 0.01  # of the samples, below which a file is not worth a warning
 _MAX_NAMED = 3  # files in one warning
-_RUNTIME_BINARY = re.compile(r".*/((lib|platform-)?python[^/]*|libjvm\.so)")
+_PYTHON_BINARY = re.compile(r".*/(lib|platform-)?python[^/]*")
+_JVM_BINARY = re.compile(r".*/lib(jvm|java|jli|jimage)\.so")
 _MAX_COUNTED = 4096  # pairs of a file and a cause
 
 
@@ -157,7 +158,7 @@ class DebugInfoRegistry:
         shares: dict[tuple[str, str], dict[str, float]] = {}
         in_runtimes = max(self._in_runtimes.values(), default=0)
         for (query, what, why, path), samples in self._missing.items():
-            if in_runtimes and _RUNTIME_BINARY.fullmatch(path):
+            if _JVM_BINARY.fullmatch(path) or (in_runtimes and _PYTHON_BINARY.fullmatch(path)):
                 continue  # The user has the language's own names, and needs none of these.
             share = samples / (self._samples[query] + in_runtimes or 1)
             if share >= _MIN_SHARE and path not in self._client.warned_paths:

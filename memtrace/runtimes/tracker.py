@@ -87,6 +87,8 @@ class RuntimeTracker:
         self.notes: list[str] = []
         self._main, self._table = main, ProcessTable(main)
         self._sources = sources
+        self._added: set[str] = set()  # the languages of the processes that have been added
+        self._failed: set[str] = set()  # those in which some process could not be read
         self._programs: dict[Runtime, LoadedProgram | None] = {}
         self._new: queue.SimpleQueue[_StartingProcess] = queue.SimpleQueue()
         # The new processes whose runtime's BPF program has been loaded.
@@ -107,8 +109,13 @@ class RuntimeTracker:
 
     def add(self, runtime: Runtime, mapping: Mmap) -> None:
         """Attach to a process as soon as its runtime has started. Any thread may call this."""
+        self._added.add(runtime.language)
         self._new.put(_StartingProcess(runtime, mapping, time.monotonic()))
         self._wakeup.set()
+
+    def reads(self, language: str) -> bool:
+        """Whether a process runs this language, and nothing has kept its names from being read."""
+        return language in self._added and language not in self._failed
 
     def prepare(self, runtimes: Iterable[Runtime]) -> None:
         """Load these runtimes' programs, and try the added processes, before sampling starts."""
@@ -198,6 +205,7 @@ class RuntimeTracker:
             try:
                 program = LoadedProgram(runtime, self._main)
             except MemtraceError as error:
+                self._failed.add(runtime.language)
                 self._note(f"{runtime.language} lines and classes are N/A: {error}")
             self._programs = self._programs | {runtime: program}  # Others may be iterating.
 
@@ -255,9 +263,11 @@ class RuntimeTracker:
         except NotReady:
             return True
         except Unsupported as reason:
+            self._failed.add(language)
             name = os.path.basename(starting.mapping.path)
             self._note(f"{language} lines and classes are N/A in {name}: {reason}")
         except PermissionError:
+            self._failed.add(language)
             self._note(f"{language} lines and classes are N/A: reading them needs CAP_SYS_PTRACE")
         except (NotARuntime, OSError, ValueError):  # The process has gone, or the ELF is corrupt.
             pass

@@ -23,6 +23,7 @@ MAX_CAUSES, MAX_PATHS = 32, 1024  # Further causes, and further paths of a cause
 _STRIPPED = "stripped"
 _KERNEL_PROVIDED = ("[v", "[uprobes")  # Mappings of code that the kernel puts in a process.
 _MAX_UNNAMED_JIT_SHARE = 0.1  # Even a runtime that writes a map leaves some stubs out.
+_GENERIC_JIT_REMEDY = "have it write {path}, or a jitdump file"
 # Each runtime is recognised by the name of a file that it maps.
 _JIT_REMEDIES = {
     r"libjvm\.so": "run `jcmd {pid} Compiler.perfmap` while it is sampled, or start Java with "
@@ -34,9 +35,11 @@ _JIT_REMEDIES = {
     r"beam\.smp": "start Erlang with +JPperf true",
     r"llvmjit\.so": "set PostgreSQL's jit_profiling_support",
     r"(lib)?ruby[-\d.]*(\.so.*)?": "start Ruby with --yjit-perf",
-    r"(lib)?python3[\w.]*": "start Python 3.12 or later with -X perf",
+    r"libllvmlite\.so": _GENERIC_JIT_REMEDY,  # Numba's compiler
+    # No option of Python names the code that a module generates, such as ctypes' callbacks or
+    # memtrace's own microbenchmarks. The trampolines of -X perf always come with a perf map.
+    r"(lib)?python3[\w.]*": "",
 }
-_GENERIC_JIT_REMEDY = "have it write {path}, or a jitdump file"
 
 
 def _jit_remedy(image: Image) -> str:
@@ -70,6 +73,7 @@ class MissingSymbols:
         self._jit_by_remedy: dict[str, _JitCoverage] = {}
         # Set once a JVM's own tables have named some code. The rest then needs no perf map.
         self.has_runtime_names = False
+        self.expects_runtime_names = False  # A JVM's tables are being read, or are about to be.
 
     def _count_unnamed(self, binary: Binary, rows: int) -> None:
         if not binary.path.startswith("/"):
@@ -129,8 +133,10 @@ class MissingSymbols:
                     f"stripped; install the debug package, or {debuginfod.advice()}"
                 )
             found[f"symbols: {cause}"] = text
+        reads_jvm = self.has_runtime_names or self.expects_runtime_names
         for remedy, jit in self._jit_by_remedy.items():
-            if self.has_runtime_names and remedy == _JIT_REMEDIES[r"libjvm\.so"]:
+            is_needless = reads_jvm and remedy == _JIT_REMEDIES[r"libjvm\.so"]
+            if is_needless or not (remedy or jit.refusal):
                 continue
             if jit.unnamed > _MAX_UNNAMED_JIT_SHARE * (jit.named + jit.unnamed):
                 how = remedy.format(pid=jit.pid, path=map_path(jit.pid))

@@ -188,7 +188,8 @@ def test_a_bss_lies_by_the_pages_of_the_machine_that_was_sampled(tmp_path, page_
         ("libjvm.so", "Compiler.perfmap"),
         ("node", "--perf-basic-prof"),
         ("libcoreclr.so", "DOTNET_PerfMapEnabled=1"),
-        ("libpython3.13.so.1.0", "-X perf"),
+        ("libpython3.13.so.1.0", None),
+        ("libllvmlite.so", "/tmp/perf-7.map"),
         ("luajit", "/tmp/perf-7.map"),
     ],
 )
@@ -203,8 +204,9 @@ def test_each_runtime_is_told_how_to_name_its_code(file, cure):
     values = np.array([8192], np.uint64)
     for _ in range(2):
         gaps.note_code(AddressLookup(7, image, None, image.view, values, values, values))
-    (note,) = gaps.warnings.values()
-    assert cure in note
+    assert [cure in note for note in gaps.warnings.values()] == ([True] if cure else [])
+    gaps.expects_runtime_names = True
+    assert bool(gaps.warnings) == (cure not in (None, "Compiler.perfmap"))
 
 
 def go_table(version):
