@@ -319,6 +319,19 @@ def test_page_faults_save_no_more_than_the_time_in_the_kernel():
     assert gain.speedup == pytest.approx(4) and gain.high <= 3 * gain.low and gain.assumed
 
 
+@pytest.mark.parametrize(
+    ("share", "shown", "high"),
+    [(0.75, "3.9x (at least 2.7, assumed)", 6.7), (0.93, "12.6x (at least 7.3, assumed)", 1000)],
+)
+def test_a_remedy_that_removes_work_is_shown_without_an_upper_end(share, shown, high):
+    saving = Saving.by_speedup(share * 8000 * PERIOD, 100).open_ended() + Saving()
+    gain = CpuTime(access(pick(MIB, 8000), "stream"), 0).gain(saving, [5])
+    assert gain.high == pytest.approx(high, rel=0.01)
+    finding = fixes(chain())[0]
+    finding.gain = gain
+    assert shown in text.headline(finding)
+
+
 def test_long_template_names_are_shortened():
     name = f"std::_Rb_tree<{'std::pair<long, long>, ' * 9}int>::find(long const&)"
     finding = fixes(chain(sym=name))[0]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,8 @@ _MAX_WAIT_SHARE = 0.98  # The probes cannot tell larger shares apart.
 # how often that holds. Above `_LARGE_SPEEDUP`, little is left but what the new code costs, which
 # is not known, so the factor grows.
 _SPEEDUP_ERROR, _LARGE_SPEEDUP, _LARGE_SPEEDUP_ERROR = 1.72, 12, 5
+# From here on, so little time is left that an open-ended saving may take nearly all of it.
+_UNBOUNDED_SPEEDUP = 10
 _PROBED_ERROR = 1.62  # the factor if the probes alone give the speed-up
 # New code also changes time that was sampled elsewhere, by up to this share of what it saves.
 _ATTRIBUTION_ERROR = 0.15
@@ -46,6 +48,7 @@ class Gain:
     high: float
     measured: bool = False  # by --try, as opposed to predicted
     assumed: bool = False  # It rests on a constant that was not measured on this machine.
+    open_ended: bool = False  # The run cannot bound it, so it may exceed `high`.
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Saving:
     high: float = 0
     is_assumed: bool = False
     is_in_kernel: bool = False  # It cannot exceed the time in the kernel, and has no bounds yet.
+    is_open_ended: bool = False  # See `open_ended`.
 
     @classmethod
     def of(cls, rows: Samples, measure: str, error_measure: str) -> "Saving | None":
@@ -80,9 +84,18 @@ class Saving:
         """Multiply by the share that a remedy is assumed to remove, which has its own bounds."""
         return Saving(self.likely * likely, self.low * low, self.high * high, is_assumed=True)
 
+    def open_ended(self) -> "Saving":
+        """Mark the saving of a remedy that also removes work, and so is not bounded by the waiting.
+
+        Nor does the time at the finding's lines bound it: an array in place of many objects is also
+        faster to build, sort and free.
+        """
+        return replace(self, is_open_ended=True)
+
     def __add__(self, other: "Saving") -> "Saving":
         sums = (self.likely + other.likely, self.low + other.low, self.high + other.high)
-        return Saving(*sums, self.is_assumed or other.is_assumed, self.is_in_kernel)
+        is_open_ended = self.is_open_ended or other.is_open_ended
+        return Saving(*sums, self.is_assumed or other.is_assumed, self.is_in_kernel, is_open_ended)
 
 
 class CpuTime:
@@ -125,5 +138,7 @@ class CpuTime:
         speedup, low, high = (1 / (1 - each) for each in (share, least, most))
         if saving.is_assumed:
             lowest, highest = _widest_interval(speedup)
+            if saving.is_open_ended and speedup >= _UNBOUNDED_SPEEDUP:
+                highest = high
             low, high = max(low, lowest), min(high, highest)
-        return Gain(speedup, low, high, assumed=saving.is_assumed)
+        return Gain(speedup, low, high, assumed=saving.is_assumed, open_ended=saving.is_open_ended)

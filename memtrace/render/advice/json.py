@@ -19,7 +19,7 @@ def _gain(gain: Gain | None) -> dict[str, Any] | None:
     if not gain:
         return None
     figures = {name: round(getattr(gain, name), 3) for name in ("speedup", "low", "high")}
-    return figures | {"measured": gain.measured, "assumed": gain.assumed}
+    return figures | {name: getattr(gain, name) for name in ("measured", "assumed", "open_ended")}
 
 
 def _finding(finding: Finding) -> dict[str, Any]:

@@ -37,7 +37,8 @@ _TRIAL_METHODS = {
 def _format_gain(gain: Gain) -> str:
     digits = 2 if gain.high < 3 else 1 if gain.low < 10 else 0
     speedup, low, high = (f"{each:.{digits}f}" for each in (gain.speedup, gain.low, gain.high))
-    return f"{speedup}x ({low} to {high}{', assumed' if gain.assumed else ''})"
+    bounds = f"at least {low}" if gain.open_ended else f"{low} to {high}"
+    return f"{speedup}x ({bounds}{', assumed' if gain.assumed else ''})"
 
 
 def _function(entry: dict[str, Any]) -> str:

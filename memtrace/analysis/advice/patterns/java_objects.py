@@ -110,7 +110,7 @@ def _finding(scope: AccessScope, function: Samples, remedy: _JavaRemedy) -> Find
     spread = f"The {name} objects are spread over {format_size(data_size(rows))}."
     finding.evidence, finding.remedy = [remedy.cause, spread], remedy.text
     speedup = min(remedy.speedup, speedup_without(wait_share(rows)))
-    finding.saving = Saving.by_speedup(cpu_time(rows), speedup)
+    finding.saving = Saving.by_speedup(cpu_time(rows), speedup).open_ended()
     return finding
 
 

@@ -136,6 +136,8 @@ def _finding(scope: AccessScope, links: list[HotAccess]) -> Finding:
     finding.evidence = _evidence(container, node, rows)
     finding.remedy = _remedy(container, first.language)
     finding.saving = Saving.by_speedup(rows.total("period"), _speedup(container, first, rows))
+    if container in (Container.LIST, Container.POINTER_ARRAY):
+        finding.saving = finding.saving.open_ended()
     return finding
 
 

@@ -84,7 +84,6 @@ def find(scope: AccessScope) -> Iterator[Finding]:
         cause += f" A load takes about {format_duration(latency)}."
     finding.evidence = [cause, f"The objects are spread over {format_size(data_size(rows))}."]
     finding.remedy = _remedy(rows, classes)
-    finding.saving = (saving := Saving.of(rows, "wait_ns", "wait_error_ns")) and saving.scaled(
-        *_SAVED_SHARE
-    )
+    saving = Saving.of(rows, "wait_ns", "wait_error_ns")
+    finding.saving = saving and saving.scaled(*_SAVED_SHARE).open_ended()
     yield finding
