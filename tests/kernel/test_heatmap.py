@@ -114,4 +114,4 @@ def test_the_page_has_latencies_and_findings(tmp_path, browser):
     memtrace("heatmap", "-e", "faults", "--html", tmp_path / "a.html", "--", workload("churn"), 53)
     browser.open(tmp_path / "a.html")
     text = browser.value("document.body.innerText")
-    assert re.search(r"\n[0-9.]+[nu]s to [0-9.]+us\t", text) and "fault_churn: " in text
+    assert re.search(r"%\t[0-9.]+[nu]s to [0-9.]+us\t", text) and "fault_churn: " in text
