@@ -15,10 +15,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from memtrace.capture.sideband.execs import ExecWatcher
+from memtrace.capture.sideband.execs import ExecEvents, ExecWatcher
 from memtrace.clock import kernel_time
 from memtrace.kernel.proc import cgroups
-from memtrace.kernel.topology import online_cpus
 from memtrace.model.perf.records import PROT_EXEC
 from memtrace.model.samples import NA
 from memtrace.model.text import LABELS
@@ -117,7 +116,8 @@ def test_what_is_gone_before_its_mappings_are_read(tmp_path, end):
     symbolizer = Symbolizer(["sym"])
     with running("sh", "-c", f"echo; read line; {script}", cwd=tmp_path) as process:
         process.stdout.readline()
-        with contextlib.closing(ExecWatcher(online_cpus(), process.pid, symbolizer.exec_snapshots)):
+        events = ExecEvents(process.pid, lambda pid: True)
+        with contextlib.closing(ExecWatcher(events, symbolizer.exec_snapshots)):
             print(file=process.stdin, flush=True)
             assert process.stdout.readline() == "ready\n"
             program, deadline = os.stat(f"/proc/{process.pid}/exe"), time.monotonic() + 30
