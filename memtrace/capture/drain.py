@@ -145,9 +145,9 @@ class SampleDrain:
 
     def is_due(self) -> bool:
         """Read the pending stacks and deferred samples, and say whether to call `take` now."""
-        self._read_stacks()
-        if self._channel:
+        if self._channel:  # This comes first, as its small buffer cannot wait for unwinding.
             self._channel.read()
+        self._read_stacks()
         # A deferred sample must be matched to its allocation before that is freed.
         if (
             self.tracker

@@ -178,12 +178,15 @@ class _CallFrameInformation:
                 return found
         return None, address + 1
 
-    def _runs(self, start: int, end: int) -> RuleRuns:
+    def _runs(self, start: int, end: int, fde_starts: list[int] | None) -> RuleRuns:
+        """Without a list of where FDEs start, the end of a gap must be sought byte by byte."""
         if not self._tables:
             return [(end - start, None)]
         runs: RuleRuns = []
         while start < end:
             rule, stop = self._rule_at(start)
+            if rule is None and fde_starts is not None:
+                stop = next((each for each in fde_starts if each > start), end)
             length = min(max(stop, start + 1), end) - start
             start += length
             if runs and runs[-1][1] == rule:
@@ -195,11 +198,12 @@ class _CallFrameInformation:
         """Return the distinct rules of a range, and each run's length and index among them."""
         if query is not DwarfQuery.RULES:
             return None
-        start, end, code_start = item
+        start, end, code_start, fde_starts = item
         if self._unopened:
             self._open_debug_frame(code_start)
         indexes: dict[UnwindRule | None, int] = {}
-        runs = [(n, indexes.setdefault(rule, len(indexes))) for n, rule in self._runs(start, end)]
+        found = self._runs(start, end, fde_starts)
+        runs = [(length, indexes.setdefault(rule, len(indexes))) for length, rule in found]
         return list(indexes), runs
 
 

@@ -6,6 +6,8 @@ with -g and -fno-asynchronous-unwind-tables, and stripping moves it to the separ
 
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from memtrace.dwarf.worker.client import WorkerBinary, WorkerClient, WorkerKind
 from memtrace.dwarf.worker.protocol import DwarfQuery
 from memtrace.elf.file import Elf
@@ -59,11 +61,14 @@ class CfiClient(WorkerClient):
             code_start = min(
                 (s.address for s in elf.sections if s.flags & SHF_EXECINSTR), default=1
             )
+            subject, starts, fde_starts = self._worker_binaries[binary], elf.function_starts, None
+            if len(starts) and len(subject.files) == 1:  # .eh_frame_hdr then lists every FDE.
+                first, last = starts.searchsorted(np.array([start, end], np.uint64))
+                fde_starts = starts[first:last].tolist()
             # A damaged .debug_frame fails the first request only, and .eh_frame then still serves.
-            for _ in self._worker_binaries[binary].files:
-                (answer,) = self.ask(
-                    self._worker_binaries[binary], DwarfQuery.RULES, [(start, end, code_start)]
-                )
+            for _ in subject.files:
+                request = (start, end, code_start, fde_starts)
+                (answer,) = self.ask(subject, DwarfQuery.RULES, [request])
                 if answer:
                     rules = [rule_from_json(each) if each else None for each in answer[0]]
                     return [(length, rules[index]) for length, index in answer[1]]
