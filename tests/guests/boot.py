@@ -5,9 +5,10 @@ import shlex
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-from tests.guests import qemu
+from tests.guests import compiling, qemu
 from tests.guests.qemu import GUESTS
 
 CHECKED = ("6.1", "6.12")
@@ -57,10 +58,12 @@ def main():
         pytest = [sys.executable, "-m", "pytest", "-v", *tests, *own[split + 1 :]]
         command = args.run or shlex.join(pytest)
         script = qemu.in_checkout(command, MEMTRACE_GUEST=name, MEMTRACE_NO_SKIPS=1)
-        status = qemu.run(name, GUESTS[name], script, args.cache, args.minutes)
+        guest = replace(GUESTS[name], devices=shared_folder)
+        status = qemu.run(name, guest, script, args.cache, args.minutes)
         return status, time.monotonic() - began
 
-    results = in_each_guest(args, check)
+    with compiling.for_guests() as shared_folder:
+        results = in_each_guest(args, check)
     for name, (status, seconds) in results.items():
         print(f"Linux {name}: {'FAILED' if status else 'passed'} in {seconds:.0f} s")
     return max(status for status, _ in results.values())

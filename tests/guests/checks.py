@@ -32,6 +32,7 @@ from memtrace.model.stream import Accounting
 from memtrace.model.text import LABELS, SYMBOLIZED_STACKS
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
+from tests.guests import compiling
 from tests.guests.qemu import GUESTS, TAINT_AT_BOOT
 from tests.support import sysfs
 from tests.support.allocation_sites import patched_target
@@ -70,6 +71,11 @@ class Workload:
         lines = Path(f"/proc/{self.pid}/numa_maps").read_text().splitlines()
         words = (word for line in lines if " bind:" in line for word in line.split())
         return sum(int(word.split("=")[1]) for word in words if word.startswith(f"N{node}="))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_on_the_host():
+    compiling.leave_to_host()
 
 
 @pytest.fixture
