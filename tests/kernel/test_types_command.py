@@ -44,7 +44,7 @@ def test_memtop_has_a_row_for_each_line_and_member(program):
     printed = memtrace("top", "-b", "-d", 600, "--view", "lines", *FAULTS, "--", program).stdout
     rows = rows_in(printed.splitlines())
     assert [(row["SAMPLES"], row["MEMBER"], row["FUNCTION"]) for row in rows] == [
-        ("101", "Gauge.range.high", "widen_all"),
+        ("101", "Gauge.range.high", "raise_to"),  # which is inlined in widen_all
         ("37", "Gauge.id", "number"),
         ("13", "Gauge.history[]", "poke"),
     ]
