@@ -60,6 +60,7 @@ def plan_capture(target: Target, sampling: Sampling, limits: Limits, query: Quer
         query = replace(query, fields=(*query.fields, "heap_start"))
 
     wanted = sampled_inputs((*query.all_fields, *selection.fields, "event", "time", "period"))
+    wanted -= set() if query.callers else {"frames"}
     wanted |= {"addr"} if wanted & BLOCK_FIELDS else set()
     if platform.machine() != "x86_64" or not runtimes_for(query.fields):
         wanted -= RUNTIME_FIELDS

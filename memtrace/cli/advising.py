@@ -59,7 +59,10 @@ class SessionAdvisor(AdviceCollector):
         args = self._args
         fields, selection = fields_for(source, args.stacks, args.probe), options.filter_of(args)
         query = Query(fields, selection, weight=True, places=not args.json)
-        return replace(query, interval=DRAIN_SECONDS, probe=True) if source.has_probes else query
+        if source.has_probes:
+            return replace(query, interval=DRAIN_SECONDS, probe=True)
+        # Stacks of page faults need their unwinding rules in advance, which takes seconds.
+        return replace(query, callers=args.stacks)
 
     @contextlib.contextmanager
     def _sampling_faults(self, faults: Companion) -> Iterator[None]:

@@ -67,6 +67,7 @@ class Query:
     interval: float | None = None  # seconds between batches marked `ends_interval`
     places: bool = False  # show code that has no symbol as a file and offset, instead of N/A
     probe: bool = False  # estimate the wait for memory, if the source or the file has probes
+    callers: bool = True  # A live run may take call stacks, for `app_sym` and `app_line`.
     is_held: bool = False  # Sampling, and its duration, wait for `Run.begin` or the iteration.
     # The next two make a long live run cheaper. See `with_backoff`.
     max_delay: float = 0  # seconds to which drains, and intervals that are shorter, may stretch
