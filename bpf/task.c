@@ -80,7 +80,7 @@ static u64 current_rss_bound(void)
 	for (int i = 0; i < 4; i++)
 		if (i != 2) /* MM_SWAPENTS */
 			pages += read_kernel_u64(counters + i * RSS_STRIDE + RSS_COUNT);
-	if (HUGETLB_USAGE)
+	if (HUGETLB_USAGE != 0)
 		pages += read_kernel_u64(mm + HUGETLB_USAGE);
 
 	u64 step = power_of_two(pages) >> 6 ?: 1;
