@@ -64,9 +64,11 @@ def _usual_gap(access: HotAccess) -> int:
 def _crowded_sets(access: HotAccess) -> _Conflict | None:
     lines = group(access.rows, ["cacheline"])
     sets = (lines["cacheline"] // np.uint64(LINE) % np.uint64(_SETS)).astype(np.intp)
-    by_set = np.sort(np.bincount(sets, lines["samples"].astype(float)))[::-1]
-    used = int(np.searchsorted(np.cumsum(by_set), 0.95 * by_set.sum())) + 1
-    count = effective_count(lines)
+    by_set = np.bincount(sets, lines["samples"].astype(float))
+    busiest = np.argsort(-by_set)
+    used = int(np.searchsorted(np.cumsum(by_set[busiest]), 0.95 * by_set.sum())) + 1
+    # Lines that get unequal shares of the samples act like fewer, but each still takes its place.
+    count = max(effective_count(lines), float(np.isin(sets, busiest[:used]).sum()))
     # With few repeated samples of a line, `count` is only a lower bound.
     has_repeats = lines.total() - len(lines) >= 8
     would_fit_l1 = _WAYS * used < count <= _L1_LINES
