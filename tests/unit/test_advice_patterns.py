@@ -230,6 +230,8 @@ def test_few_lines_in_few_sets(stride, used, padding):
 
 def test_no_conflict_where_padding_would_change_nothing():
     assert fixes(access(pick(1024) * 256, "strided", AccessTraits(stride=256))) == []
+    unevenly_sampled = np.append(pick(1024), pick(100, 900))
+    assert fixes(access(unevenly_sampled * 256, "strided", AccessTraits(stride=256))) == []
     assert fixes(access(pick(8) * 4096, "strided", AccessTraits(stride=4096))) == []
 
 
@@ -400,3 +402,9 @@ def test_every_row_of_an_unrolled_walk_is_in_one_finding_with_the_true_stride():
         rows.append(row(number, stride))
     (finding,) = fixes(*rows)
     assert (finding.details["stride"], finding.samples) == (8000, 4 * COUNT)
+
+
+def test_a_function_is_listed_once_whatever_was_inlined_into_it():
+    entries = [("scan", "scan", 0.3), ("sort", "sort", 0.4), ("scan", "key_of", 0.2)]
+    code = [dict(zip(("sym", "app_sym", "share"), each, strict=True)) for each in entries]
+    assert text._functions(code) == ["50% scan", "40% sort"]

@@ -51,6 +51,14 @@ def _function(entry: dict[str, Any]) -> str:
     return " <- ".join(shortened(name, _MAX_NAME) for name in names)
 
 
+def _functions(entries: list[dict[str, Any]]) -> list[str]:
+    """Entries that differ only in what was inlined into them read the same, and are added up."""
+    shares: dict[str, float] = {}
+    for entry in entries:
+        shares[_function(entry)] = shares.get(_function(entry), 0) + entry["share"]
+    return [f"{shares[name]:.0%} {name}" for name in sorted(shares, key=lambda it: -shares[it])]
+
+
 def _source_lines(entries: list[dict[str, Any]], quotes: Mapping[str, str]) -> list[str]:
     places = [f"{each['share']:.0%} {os.path.basename(each['app_line'])}" for each in entries]
     texts = [quotes.get(each["app_line"], "") for each in entries]
@@ -97,7 +105,7 @@ def parts(finding: Finding, quotes: Mapping[str, str]) -> dict[str, list[str]]:
     members = finding.details.get("members")
     sections = {
         "Where": _location(finding),
-        "Code": [f"{each['share']:.0%} {_function(each)}" for each in finding.code],
+        "Code": _functions(finding.code),
         "Lines": _source_lines(finding.top_known("app_line"), quotes),
         "Members": [", ".join(shortened(each, _MAX_NAME) for each in members)] if members else [],
         "Allocated": sites,
