@@ -74,7 +74,7 @@ class GroupBy:
     @cached_property
     def sizes(self) -> _Index:
         """The number of rows in each group."""
-        return np.diff(self._starts, append=self._length)
+        return np.concatenate((self._starts[1:], [self._length])) - self._starts
 
     @cached_property
     def ids(self) -> _Index:
@@ -110,7 +110,10 @@ class GroupBy:
     def quantile(self, values: Array, fraction: float) -> Array:
         """A quantile of each group, ignoring NaN. Between two values it takes the lower."""
         ranks = (fraction * np.maximum(self.sum(~np.isnan(values)) - 1, 0)).astype(np.intp)
-        quantiles: Array = values[np.lexsort((values, self.ids))[self._starts + ranks]]
+        by_value = np.argsort(values)
+        # numpy sorts small integers by radix, so this is several times faster than np.lexsort.
+        ids = self.ids[by_value].astype(np.min_scalar_type(len(self)))
+        quantiles: Array = values[by_value[np.argsort(ids, kind="stable")[self._starts + ranks]]]
         return quantiles
 
     def median(self, values: Array) -> Array:

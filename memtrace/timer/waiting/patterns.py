@@ -29,11 +29,15 @@ def is_sequential(evidence: Evidence) -> Mask:
 
 
 def _misses_at(evidence: Evidence, misses: Floats, distance: np.ndarray) -> Floats:
-    """The `misses` of the site that is so many bytes from each sample's own."""
-    pid, ip = evidence.samples["pid"], evidence.samples["ip"]
-    both = Peers(np.tile(pid, 2), np.concatenate([ip, ip + distance.astype(np.uint64)]))
-    sums = both.sum(np.concatenate([misses, np.zeros(len(ip))]))
-    return np.where(distance, sums[len(ip) :], 0)
+    """The `misses`, a sum for each site, of the site that is so many bytes from each sample's."""
+    is_first = evidence.sites.is_first
+    pid, ip = evidence.samples["pid"][is_first], evidence.samples["ip"][is_first]
+    other_ip = ip + distance[is_first].astype(np.uint64)
+    both = Peers(np.tile(pid, 2), np.concatenate([ip, other_ip]))
+    sums = both.sum(np.append(misses[is_first], np.zeros(len(ip))))
+    by_site = np.empty(len(ip))
+    by_site[evidence.sites.ids[is_first]] = sums[len(ip) :]
+    return np.where(distance, by_site[evidence.sites.ids], 0)
 
 
 def _dependence(evidence: Evidence, sequential: Mask) -> tuple[Mask, Mask]:
@@ -41,7 +45,7 @@ def _dependence(evidence: Evidence, sequential: Mask) -> tuple[Mask, Mask]:
     origin, samples = evidence.origin, evidence.samples
     misses = (1 - evidence.data.in_l1) * ~sequential * ~evidence.is_prefetch
     own = evidence.sites.sum(misses)
-    feeding = np.max([_misses_at(evidence, misses, each) for each in origin.feeders], axis=0)
+    feeding = np.max([_misses_at(evidence, own, each) for each in origin.feeders], axis=0)
     is_linked = (origin.kind == OriginKind.LINKED) | (evidence.shape.kind >= LoopKind.CHAIN)
     is_dependent = is_linked | (feeding > _SUBSTANTIAL * own)
 

@@ -3,6 +3,8 @@
 The estimate works on columns with a row for each sample, in which NaN means "not measured".
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from memtrace.model.groupby import Array, GroupBy
@@ -11,19 +13,33 @@ from memtrace.timer.waiting.words import Floats
 
 
 class Peers:
-    """Groups samples by some columns. Each result is broadcast back, to a row for each sample."""
+    """Groups samples by integer columns. Each result is broadcast, to a row for each sample."""
 
     def __init__(self, *columns: Array) -> None:
-        self._groups = GroupBy(*columns)
+        self._groups = GroupBy(*columns, method="hash")
         self.ids = self._groups.ids
-        self.is_first: Mask = self._groups.first_rows[self.ids] == np.arange(len(self.ids))
-        self.size = self._groups.sizes[self.ids]
+
+    @cached_property
+    def is_first(self) -> Mask:
+        """True for exactly one sample of each group."""
+        is_first = np.zeros(len(self.ids), bool)
+        is_first[self._groups.first_rows] = True
+        return is_first
+
+    @cached_property
+    def size(self) -> Array:
+        """The number of samples in the group."""
+        return self._groups.sizes[self.ids]
+
+    def _sums(self, values: Array, of: Array | None) -> Floats:
+        """The sum for each group."""
+        ids = self.ids if of is None else self.ids[of]
+        known = np.where(np.isnan(values), 0, values) if values.dtype.kind == "f" else values
+        return np.bincount(ids, known, len(self._groups)).astype(np.float64)
 
     def sum(self, values: Array, of: Array | None = None) -> Floats:
         """The sum, without NaN. With `of`, each value counts for the group of that other row."""
-        ids = self.ids if of is None else self.ids[of]
-        known = np.where(np.isnan(values), 0, values) if values.dtype.kind == "f" else values
-        return np.bincount(ids, known, len(self._groups)).astype(np.float64)[self.ids]
+        return self._sums(values, of)[self.ids]
 
     def count(self, values: Floats, of: Array | None = None) -> Floats:
         """The number of values that are not NaN."""
@@ -31,7 +47,7 @@ class Peers:
 
     def mean(self, values: Floats, of: Array | None = None) -> Floats:
         """The mean of the values that are not NaN, or NaN if there are none."""
-        return self.sum(values, of) / self.count(values, of)
+        return (self._sums(values, of) / self._sums(~np.isnan(values), of))[self.ids]
 
     def quantile(self, values: Floats, fraction: float) -> Floats:
         """A quantile of the values that are not NaN."""

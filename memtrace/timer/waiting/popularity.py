@@ -15,6 +15,7 @@ from memtrace.timer.waiting.words import Floats
 _RATES = 2.0 ** np.arange(-9, 17, 0.5)  # the numbers of samples that an item may be expected to get
 _GAMMA_SHAPE = 16  # of a distribution around each rate, which fills the gaps between them
 _EM_ITERATIONS = 200
+_TINY = 1e-100  # It keeps probabilities from becoming zero or subnormal, which is slow.
 
 
 class Popularity:
@@ -28,21 +29,21 @@ class Popularity:
     def __init__(self, items: Column, caches: Peers, has_address: Mask) -> None:
         self._has_address = has_address
         repeats = Peers(caches.ids, items).size[has_address] - 1
-        # Samples of one cache whose items repeat equally often form a class, and are fitted as one.
-        classes = GroupBy(caches.ids[has_address], repeats)
-        cache_of_class, repeats_of_class = classes.keys
-        by_cache = GroupBy(cache_of_class)
-        self._class, self._cache = classes.ids, by_cache.ids
-        self._example_of_cache = classes.first_rows[by_cache.first_rows]
+        by_cache = GroupBy(caches.ids[has_address], method="hash")
+        by_repeats = GroupBy(repeats, method="hash")
+        self._cells, self._example_of_cache = (by_cache.ids, by_repeats.ids), by_cache.first_rows
+        # The fit needs only the number of samples for each cache and each number of repeats.
+        counts = np.zeros((len(by_cache), len(by_repeats)))
+        np.add.at(counts, self._cells, 1)
 
-        logs = repeats_of_class[:, None] * np.log(_RATES / (_RATES + _GAMMA_SHAPE))
+        logs = by_repeats.keys[0][:, None] * np.log(_RATES / (_RATES + _GAMMA_SHAPE))
         logs -= _GAMMA_SHAPE * np.log1p(_RATES / _GAMMA_SHAPE)
-        likelihood = self._posterior = np.exp(logs - logs.max(axis=1, keepdims=True))
+        likelihood = np.exp(logs - logs.max(axis=1, keepdims=True)) + _TINY  # [repeats, rate]
         samples_at_rate = np.ones((len(by_cache), len(_RATES)))
-        for _ in range(_EM_ITERATIONS if len(classes) else 0):
-            self._posterior = likelihood * samples_at_rate[self._cache]
-            self._posterior /= self._posterior.sum(axis=1, keepdims=True)
-            samples_at_rate = by_cache.sum(self._posterior * classes.sizes[:, None])
+        for _ in range(_EM_ITERATIONS):
+            prior = samples_at_rate + _TINY
+            samples_at_rate = prior * ((counts / (prior @ likelihood.T)) @ likelihood)
+        self._prior, self._likelihood = prior, likelihood
         self._items_at_rate = samples_at_rate / _RATES
 
     def hit_probability(self, capacity: Floats | float) -> Floats:
@@ -59,6 +60,9 @@ class Popularity:
             hits = 1 - np.exp(-((_RATES * 2**log_time) ** 2))
             is_full = (hits * self._items_at_rate).sum(axis=1, keepdims=True) > capacities
             log_time += np.where(is_full, -step, step)
+        prior, likelihood = self._prior, self._likelihood.T
+        posterior_mean = ((prior * hits) @ likelihood) / (prior @ likelihood)
         result = np.zeros(len(self._has_address))
-        result[self._has_address] = (self._posterior * hits[self._cache]).sum(axis=1)[self._class]
+        # A certain hit must be exactly 1, or rounding errors would count as rare misses.
+        result[self._has_address] = posterior_mean.round(9)[self._cells]
         return result
