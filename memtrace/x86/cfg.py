@@ -6,7 +6,7 @@ blocks and dominators, and `loops` finds loops in it.
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
 from iced_x86 import FlowControl, Instruction, Mnemonic
@@ -19,7 +19,7 @@ from memtrace.x86.branches import (
     runs_other_code,
     successors,
 )
-from memtrace.x86.decode import MAX_INSTRUCTION_BYTES
+from memtrace.x86.decode import MAX_INSTRUCTION_BYTES, decode_window
 
 StateT = TypeVar("StateT")
 _NEXT = FlowControl.NEXT
@@ -163,3 +163,9 @@ class ControlFlowGraph:
                     states[target] = merged
                     worklist.add(target)
         return None if worklist else states
+
+
+@lru_cache(16)
+def graph_of_window(window: bytes, anchor: int) -> ControlFlowGraph:
+    """The graph of what `decode_window` finds. The analyses of one access share it."""
+    return ControlFlowGraph(decode_window(window, anchor))

@@ -5,6 +5,7 @@ numbers, because their width matters. Everything else here uses the numbering of
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import iced_x86
@@ -57,6 +58,9 @@ _WRITES = {access for access, kind in _KINDS.items() if kind & STORE}
 # A conditional write, as of `cmov`, may keep the old value, and so counts as a read too.
 _READS = {access for access, kind in _KINDS.items() if kind & LOAD} | {OpAccess.COND_WRITE}
 _INFO = InstructionInfoFactory()
+# Several analyses visit each instruction, and asking iced-x86 about one takes microseconds. Two
+# instructions compare equal if they differ only in their addresses, which the effects ignore.
+_CACHED_INSTRUCTIONS = 4096
 
 
 @dataclass(frozen=True)
@@ -104,28 +108,29 @@ def memory_operand(instruction: Instruction) -> MemoryOperand:
     )
 
 
-def memory_accesses(instruction: Instruction) -> list[MemoryAccess]:
+@lru_cache(_CACHED_INSTRUCTIONS)
+def memory_accesses(instruction: Instruction) -> tuple[MemoryAccess, ...]:
     """The accesses that can stall an instruction. Only `movs` and `cmps` have two.
 
     An instruction such as `push [x]` accesses both its operand and the stack. Only the operand is
     reported, since the top of the stack is nearly always in the cache.
     """
     if instruction.mnemonic in PREFETCHES:
-        return [MemoryAccess(PREFETCH, memory_operand(instruction))]
+        return (MemoryAccess(PREFETCH, memory_operand(instruction)),)
     used = [each for each in _INFO.info(instruction).used_memory() if each.access in _KINDS]
     if not used:
-        return []
+        return ()
     if has_memory_operand(instruction):
         kind = STORE if instruction.mnemonic == Mnemonic.POP else _KINDS[used[0].access]
         is_locked = instruction.has_lock_prefix or instruction.mnemonic == Mnemonic.XCHG
-        return [MemoryAccess(kind, memory_operand(instruction), is_locked)]
-    return [
+        return (MemoryAccess(kind, memory_operand(instruction), is_locked),)
+    return tuple(
         MemoryAccess(
             _KINDS[each.access],
             MemoryOperand(_SEGMENTS.get(each.segment), each.base, each.index, 1, each.displacement),
         )
         for each in used[:2]
-    ]
+    )
 
 
 def is_rep_string(instruction: Instruction) -> bool:
@@ -134,7 +139,8 @@ def is_rep_string(instruction: Instruction) -> bool:
     return repeats and instruction.is_string_instruction
 
 
-def registers_used(instruction: Instruction) -> tuple[set[int], set[int]]:
+@lru_cache(_CACHED_INSTRUCTIONS)
+def registers_used(instruction: Instruction) -> tuple[frozenset[int], frozenset[int]]:
     """The registers that it may read and those that it may write, vector registers included."""
     read: set[int] = set()
     written: set[int] = set()
@@ -144,13 +150,17 @@ def registers_used(instruction: Instruction) -> tuple[set[int], set[int]]:
                 written.add(register)
             if each.access in _READS:
                 read.add(register)
-    return read, written
+    return frozenset(read), frozenset(written)
 
 
-def gprs_used(instruction: Instruction) -> tuple[set[Register], set[Register]]:
+@lru_cache(_CACHED_INSTRUCTIONS)
+def gprs_used(instruction: Instruction) -> tuple[frozenset[Register], frozenset[Register]]:
     """The general-purpose registers that it may read, and those that it may write."""
-    read, written = registers_used(instruction)
-    return {GPRS[n] for n in read if n < GPR_COUNT}, {GPRS[n] for n in written if n < GPR_COUNT}
+    read, written = (
+        frozenset(GPRS[number] for number in numbers if number < GPR_COUNT)
+        for numbers in registers_used(instruction)
+    )
+    return read, written
 
 
 def input_operands(instruction: Instruction) -> list[int]:

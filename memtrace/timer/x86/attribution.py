@@ -32,8 +32,8 @@ from memtrace.timer.x86.addresses import (
 from memtrace.timer.x86.conditions import states_after, states_with
 from memtrace.x86 import effects
 from memtrace.x86.branches import is_direct_jump, is_sequential, runs_other_code
-from memtrace.x86.cfg import ControlFlowGraph, FlowEdge
-from memtrace.x86.decode import decode_window, mnemonics
+from memtrace.x86.cfg import ControlFlowGraph, FlowEdge, graph_of_window
+from memtrace.x86.decode import mnemonics
 from memtrace.x86.effects import MemoryAccess, memory_accesses
 
 _LOOK_BACK = 16  # instructions from which an overwritten register may be recomputed
@@ -194,6 +194,6 @@ def recipes_in(window: bytes, offset: int, whole_block: bool) -> dict[int, Recip
 
     With `whole_block`, the result also has those for the block's other instructions.
     """
-    graph = ControlFlowGraph(decode_window(window, MARGIN + offset))
+    graph = graph_of_window(window, MARGIN + offset)
     others = [at for at in range(BLOCK) if whole_block and MARGIN + at in graph.instructions]
     return {at: recipes_at(graph, MARGIN + at) for at in dict.fromkeys([offset, *others])}

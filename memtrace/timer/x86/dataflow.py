@@ -6,6 +6,7 @@ all hit the L1 cache. The cycles that the last iteration adds are the loop-carri
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from iced_x86 import Instruction, Mnemonic
@@ -49,8 +50,9 @@ class LoopDataflow:
     fed_cycles: int
 
 
-def _latency(instruction: Instruction) -> int:
-    name = _MNEMONIC_NAMES[instruction.mnemonic]
+@cache
+def _latency(mnemonic: int) -> int:
+    name = _MNEMONIC_NAMES[mnemonic]
     for prefixes, cycles in _LATENCIES.items():
         if name.startswith(prefixes):
             return cycles
@@ -58,8 +60,10 @@ def _latency(instruction: Instruction) -> int:
 
 
 def _after(inputs: Sequence[Dependence], cycles: int = 0) -> Dependence:
-    ready = max((each.ready for each in inputs), default=0)
-    return Dependence(ready + cycles, frozenset().union(*(each.loads for each in inputs)))
+    ready, loads = 0, frozenset[int]()
+    for each in inputs:
+        ready, loads = max(ready, each.ready), loads | each.loads if loads else each.loads
+    return Dependence(ready + cycles, loads)
 
 
 class _DataflowNode:
@@ -70,7 +74,7 @@ class _DataflowNode:
         read, written = effects.registers_used(instruction)
         self.reads: set[Hashable] = set(read)
         self.writes: set[Hashable] = set(written)
-        self.cycles = _latency(instruction)
+        self.cycles = _latency(instruction.mnemonic)
         self.moving: list[MemoryAccess] = []  # its accesses whose address changes in the loop
         self.pointers: set[int] = set()  # the registers in their addresses
         if instruction.rflags_read:
@@ -106,9 +110,9 @@ def analyze_dataflow(body: Sequence[Instruction]) -> LoopDataflow:
     for _ in range(_ITERATIONS):
         for node in nodes:
             at = node.instruction.ip
-            inputs = [values.get(location, Dependence()) for location in node.reads]
+            inputs = [values[location] for location in node.reads if location in values]
             if node.moving:
-                addresses[at] = _after([values.get(each, Dependence()) for each in node.pointers])
+                addresses[at] = _after([values[each] for each in node.pointers if each in values])
                 if any(access.kind & LOAD for access in node.moving):
                     loaded = Dependence(0, frozenset([at]))
                     inputs.append(_after([addresses[at], loaded], LOAD_CYCLES))

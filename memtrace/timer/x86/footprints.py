@@ -19,8 +19,7 @@ from memtrace.timer.waiting import words
 from memtrace.timer.x86.strides import InductionVariables
 from memtrace.timer.x86.symbolic import SymbolicExecutor
 from memtrace.x86.branches import falls_through, is_direct_jump, is_sequential
-from memtrace.x86.cfg import ControlFlowGraph
-from memtrace.x86.decode import decode_window
+from memtrace.x86.cfg import ControlFlowGraph, graph_of_window
 from memtrace.x86.effects import is_rep_string, memory_accesses
 from memtrace.x86.loops import loop_iteration
 
@@ -91,7 +90,7 @@ def _runs(offsets: set[int], max_gap: int) -> list[range]:
 
 def footprint_at(code: bytes, at: int) -> Footprint | None:
     """The footprint of the instruction at an offset of `code`, if it makes one ordinary access."""
-    graph = ControlFlowGraph(decode_window(code, at))
+    graph = graph_of_window(code, at)
     access = graph.instructions.get(at)
     kinds = [each.kind for each in memory_accesses(access)] if access else []
     if not access or len(kinds) != 1 or kinds == [PREFETCH] or is_rep_string(access):

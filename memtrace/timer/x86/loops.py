@@ -16,8 +16,7 @@ from memtrace.timer.x86.attribution import loses_own_address
 from memtrace.timer.x86.dataflow import LoopDataflow, analyze_dataflow
 from memtrace.timer.x86.strides import AccessStream, InductionVariables
 from memtrace.x86 import effects
-from memtrace.x86.cfg import ControlFlowGraph
-from memtrace.x86.decode import decode_window
+from memtrace.x86.cfg import graph_of_window
 from memtrace.x86.loops import loop_iteration
 from memtrace.x86.registers import PT_REGS_SLOT
 
@@ -74,7 +73,7 @@ def _model_accesses(
 def describe_loop(region: CodeRegion) -> tuple[LoopShape, LoopModel | None]:
     """The shape of the loop around the access at `region.anchor`, and its model if it has one."""
     at = region.anchor
-    graph = ControlFlowGraph(decode_window(region.code, at))
+    graph = graph_of_window(region.code, at)
     instruction = graph.instructions.get(at)
     if not instruction:
         return LoopShape(), None

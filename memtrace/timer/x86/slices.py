@@ -17,8 +17,8 @@ from memtrace.timer.waiting.code import CodeRegion
 from memtrace.timer.waiting.words import AddressOrigin, OriginKind
 from memtrace.x86 import effects
 from memtrace.x86.branches import is_call
-from memtrace.x86.cfg import ControlFlowGraph
-from memtrace.x86.decode import decode_window, signed
+from memtrace.x86.cfg import ControlFlowGraph, graph_of_window
+from memtrace.x86.decode import signed
 from memtrace.x86.effects import GPR, MemoryOperand
 from memtrace.x86.registers import (
     ARGUMENT_REGISTERS,
@@ -145,7 +145,7 @@ class _Slicer:
         """The node at a region's anchor, unless the slice has grown too large."""
         address = region.address + region.anchor
         if address not in self._regions and len(self._regions) < _MAX_REGIONS:
-            graph = ControlFlowGraph(decode_window(region.code, region.anchor))
+            graph = graph_of_window(region.code, region.anchor)
             if region.anchor in graph.instructions:
                 self._regions[address] = _SliceNode(graph, region.address, region.anchor)
         return self._regions.get(address)

@@ -19,8 +19,8 @@ from memtrace.timer.x86.strides import InductionVariables
 from memtrace.timer.x86.values import SymbolicValue
 from memtrace.x86 import effects
 from memtrace.x86.branches import runs_other_code
-from memtrace.x86.cfg import ControlFlowGraph
-from memtrace.x86.decode import decode_window, mnemonics
+from memtrace.x86.cfg import ControlFlowGraph, graph_of_window
+from memtrace.x86.decode import mnemonics
 from memtrace.x86.effects import GPR
 from memtrace.x86.registers import PT_REGS_SLOT, Register
 
@@ -253,7 +253,7 @@ def _loop_traits(cycle: _Cycle) -> AccessTraits:
 
 def access_traits(region: CodeRegion) -> AccessTraits | None:
     """The traits of the instruction at `region.anchor`, if it makes one ordinary access."""
-    graph = ControlFlowGraph(decode_window(region.code, region.anchor))
+    graph = graph_of_window(region.code, region.anchor)
     access = graph.instructions.get(region.anchor)
     if not access or len(effects.memory_accesses(access)) != 1 or effects.is_rep_string(access):
         return None
