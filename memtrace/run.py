@@ -153,6 +153,7 @@ class Run:
             query, fields=tuple(self._substitutes.get(name, name) for name in query.fields)
         )
         info = self.origin.start(query)
+        self.origin.symbolizer.reads_runtime_debug_info = query.runtime_debug_info
         self._query, self._context = query, Context(info.topology, query.bucket)
         info.is_filtered |= bool(query.filter.clauses) or len(self._sampling.ops) == 1
         self._is_filtered = info.is_filtered

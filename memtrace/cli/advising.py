@@ -58,7 +58,9 @@ class SessionAdvisor(AdviceCollector):
     def _query_for(self, source: Source) -> Query:
         args = self._args
         fields, selection = fields_for(source, args.stacks, args.probe), options.filter_of(args)
-        query = Query(fields, selection, weight=True, places=not args.json)
+        query = Query(
+            fields, selection, weight=True, places=not args.json, runtime_debug_info=False
+        )
         if source.has_probes:
             return replace(query, interval=DRAIN_SECONDS, probe=True)
         # Stacks of page faults need their unwinding rules in advance, which takes seconds.

@@ -25,7 +25,7 @@ from memtrace.symbolize.symbolizer import Symbolizer
 
 _MIN_SHARE = 0.01  # of the samples, below which a file is not worth a warning
 _MAX_NAMED = 3  # files in one warning
-_PYTHON_BINARY = re.compile(r".*/(lib|platform-)?python[^/]*")
+_PYTHON_BINARY = re.compile(r".*/(lib|platform-)?python[\d.]*[dmt]*(\.so[\d.]*)?")
 _JVM_BINARY = re.compile(r".*/lib(jvm|java|jli|jimage)\.so")
 _MAX_COUNTED = 4096  # pairs of a file and a cause
 
@@ -63,7 +63,8 @@ class DebugInfoRegistry:
     Samples are counted separately for each field, under the WHY_NO_* query that belongs to it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reads_runtimes: bool = True) -> None:
+        self._ignored = () if reads_runtimes else (_PYTHON_BINARY, _JVM_BINARY)
         self._client = WorkerClient()
         self._binaries: WeakKeyDictionary[Binary, BinaryQueries | None] = WeakKeyDictionary()
         self._samples: Counter[DwarfQuery] = Counter()
@@ -75,12 +76,17 @@ class DebugInfoRegistry:
     def of(cls, symbolizer: Symbolizer) -> "DebugInfoRegistry":
         """The registry of the run that a symbolizer serves, which is created on first use."""
         if symbolizer not in _BY_SYMBOLIZER:
-            _BY_SYMBOLIZER[symbolizer] = registry = cls()
+            _BY_SYMBOLIZER[symbolizer] = registry = cls(symbolizer.reads_runtime_debug_info)
             symbolizer.diagnostics.add_source(registry)
         return _BY_SYMBOLIZER[symbolizer]
 
+    def _is_ignored(self, path: str) -> bool:
+        return any(pattern.fullmatch(path) for pattern in self._ignored)
+
     def binary(self, binary: Binary) -> BinaryQueries | None:
-        """The queries for a binary, or None if it has no DWARF."""
+        """The queries for a binary, or None if it has no DWARF or that is not to be read."""
+        if self._is_ignored(binary.path):
+            return None
         if binary not in self._binaries:
             file, dwarf = binary.file, binary.dwarf_file
             queries = BinaryQueries(self._client, binary, file, dwarf) if file and dwarf else None
@@ -101,7 +107,8 @@ class DebugInfoRegistry:
                 yield _rows_in(queries, found, data.rows, data.bias)
 
     def _count(self, key: tuple[DwarfQuery, str, str, str], samples: int) -> None:
-        if key in self._missing or len(self._missing) < _MAX_COUNTED:
+        has_room = key in self._missing or len(self._missing) < _MAX_COUNTED
+        if has_room and not self._is_ignored(key[-1]):
             self._missing[key] += samples
 
     def count_samples(self, query: DwarfQuery, found: AddressLookup, samples: Column) -> None:

@@ -156,6 +156,8 @@ class GlobalIndex:
         self, base: int, address: int, accessor: DwarfFunction | None
     ) -> StaticVariable | None:
         """The variable at an offset from a base. `accessor` is a function that uses it."""
+        if base == TLS_BASE and not 0 <= address < self._elf.thread_block_size:
+            return None  # It is in the C library's own data, as the stack protector's canary is.
         if accessor:
             self.add_unit(accessor.die.unit)
         found, symbol = self._lookup(base, address), self._elf.symbol_at(address)

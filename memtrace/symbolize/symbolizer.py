@@ -53,6 +53,7 @@ class Symbolizer:
         self._jit_registry = (
             JitRegistry(recorded, self.exec_snapshots) if recorded or self.exec_snapshots else None
         )
+        self.reads_runtime_debug_info = True  # The run sets it from its query.
         self.archiver = None
         if gather:
             from memtrace.symbolize.buildid.archiver import BuildIdArchiver

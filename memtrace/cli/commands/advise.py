@@ -59,6 +59,7 @@ def _collect(args: Namespace, current: Session, exports: files.Exports) -> Advic
         interval=None if current.run.target.file else DRAIN_SECONDS,
         places=not args.json,
         probe=args.probe,
+        runtime_debug_info=False,  # Reading it takes seconds, and no remedy changes that code.
     )
     info = current.start(
         exports.widen(current, query.with_backoff()), ["stack"] if args.stacks else []

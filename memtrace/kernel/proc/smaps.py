@@ -5,6 +5,7 @@ The kernel walks the process's page tables on every read, so callers should read
 
 import contextlib
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,9 +44,15 @@ def read_smaps(pid: int) -> list[SmapsEntry]:
     return parse_smaps(Path(tasks.folder(pid), "smaps").read_bytes())
 
 
-def _with_malloc_ends(proc: Path, entries: list[SmapsEntry]) -> list[SmapsEntry]:
-    """Fill in `malloc_end` for the anonymous mappings with over 1 MB on small pages."""
+def _with_malloc_ends(
+    proc: Path, entries: list[SmapsEntry], earlier: Sequence[SmapsEntry]
+) -> list[SmapsEntry]:
+    """Fill in `malloc_end` for the anonymous mappings with over 1 MB on small pages.
+
+    That takes many reads, so a mapping that is unchanged since `earlier` is not searched again.
+    """
     candidates = [e for e in entries if e.is_anonymous and e.resident - e.huge > 1 << 20]
+    known = {(e.start, e.end, e.resident, e.huge): e.malloc_end for e in earlier}
     ends = {}
     with (
         contextlib.suppress(OSError),  # This needs ptrace access, and the process may have exited.
@@ -53,24 +60,30 @@ def _with_malloc_ends(proc: Path, entries: list[SmapsEntry]) -> list[SmapsEntry]
         open(proc / "pagemap", "rb", buffering=0) as pagemap,
     ):
         for entry in sorted(candidates, key=lambda entry: -entry.resident)[:_MAX_EXAMINED]:
-            ends[entry] = glibc_blocks.malloc_end(memory.fileno(), pagemap.fileno(), entry)
+            if (end := known.get((entry.start, entry.end, entry.resident, entry.huge))) is None:
+                end = glibc_blocks.malloc_end(memory.fileno(), pagemap.fileno(), entry)
+            ends[entry] = end
     return [replace(e, malloc_end=ends[e]) if e in ends else e for e in entries]
 
 
-def read(pid: int) -> SmapsSnapshot:
-    """Take a snapshot of the mappings that have resident pages. Raises OSError."""
+def read(pid: int, earlier: Sequence[SmapsEntry] = ()) -> SmapsSnapshot:
+    """Take a snapshot of the mappings that have resident pages. Raises OSError.
+
+    `earlier` has the entries of the process's last snapshot.
+    """
     proc = Path(tasks.folder(pid))
     status = (proc / "status").read_bytes()
     thp_disabled = bool(re.search(rb"^VmRSS:.*^THP_enabled:\s0", status, re.M | re.S))
     now = kernel_time()
     entries = [entry for entry in read_smaps(pid) if entry.resident]
-    return SmapsSnapshot(now, _with_malloc_ends(proc, entries), thp_disabled)
+    return SmapsSnapshot(now, _with_malloc_ends(proc, entries, earlier), thp_disabled)
 
 
 def read_into(residence: SmapsHistory, pid: int) -> None:
     """Add a snapshot to the history, unless the process has exited."""
     try:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            residence.add(pid, read(pid))
+            earlier = residence.readings[pid][-1].areas if pid in residence.readings else []
+            residence.add(pid, read(pid, earlier))
     except PermissionError:
         residence.obstacle = "reading its smaps needs CAP_SYS_PTRACE"
