@@ -39,9 +39,9 @@ _PROBED = {
 _SUMMED = (*MEASURES, *_PROBED)
 _SHARES = {
     "wait_share": "Share of the target's CPU time spent waiting for memory, recently (probed).",
-    "wait_error": "Half the 95% interval of memtrace_wait_share.",
+    "wait_error": "The estimated error of memtrace_wait_share, either way.",
     "tlb_share": "Share of the target's CPU time that would go on 2M pages, recently (probed).",
-    "tlb_error": "Half the 95% interval of memtrace_tlb_share.",
+    "tlb_error": "The estimated error of memtrace_tlb_share, either way.",
 }
 RECENT_NS = 60 * 10**9  # The shares cover the intervals that ended within this time.
 # Samples stay in the kernel until a scrape asks for them, within these bounds in seconds.

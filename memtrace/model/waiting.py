@@ -48,7 +48,7 @@ class ProbeFlag(IntEnum):
 
 @dataclass(frozen=True)
 class Waiting:
-    """Shares of CPU time, each with the half-width of its 95% interval. None means unknown."""
+    """Shares of CPU time, each with the half-width of a 90% interval. None means unknown."""
 
     method: str = "probe"
     wait_share: float | None = None  # saved if all the data were in the L1 cache
