@@ -22,6 +22,7 @@ from memtrace.runtimes.interface import NotReady, Process, Unsupported
 from memtrace.runtimes.memory import BadMemory, ProcessMemory
 from tests.support import java
 from tests.support.harness import memtrace, memtrace_json, running, samples_by, stopped
+from tests.support.pprof import top_lines
 
 TIMER = ("-e", "timer", "-F", 1000, "--ring-size", "16M")
 KNOWN = java.KnownLines("Warehouse")
@@ -127,6 +128,19 @@ def test_types_prints_the_layout_that_the_jvm_reports(warehouse):
     assert {each["name"]: each["offset"] for each in fields} == expected
     assert sum(each["size"] for each in order["members"]) == order["size"]
     assert any("Warehouse.java:" in (each["srcline"] or "") for each in order["lines"])
+
+
+def test_pprof_has_the_function_line_and_member_and_the_reports_total(warehouse, tmp_path):
+    profile = tmp_path / "profile.pb.gz"
+    by_member = ("--sort", "member", "--pprof", profile)
+    rows = memtrace_json("report", "-i", warehouse.path, *by_member)["rows"]
+    assert top_lines(profile)[0] == sum(row["wait_ns"] for row in rows) > 0
+    focus = r"-tagfocus=member=^com\.shop\.Order\.next$"
+    _, lines = top_lines(profile, "-sample_index=samples", focus)
+    ((function, line),) = KNOWN.loops["chain"]
+    assert max(lines, key=lines.get) == f"com.shop.{function} {line}"
+    (row,) = (row for row in rows if row["member"] == "com.shop.Order.next")
+    assert sum(flat for flat, _ in lines.values()) == row["samples"]
 
 
 def test_perf_reads_the_recording(warehouse):
