@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -175,7 +176,9 @@ def test_page_faults_have_the_line_that_touched_the_page():
         process.stdout.readline()
         by_line = ("hist", "--json", "-e", "faults", "--by", "app_line", "-p", process.pid)
         with sampling(*by_line) as sampler:
-            process.communicate("\n\n")
+            print(file=process.stdin, flush=True)
+            process.stdout.readline()
+            sampler.send_signal(signal.SIGINT)  # Names can be read only while the process lives.
             assert '"<string>:2"' in sampler.communicate()[0]
 
 
