@@ -33,7 +33,7 @@ from memtrace.model.stream import Accounting, Batch
 
 _TICK = 0.025  # the shortest time between two rounds of checks, in seconds
 _LONGEST_TICK = 1.0
-_TICK_SHARE_OF_AGE = 1 / 40
+_TICK_SHARE_OF_AGE = 1 / 20
 _FAST_POLL_SECONDS = 0.2  # Ticks are short for this long after an exec or a dlopen.
 _DRAIN_SECONDS = 1.0  # the least time between two drains, unless a buffer or an interval needs one
 _MAX_BACKLOG = 4_000_000  # queued rows and records at which the collector pauses
@@ -192,7 +192,7 @@ class Collector:
     def _target_called_exec(self, now: float) -> bool:
         """Read the exec events. They are then muted, so that a storm of forks wakes us rarely."""
         assert self.execs
-        self._execs_muted_until = now + _TICK if self.execs.rings.has_data else 0
+        self._execs_muted_until = now + _TICK
         return bool(self.execs.read())
 
     def _sleep(self, poller: select.poll, until: float) -> None:
@@ -202,7 +202,7 @@ class Collector:
             is_muted = now < self._execs_muted_until
             for fd in execs - self._hung_up:
                 poller.register(fd, 0 if is_muted else select.POLLIN)
-            step = _TICK if is_muted or self._drain.may_fill_unnoticed else math.inf
+            step = _TICK if is_muted else max(self._drain.safe_seconds, _TICK)
             ready = dict(poller.poll(1000 * min(until - now, step)))
             for fd, events in ready.items():
                 if fd == self._wakeup.fileno():
@@ -210,7 +210,8 @@ class Collector:
                 elif events & (select.POLLHUP | select.POLLERR) or fd in self._pidfds:
                     poller.unregister(fd)  # Otherwise poll() would never block again.
                     self._hung_up |= execs & {fd}
-            if execs and self._target_called_exec(now := time.monotonic()):
+            has_execs = self.execs and self.execs.rings.pending_bytes
+            if has_execs and self._target_called_exec(now := time.monotonic()):
                 self._fast_poll_until = now + _FAST_POLL_SECONDS
                 until = min(until, self._last_round + _TICK)
             if ready.keys() - execs or self._drain.is_filling:

@@ -5,6 +5,7 @@ and through the source's side channel if Python must complete them. Call stacks 
 and samples refer to them by id.
 """
 
+import math
 import os
 import select
 from typing import TYPE_CHECKING
@@ -39,9 +40,9 @@ _UNDECODABLE = {
     "in_unreadable_code": "code that cannot be read, such as execute-only code",
 }
 # About 16 deferred samples wake the collector. Code that is hot gets its recipe at once that way,
-# and the rare samples in cold code wait for the next tick.
+# and the rare samples in cold code wait for others, or for the next drain.
 _DEFERRED_BYTES = 16 << 10
-_SAFE_SECONDS = 4  # A table with room for this long cannot fill up between two ticks.
+_MAX_SAMPLES_PER_SECOND = 1_000_000  # on one CPU; a page fault and its sample take a microsecond
 _WARNING_SHARE = 0.01  # of all samples; any page of code can be paged out for a moment
 
 
@@ -68,9 +69,9 @@ class SampleDrain:
     ) -> None:
         self._state, self._layout = state, layout
         self._entries = limits.entries(plan.per_second, cpu_limit())
-        # The table cannot wake anyone. Only a known rate guarantees that it lasts until a drain.
-        lasts = plan.per_second and self._entries >= _SAFE_SECONDS * plan.per_second * cpu_limit()
-        self.may_fill_unnoticed = not (layout.emits or lasts)
+        # The table cannot wake anyone, so it must be looked at before half of it can have filled.
+        most_per_second = (plan.per_second or _MAX_SAMPLES_PER_SECOND) * cpu_limit()
+        self.safe_seconds = math.inf if layout.emits else self._entries / 2 / most_per_second
         self._filter, self._context = selection, context
         self._events = [label(event.name) for event in plan.events]
         self._module = module
@@ -145,7 +146,8 @@ class SampleDrain:
 
     def is_due(self) -> bool:
         """Read the pending stacks and deferred samples, and say whether to call `take` now."""
-        if self._channel:  # This comes first, as its small buffer cannot wait for unwinding.
+        # This comes first, as its small buffer cannot wait for unwinding.
+        if self._channel and self._rings["deferred"].pending_bytes >= _DEFERRED_BYTES // 2:
             self._channel.read()
         self._read_stacks()
         # A deferred sample must be matched to its allocation before that is freed.

@@ -26,6 +26,7 @@ from memtrace.x86.registers import GPR_COUNT, PtRegsSlot
 _APP_CODE_SLOTS = 8191  # a prime, since the ids may be aligned addresses
 _APP_CODE = Struct("app_code", id="u64")
 _RING_BUDGET, _MIN_RING = 16 << 20, 1 << 19  # bytes for all CPUs, and for each
+_WAKE_AT_MESSAGES = 256  # on one CPU, which is a quarter of a second at the timer's full rate
 _START_TIME, _START_CODE, _START_STACK, _START_BRK = 22, 26, 28, 47
 
 
@@ -73,7 +74,9 @@ class LoadedProgram:
             self._settings = module.shared("process_settings", program.settings, PROCESS_SLOTS)
             self._app_code = module.shared("app_code_ids", _APP_CODE, _APP_CODE_SLOTS)["id"]
             cpus = online_cpus()
-            self.rings = module.output("messages", cpus, max(_RING_BUDGET // len(cpus), _MIN_RING))
+            size = max(_RING_BUDGET // len(cpus), _MIN_RING)
+            wake_at = min(_WAKE_AT_MESSAGES * self._message.dtype.itemsize, size // 8)
+            self.rings = module.output("messages", cpus, size, wake_at)
             entry = module.load("on_runtime_sample")
             main.module.store_descriptor("runtime_programs", RUNTIMES.index(runtime), entry)
         except BaseException:

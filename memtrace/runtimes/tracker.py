@@ -40,8 +40,9 @@ from memtrace.symbolize.source_text import MAX_FILES, SourceFiles
 
 # Messages are read at the short tick for a while after a new process is seen, since it may not
 # live long. After that the tick grows with the time since then: each reading has a fixed cost, and
-# a large batch has more repeats. It stays short, as nothing can be read after a process has exited.
-_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.025, 0.25
+# a large batch has more repeats. Nothing can be read after a process has exited, so the ring
+# buffers also wake the thread when many messages are waiting.
+_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.025, 2.0
 _FAST_POLL_SECONDS, _TICK_SHARE = 2, 1 / 12
 _STARTING_TICK_SECONDS = 0.005  # while a runtime that has just been mapped is starting
 _MAX_OPEN = 256  # the most processes, and the most binaries, that are kept open

@@ -59,7 +59,7 @@ class DeferredSamples:
 
     def read(self) -> None:
         """Read the pending samples from the perf buffers, and store their recipes for BPF."""
-        if not (self._rings.has_data and len(snapshots := self._rings.structs(SNAPSHOT))):
+        if not (self._rings.pending_bytes and len(snapshots := self._rings.structs(SNAPSHOT))):
             return
         eager_until = time.thread_time() + _EAGER_SECONDS
         lookups = GroupBy(snapshots["key"], snapshots["flag_state"])

@@ -23,7 +23,7 @@ from memtrace.timer.recipe_cache import PackedBlock, RecipeCache
 _SLOT_BYTES = SLOT.dtype.itemsize
 # A whole block is decoded after this many misses in it. That costs as much as decoding about ten
 # instructions singly. Early in a run it is done sooner, because a deferred sample has no probe.
-_EARLY_MISSES, _LATE_MISSES, _EARLY_SECONDS = 2, 10, 10
+_EARLY_MISSES, _LATE_MISSES, _EARLY_SECONDS = 2, 10, 5
 _BLOCKS_BEFORE_CACHE = 16  # For a program with less hot code, loading the cache would not pay.
 
 

@@ -56,14 +56,14 @@ def factors(busy_cpus, seconds, halvings=3, duration=float("inf")):
 
 
 def test_the_period_doubles_whenever_the_targets_cpu_time_does():
-    assert factors(1, 100) == [1] * 10 + [2] * 10 + [4] * 20 + [8] * 60
-    assert factors(8, 12) == [1] * 10 + [8] * 2
-    assert factors(0.1, 90) == [1] * 90
+    assert factors(1, 100) == [1] * 5 + [2] * 5 + [4] * 10 + [8] * 80
+    assert factors(8, 7) == [1] * 5 + [8] * 2
+    assert factors(0.1, 45) == [1] * 45
 
 
 def test_the_rate_stays_if_it_was_chosen_or_the_run_is_about_to_end():
     assert factors(8, 60, halvings=0) == [1] * 60
-    assert factors(8, 19, duration=19) == [1] * 19
+    assert factors(8, 14, duration=14) == [1] * 14
 
 
 def test_the_shares_of_waiting_and_of_the_kernel_go_by_time():

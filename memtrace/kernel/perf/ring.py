@@ -56,9 +56,9 @@ class Ring:
         self._control = memoryview(self._map).cast("Q")  # for atomic 64-bit loads and stores
 
     @property
-    def has_data(self) -> bool:
-        """Whether any record is pending."""
-        return self._control[_DATA_HEAD] != self._control[_DATA_TAIL]
+    def pending_bytes(self) -> int:
+        """The size of the records that have not been read."""
+        return self._control[_DATA_HEAD] - self._control[_DATA_TAIL]
 
     def read(self) -> bytes:
         """Consume and return all pending records."""
@@ -120,9 +120,9 @@ class Rings:
         return cpu in self.by_cpu
 
     @property
-    def has_data(self) -> bool:
-        """Whether any record is pending."""
-        return bool(self._unread) or any(ring.has_data for ring in self.by_cpu.values())
+    def pending_bytes(self) -> int:
+        """The size of the records that have not been read, in all the rings."""
+        return sum(map(len, self._unread)) + sum(r.pending_bytes for r in self.by_cpu.values())
 
     def read(self) -> list[bytes]:
         """Consume and return the pending records of each ring."""
