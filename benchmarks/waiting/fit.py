@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memtrace.model.samples import Column, Floats, Samples
-from memtrace.model.waiting import PROBE_INPUTS
+from memtrace.model.waiting import ERROR_FLOOR, PROBE_INPUTS
 from memtrace.perfdata.reader import PerfDataReader
 from memtrace.timer.waiting.estimators import estimate
 from memtrace.timer.waiting.evidence import Evidence
@@ -25,7 +25,6 @@ _ROWS = 100  # of each case, which are enough once the evidence has been gathere
 _FACTORS = (2, 1.4, 1.15, 1.4, 1.15, 1.05)
 _SMALL_ERROR = 0.05  # The loss grows with the square of an error below this, and linearly above.
 _MISS_RATE = 0.06  # of the intervals
-_OTHER_ERROR = 0.04  # about what model/waiting.py adds, for sampling and for what no probe sees
 
 
 class Case(NamedTuple):
@@ -100,7 +99,7 @@ def fit(cases: list[Case]) -> Parameters:
     def interval_loss(parameters: Parameters) -> float:
         """The interval score, which is least when _MISS_RATE of the truths lie outside."""
         waiting, error, translating = shares(parameters)
-        widths = np.hypot([error, translating * parameters.translation_error], _OTHER_ERROR)
+        widths = np.hypot([error, translating * parameters.translation_error], ERROR_FLOOR)
         outside = np.maximum(np.abs([waiting - waits, translating - translations]) - widths, 0)
         return float((widths + outside / _MISS_RATE).mean())
 

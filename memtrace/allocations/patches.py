@@ -15,8 +15,8 @@ from functools import cache
 from iced_x86 import Mnemonic, OpKind
 
 from memtrace.allocations.probe_points import ProbedFunction
+from memtrace.kernel.proc import tasks
 from memtrace.model.perf.records import Mmap
-from memtrace.process import procfs
 from memtrace.x86.branches import is_indirect_jump, is_return
 from memtrace.x86.decode import ReadCode, decode_one
 from memtrace.x86.effects import GPR
@@ -28,7 +28,7 @@ _MAX_TRAMPOLINE = 16  # instructions
 @contextmanager
 def process_memory(pid: int) -> Iterator[ReadCode]:
     """Yield a function that reads up to a page of a process, or less where nothing is mapped."""
-    fd = os.open(f"{procfs.folder(pid)}/mem", os.O_RDONLY)
+    fd = os.open(f"{tasks.folder(pid)}/mem", os.O_RDONLY)
 
     @cache
     def two_pages(page: int) -> bytes:

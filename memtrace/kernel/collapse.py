@@ -14,14 +14,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from memtrace.kernel.syscalls import syscall
 from memtrace.model.program.residence import SmapsEntry
 
-_PROCESS_MADVISE, _MADV_COLLAPSE = 440, 25
+_MADV_COLLAPSE = 25
 _PM_PRESENT, _PM_MMAP_EXCLUSIVE = np.uint64(1 << 63), np.uint64(1 << 56)
 _BLOCKS_PER_READ = 256
 _ATTEMPTS = 3  # The kernel returns EAGAIN while a page is briefly locked or pinned.
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass
@@ -65,9 +64,11 @@ def blocks_of(
 def _madvise_collapse(pidfd: int, start: int, length: int) -> int:
     """Make the system call, and return its errno, or 0 on success."""
     vector = (ctypes.c_size_t * 2)(start, length)
-    number, fd, one, advice = map(ctypes.c_long, (_PROCESS_MADVISE, pidfd, 1, _MADV_COLLAPSE))
-    failed = _libc.syscall(number, fd, vector, one, advice, ctypes.c_long(0)) < 0
-    return ctypes.get_errno() if failed else 0
+    try:
+        syscall("process_madvise", pidfd, vector, 1, _MADV_COLLAPSE, 0)
+    except OSError as error:
+        return error.errno or 0
+    return 0
 
 
 def why_unsupported(pidfd: int) -> str | None:

@@ -6,11 +6,13 @@ import platform
 
 from memtrace.model.errors import MemtraceError
 
+# The calls that Linux 5.1 and later added have the same number on every architecture.
+_NEWER = {"fsopen": 430, "fsconfig": 431, "fsmount": 432, "pidfd_open": 434, "process_madvise": 440}
 _NUMBERS = {
-    "x86_64": {"bpf": 321, "futex": 202, "perf_event_open": 298, "pidfd_open": 434},
-    "aarch64": {"bpf": 280, "futex": 98, "perf_event_open": 241, "pidfd_open": 434},
-    "ppc64le": {"bpf": 361, "futex": 221, "perf_event_open": 319, "pidfd_open": 434},
-    "riscv64": {"bpf": 280, "futex": 98, "perf_event_open": 241, "pidfd_open": 434},
+    "x86_64": {"bpf": 321, "futex": 202, "perf_event_open": 298, **_NEWER},
+    "aarch64": {"bpf": 280, "futex": 98, "perf_event_open": 241, **_NEWER},
+    "ppc64le": {"bpf": 361, "futex": 221, "perf_event_open": 319, **_NEWER},
+    "riscv64": {"bpf": 280, "futex": 98, "perf_event_open": 241, **_NEWER},
 }
 
 _libc = ctypes.CDLL(None, use_errno=True)

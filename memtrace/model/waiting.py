@@ -34,7 +34,7 @@ PROBED_KEYS = frozenset(
 MIN_SAMPLES = 200
 NOTABLE_KERNEL_SHARE = 0.1  # Reports mention a larger share of the CPU time in the kernel.
 _MAX_ERROR = 0.3  # An estimate with a larger error is reported as unknown.
-_ERROR_FLOOR = 0.04  # for what probes miss, such as stalls that appear at other instructions
+ERROR_FLOOR = 0.04  # for what probes miss, such as stalls that appear at other instructions
 
 
 class ProbeFlag(IntEnum):
@@ -67,7 +67,7 @@ def _share(
 ) -> tuple[float, float] | tuple[None, None]:
     share = min(part_ns / cpu_ns, 1)
     sampling_error = 2 * math.sqrt(share * (1 - share) / samples)
-    error = math.hypot(error_ns / cpu_ns, sampling_error, _ERROR_FLOOR)
+    error = math.hypot(error_ns / cpu_ns, sampling_error, ERROR_FLOOR)
     return (share, error) if error <= _MAX_ERROR else (None, None)
 
 

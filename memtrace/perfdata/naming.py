@@ -19,7 +19,6 @@ _GENERIC_NAMES = {
         "bpf-output",
     ),
 }
-_FAULTS = (abi.SW_PAGE_FAULTS, abi.SW_MINOR_FAULTS, abi.SW_MAJOR_FAULTS)
 _PRIVILEGE_MODIFIERS = {"k": Flag.EXCLUDE_KERNEL, "u": Flag.EXCLUDE_USER, "h": Flag.EXCLUDE_HV}
 _MEMORY_EVENT = re.compile(r"mem|ibs_op|load|store", re.IGNORECASE)
 WEIGHTS = Sample.WEIGHT | Sample.WEIGHT_STRUCT
@@ -77,7 +76,7 @@ def source_of(attr: Attr, name: str) -> Source | None:
     DATA_SRC alone does not make it a memory event: perf's -d and --call-graph dwarf set that on any
     event.
     """
-    if attr.type == abi.TYPE_SOFTWARE and attr.config in _FAULTS:
+    if attr.counts_faults:
         return SOURCES["faults"]
     if attr.type == abi.TYPE_BREAKPOINT:
         return SOURCES["watchpoint"]

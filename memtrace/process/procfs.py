@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memtrace.clock import kernel_time
+from memtrace.kernel.proc import tasks
 from memtrace.model.perf.records import PROT_EXEC, PROT_READ, PROT_WRITE, Comm, Mmap, Record
 
 _MAPS_LINE = re.compile(rb"^(\w+)-(\w+) (....) (\w+) (\w+):(\w+) (\d+) *(.*)$", re.M)
@@ -53,20 +54,10 @@ def snapshot(pid: int, time: int = 0, mappings: bool = True) -> list[Record]:
     return [*names, *mapped]
 
 
-def folder(pid: int) -> str:
-    """The folder in /proc that shows a process's files: another thread's if the leader exited."""
-    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/task") as threads:
-        for thread in threads:  # The main thread comes first.
-            with contextlib.suppress(*_GONE):
-                os.readlink(f"{thread.path}/root")
-                return f"/proc/{thread.name}"
-    return f"/proc/{pid}"
-
-
 def mappings(pid: int) -> list[Mmap]:
     """The mappings of a process, or none if it is gone. Raises PermissionError."""
     with contextlib.suppress(*_GONE):
-        return _mappings(pid, pid, 0) or _mappings(pid, int(os.path.basename(folder(pid))), 0)
+        return _mappings(pid, pid, 0) or _mappings(pid, int(os.path.basename(tasks.folder(pid))), 0)
     return []
 
 

@@ -9,7 +9,7 @@ import struct
 import weakref
 from typing import Any
 
-from memtrace.process import procfs
+from memtrace.kernel.proc import tasks
 
 MAX_READ = 16 << 20
 _PAGE = 4096
@@ -24,7 +24,7 @@ class ProcessMemory:
 
     def __init__(self, pid: int) -> None:
         """Raises OSError."""
-        self._fd = os.open(f"{procfs.folder(pid)}/mem", os.O_RDONLY)
+        self._fd = os.open(f"{tasks.folder(pid)}/mem", os.O_RDONLY)
         weakref.finalize(self, os.close, self._fd)
 
     @property

@@ -15,10 +15,10 @@ import numpy as np
 
 from memtrace.kernel.barrier import memory_barrier
 from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.proc import tasks
 from memtrace.kernel.topology import online_cpus
 from memtrace.model.samples import NA
 from memtrace.model.structs import Struct, Structs
-from memtrace.process import procfs
 from memtrace.runtimes.interface import RuntimeModule
 from memtrace.runtimes.table import PROCESS, PROCESS_SLOTS, PROCESS_WAYS, REQUEST, RUNTIMES, Runtime
 from memtrace.x86.registers import GPR_COUNT, PtRegsSlot
@@ -110,7 +110,7 @@ class LoadedProgram:
 
 def _stat(pid: int, *numbers: int) -> list[int]:
     """Some fields of /proc/PID/stat, as proc(5) numbers them. Raises OSError."""
-    after_name = Path(procfs.folder(pid), "stat").read_bytes().rpartition(b")")[2].split()
+    after_name = Path(tasks.folder(pid), "stat").read_bytes().rpartition(b")")[2].split()
     return [int(after_name[number - 3]) for number in numbers]
 
 

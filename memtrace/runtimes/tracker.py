@@ -17,13 +17,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from memtrace.elf.file import Elf
+from memtrace.kernel.proc import tasks
 from memtrace.kernel.wakeup import Wakeup
 from memtrace.model.errors import MemtraceError
 from memtrace.model.groupby import GroupBy
 from memtrace.model.perf.records import Mmap
 from memtrace.model.program.runtimes import RUNTIME_CODE
 from memtrace.model.samples import NA, Samples, distinct_values
-from memtrace.process import procfs
 from memtrace.runtimes.interface import NotARuntime, NotReady, Process, Resolver, Unsupported
 from memtrace.runtimes.memory import BadMemory, ProcessMemory
 from memtrace.runtimes.programs import (
@@ -227,7 +227,7 @@ class RuntimeTracker:
         address = elf.code_address(mapping.offset, mapping.length)
         if address is None or not (program := self._programs.get(runtime)):
             raise NotARuntime
-        owner, bias = os.stat(procfs.folder(mapping.pid)).st_uid, mapping.start - address
+        owner, bias = os.stat(tasks.folder(mapping.pid)).st_uid, mapping.start - address
         return _Binary(program, mapping.path, elf, bias, owner, start_time_ns(mapping.pid))
 
     def _attach(self, pid: int, binary: _Binary, memory: ProcessMemory) -> _AttachedProcess:
@@ -311,7 +311,7 @@ class RuntimeTracker:
         for path in {frame.file for frame in frames} - attached.source_files:
             if len(attached.source_files) < MAX_FILES:
                 attached.source_files.add(path)
-                root, binary = f"{procfs.folder(pid)}/root", attached.binary
+                root, binary = f"{tasks.folder(pid)}/root", attached.binary
                 self._sources.add(path, root, binary.started_ns, binary.owner)
 
     def _read_messages(self) -> None:

@@ -17,8 +17,8 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from memtrace.files.untrusted import File, open_regular
 from memtrace.kernel.privilege import sudo_user
+from memtrace.kernel.proc import tasks
 from memtrace.model.text import printable
-from memtrace.process import procfs
 from memtrace.process.binary import Binary
 from memtrace.symbolize.symbolizer import Symbolizer
 
@@ -42,7 +42,7 @@ def _version(file: File) -> tuple[int, int, int]:
 
 def _root_holding(binary: Binary) -> str | None:
     """The root directory in which the binary's path still leads to the file that was sampled."""
-    for root in (f"{procfs.folder(binary.record.pid)}/root", "/"):
+    for root in (f"{tasks.folder(binary.record.pid)}/root", "/"):
         file = open_regular(binary.path, root)
         if file and binary.mapped and file.identity == binary.mapped.identity:
             return root

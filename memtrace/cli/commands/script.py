@@ -14,7 +14,6 @@ from memtrace.render.perf.script import (
     FieldChoice,
     Script,
     columns_for,
-    is_fault,
 )
 
 _EXAMPLES = """examples:
@@ -77,7 +76,7 @@ def run(args: Namespace) -> int:
     with listing.listing(args) as current:
         run = current.session.run
         fields = choice.fields(_default_fields(args, current))
-        has_faults = run.source.shows_faults or any(map(is_fault, run.origin.attrs))
+        has_faults = run.source.shows_faults or any(attr.counts_faults for attr in run.origin.attrs)
         is_recorded = any(attr.sample_type & Sample.CALLCHAIN for attr in run.origin.attrs)
         stacks = (args.stacks or (is_recorded and "ip" in fields)) and not args.hide_call_graph
         info, attrs = current.start(columns_for(fields, has_faults, stacks))

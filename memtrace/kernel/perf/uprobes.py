@@ -16,10 +16,10 @@ from pathlib import Path
 from memtrace.kernel.bpf import syscall as bpf
 from memtrace.kernel.bpf.btf import kernel_btf
 from memtrace.kernel.perf.perf_event import open_event
+from memtrace.kernel.syscalls import syscall
 from memtrace.model.perf.attr import Attr
 
 _PIN, _LINK_CREATE = 6, 28
-_FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432  # system calls
 _CLOSE_ON_EXEC, _CREATE_FILE_SYSTEM = 1, 6
 _PERF_EVENT = 41
 UPROBE_MULTI = 48  # an attach type, which a program for `attach_link` must be loaded with
@@ -74,20 +74,13 @@ def attach_event(program: int, file: int, points: Sequence[tuple[int, int]], pid
         os.close(fd)
 
 
-def _system_call(number: int, *arguments: int | bytes | None) -> int:
-    result: int = ctypes.CDLL(None, use_errno=True).syscall(number, *arguments)
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
-
-
 @functools.cache
 def _private_bpffs() -> int:
     """Return the root of a BPF file system that is mounted nowhere, and so ends with us."""
-    system = _system_call(_FSOPEN, b"bpf", _CLOSE_ON_EXEC)
+    system = syscall("fsopen", b"bpf", _CLOSE_ON_EXEC)
     try:
-        _system_call(_FSCONFIG, system, _CREATE_FILE_SYSTEM, None, None, 0)
-        return _system_call(_FSMOUNT, system, _CLOSE_ON_EXEC, 0)
+        syscall("fsconfig", system, _CREATE_FILE_SYSTEM, None, None, 0)
+        return syscall("fsmount", system, _CLOSE_ON_EXEC, 0)
     finally:
         os.close(system)
 

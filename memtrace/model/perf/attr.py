@@ -100,6 +100,12 @@ class Attr:
         """The requested skid constraint, from 0 (any skid) to 3 (none)."""
         return self.flags >> PRECISE_SHIFT & 3
 
+    @property
+    def counts_faults(self) -> bool:
+        """Whether it is one of the events for page faults."""
+        faults = (SW_PAGE_FAULTS, SW_MINOR_FAULTS, SW_MAJOR_FAULTS)
+        return self.type == TYPE_SOFTWARE and self.config in faults
+
     def pack(self) -> bytes:
         """Serialise it in this machine's byte order."""
         return struct.pack("=" + _LAYOUT, *(getattr(self, field.name) for field in fields(self)))

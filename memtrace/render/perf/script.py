@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
 from memtrace.model.errors import UsageError, unknown_name
 from memtrace.model.groupby import GroupBy
-from memtrace.model.perf import attr as abi
 from memtrace.model.perf.attr import Attr
 from memtrace.model.samples import NA, Samples
 from memtrace.model.text import CUT, CUT_FRAME, RAW_STACKS, UNKNOWN, label
@@ -35,7 +35,6 @@ COLUMNS = {name: _COLUMN_NAMES.get(name, name) for name in _ORDER}
 PLAIN = frozenset({"comm", "tid", "cpu", "time", "period", "event", "ip", "sym", "symoff", "dso"})
 MEMORY = frozenset(COLUMNS) - PLAIN - {"pid", "alloc_site", "alloc_line", "alloc_size"}
 _FAULT_ADDRESS_COLUMNS = {"sym": "data_sym", "symoff": "data_symoff", "dso": "mapping"}
-_FAULTS = (abi.SW_PAGE_FAULTS, abi.SW_MINOR_FAULTS, abi.SW_MAJOR_FAULTS)
 
 AddNames = Callable[[Samples, Iterable[str]], None]  # adds named columns, as Run.resolve does
 
@@ -87,11 +86,6 @@ def columns_for(fields: frozenset[str], faults: bool, stacks: bool) -> tuple[str
     if stacks:
         columns += ["stack", "frames", "pid", "time", "ip"]
     return (*columns, "event")
-
-
-def is_fault(attr: Attr) -> bool:
-    """Whether an event counts page faults, also in a recording that perf made."""
-    return attr.type == abi.TYPE_SOFTWARE and attr.config in _FAULTS
 
 
 def _symbolize_frames(
@@ -162,6 +156,7 @@ class Script:
             yield self._event(samples["event"])
         if "addr" in fields:
             yield number(known(samples["addr"]), 16, 16)
+            is_fault = attrgetter("counts_faults")
             if self._has_faults and (faults := self._events.where(samples, is_fault)).any():
                 yield from only(faults, *self._names(samples, *_FAULT_ADDRESS_COLUMNS.values()))
         if "data_src" in fields:

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 from memtrace.elf.file import Elf
 from memtrace.files.untrusted import File, OpenDirectory, open_regular
+from memtrace.kernel.proc import tasks
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.process import procfs
 from memtrace.process.binary import Binary
@@ -59,7 +60,7 @@ def open_mapped(record: Mmap, may_grow: bool = False) -> File | None:
 
     `may_grow` is for a file that is still being written, such as a jitdump file.
     """
-    process = procfs.folder(record.pid)
+    process = tasks.folder(record.pid)
     extent = f"{record.start:x}-{record.start + record.length:x}"
     # The device is not compared: btrfs and overlayfs report one to stat and another to perf.
     file = open_regular(f"{process}/map_files/{extent}")
@@ -102,7 +103,7 @@ class _LiveBinary(Binary):
 
     @property
     def _roots(self) -> list[str]:
-        return ["/", f"{procfs.folder(self.record.pid)}/root"]
+        return ["/", f"{tasks.folder(self.record.pid)}/root"]
 
     def attach(self, file: File, record: Mmap, container_root: OpenDirectory | None = None) -> None:
         """Take the mapped file, and open its debug files before the mount namespace can end."""

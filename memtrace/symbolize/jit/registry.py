@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from memtrace.clock import kernel_time, namespace_offset
 from memtrace.files.untrusted import File, open_regular
+from memtrace.kernel.proc import tasks
 from memtrace.model.perf.records import PROT_EXEC, Comm, Exit, Fork, Mmap
 from memtrace.model.samples import NA
 from memtrace.process import procfs
@@ -78,7 +79,7 @@ class _LiveJit(JitSymbols):
         if file:
             from memtrace.symbolize.jit.jitdump import JitDump
 
-            file.check_privacy(path_of(record), f"{procfs.folder(record.pid)}/root")
+            file.check_privacy(path_of(record), f"{tasks.folder(record.pid)}/root")
             self.dump = JitDump(file, -namespace_offset(record.pid))
 
     def perf_map(self, sampled: int) -> PerfMap | None:

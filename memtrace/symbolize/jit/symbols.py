@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from memtrace.files.untrusted import File, OpenDirectory, open_regular
+from memtrace.kernel.proc import tasks
 from memtrace.model.perf.records import Mmap
 from memtrace.model.samples import NA, Column, Mask
 from memtrace.process import procfs
@@ -58,7 +59,7 @@ class PerfMapFile:
         Its /tmp is kept open, because the map may be written just before its container goes away.
         `held_root` replaces the root folder of a process that has just exited.
         """
-        path, root = map_path(process.namespace_pid), f"{procfs.folder(process.pid)}/root"
+        path, root = map_path(process.namespace_pid), f"{tasks.folder(process.pid)}/root"
         found = cls([(path, root), (map_path(process.pid), "/")], process.uid, process.start_time)
         for each in (root, held_root.path) if held_root else (root,):
             with contextlib.suppress(OSError):

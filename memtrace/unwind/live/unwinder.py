@@ -12,12 +12,12 @@ from typing import Protocol
 import numpy as np
 
 from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.proc import tasks
 from memtrace.model.groupby import groups
 from memtrace.model.perf.records import KERNEL_PID, PROT_EXEC, Cgroup, Mmap, Record
 from memtrace.model.perf.stackcopies import StackCopies
 from memtrace.model.samples import NA, Column, Samples
 from memtrace.model.structs import Structs
-from memtrace.process import procfs
 from memtrace.process.binary import Binary
 from memtrace.process.image import Mapping
 from memtrace.process.spaces import AddressSpaces
@@ -138,7 +138,7 @@ class Unwinder:
             if mapping := self._mapping_of(headers[row : row + 1]):
                 rules = self._find_and_upload(mapping, int(headers["offset"][row]) // PAGE)
                 # If the process has exited, do not cache a failure: another may still map the file.
-                if os.path.exists(procfs.folder(int(headers["pid"][row])) + "/exe"):
+                if os.path.exists(tasks.folder(int(headers["pid"][row])) + "/exe"):
                     self._cache.add_by_key(key, rules)
 
     def finish(self, messages: list[bytes], codes: Callable[[Column], Column]) -> dict[int, int]:
