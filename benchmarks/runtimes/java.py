@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks.harness import Result
 from benchmarks.runtimes import python
 from memtrace.kernel.bpf import syscall as bpf
+from memtrace.kernel.proc import tasks
 from tests.support import java as programs
 from tests.support.harness import memtrace, memtrace_json, running, sampling
 
@@ -53,15 +54,17 @@ def _against_thread_dumps(java: str, scratch: Path) -> tuple[Counter[bool], Coun
         "Warehouse", 1500, _OBJECTS, "fields", "library", flags=flags, java=java
     )
     log, report = scratch / "dumps.txt", scratch / "stacks.json"
-    with log.open("w") as output, running(*command, stdout=output) as jvm:
+    # memtrace launches the JVM, which would otherwise finish while the BPF programs are compiled.
+    hist = ("hist", "--by", "comm,stack,app_line", "--json", "-e", "timer", "-g", "-o", report)
+    with log.open("w") as output, sampling(*hist, "--", *command, stdout=output) as sampler:
         while "ready" not in log.read_text():
             time.sleep(0.05)
-        options = ("--json", "-e", "timer", "-g", "-o", report, "-p", jvm.pid)
-        with sampling("hist", "--by", "comm,stack,app_line", *options) as sampler:
-            for _ in range(_DUMPS):
-                jvm.send_signal(signal.SIGQUIT)
-                time.sleep(0.06)
-            sampler.wait()
+        family = tasks.with_descendants([sampler.pid])
+        (jvm,) = (pid for pid in family if Path(f"/proc/{pid}/comm").read_text() == "java\n")
+        for _ in range(_DUMPS):
+            os.kill(jvm, signal.SIGQUIT)
+            time.sleep(0.06)
+        sampler.communicate()
     stacks, lines = defaultdict(set), defaultdict(set)
     for thread, frames in _dumped_stacks(log.read_text()):
         if own := [frame for frame in frames if re.match(r"com\.shop\.\w+\.", frame[0])]:
