@@ -64,7 +64,7 @@ class Origin(Protocol):
     def stop(self, is_urgent: bool = False) -> None:
         """End the run soon. Safe in a signal handler or another thread, at any stage.
 
-        With `is_urgent`, a launched command gets less time to exit.
+        With `is_urgent`, a launched command gets less time to exit, and a long backlog is dropped.
         """
 
     def close(self) -> None:
@@ -99,7 +99,8 @@ class Run:
     ) -> None:
         self.target, self._sampling = target, sampling or Sampling()
         self.origin = _open_origin(target, self._sampling, limits or Limits())
-        self.source, self.stop, self.close = self.origin.source, self.origin.stop, self.origin.close
+        self.source, self.close = self.origin.source, self.origin.close
+        self.companions: list[Run] = []  # other runs of the same target, which stop with this one
         self._query, self._context = Query(()), Context()
         self._available: frozenset[str] = frozenset()
         self._info: Info | None = None
@@ -111,6 +112,11 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def stop(self, is_urgent: bool = False) -> None:
+        """End the run soon, as `Origin.stop` does."""
+        for run in (self, *self.companions):
+            run.origin.stop(is_urgent)
 
     @property
     def notes(self) -> list[str]:

@@ -244,7 +244,8 @@ class Capture:
         assert self._collector
         assert self._controller
         self.begin()
-        for batch in in_time_order(self._collector) if self._ordered else self._collector:
+        backlog = self._collector.backlog
+        for batch in in_time_order(backlog) if self._ordered else backlog:
             if self._records:
                 self._records.update(batch, self.symbolizer)
             if self._runtimes:
@@ -287,7 +288,7 @@ class Capture:
             if is_urgent and self._controller.command:
                 self._controller.command.shorten_kill_timeout()
         if self._collector:
-            self._collector.stop()
+            self._collector.stop(is_urgent)
 
     def close(self) -> None:
         """Release everything, and wait for the command."""

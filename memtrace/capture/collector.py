@@ -1,21 +1,21 @@
 """The collector thread, which drains the kernel's buffers however slow the report is.
 
-It puts batches on a queue, which the main thread consumes. If the consumer falls too far behind,
-the collector pauses, so that memory stays bounded and the kernel counts what is lost.
+It puts batches in a `Backlog`, which the main thread consumes. If the consumer falls too far
+behind, the collector pauses, so that memory stays bounded and the kernel counts what is lost.
 
 Waking up is most of what an idle profiler costs, so the thread sleeps for longer as the run goes
 on. A ring buffer that is filling up wakes it early, as do an exec and the target's exit.
 """
 
 import math
-import queue
 import select
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from memtrace.capture.backlog import Backlog
 from memtrace.capture.coverage import CpuCoverage
 from memtrace.capture.drain import SampleDrain
 from memtrace.capture.events import PerfEventSet
@@ -24,7 +24,6 @@ from memtrace.capture.sideband.execs import ExecEvents
 from memtrace.capture.sideband.reader import Sideband
 from memtrace.capture.target.lifetime import TaskHandles
 from memtrace.clock import kernel_time
-from memtrace.kernel.outputs import full_outputs
 from memtrace.kernel.wakeup import Wakeup
 from memtrace.model.perf.records import PROT_EXEC, Mmap
 from memtrace.model.query import MAX_DELAY, Query
@@ -36,13 +35,11 @@ _LONGEST_TICK = 1.0
 _TICK_SHARE_OF_AGE = 1 / 20
 _FAST_POLL_SECONDS = 0.2  # Ticks are short for this long after an exec or a dlopen.
 _DRAIN_SECONDS = 1.0  # the least time between two drains, unless a buffer or an interval needs one
-_MAX_BACKLOG = 4_000_000  # queued rows and records at which the collector pauses
-_STUCK_SECONDS = 2.0  # It also pauses once the consumer has been blocked for this long.
 _COMMIT_NS = 100_000_000  # ample time for a sample to get from its timestamp into a ring
 
 
 class Collector:
-    """An iterator of batches.
+    """Fills `backlog` with batches.
 
     It ends when it is told to stop, when the time is up, or when all the tasks of one of `handles`
     have exited. With `checks_count`, occurrences that the events counted but that the BPF program
@@ -65,12 +62,10 @@ class Collector:
         self._coverage = coverage
         self._handles, self._checks_count = handles, checks_count
         self._pidfds = {fd for tasks in handles for fd in tasks.pidfds.values()}
-        self._queue: queue.SimpleQueue[Batch | BaseException | None] = queue.SimpleQueue()
-        self._rows_queued = self._rows_consumed = self._lost_records = self._last_drain_time = 0
+        self.backlog = Backlog(may_merge=bool(query.max_delay) and not query.recording)
+        self._lost_records = self._last_drain_time = 0
         self._enabled = self._running = 0
         self._thread: threading.Thread | None = None
-        self._consumer_clock = time.CLOCK_THREAD_CPUTIME_ID
-        self._consumer_cpu_time, self._consumer_last_ran = 0, 0.0
         self.occurrences = 0  # the events' counters, read when sampling ends
         self._stopping = self.target_ended = False
         self._interval = query.interval
@@ -82,7 +77,6 @@ class Collector:
     def start(self, duration: float | None, on_end: Callable[[], None]) -> None:
         """Start the thread. It calls `on_end` once the events are disabled and drained."""
         self._last_drain_time = kernel_time()
-        self._consumer_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._thread = threading.Thread(target=self._run, args=(duration, on_end), daemon=True)
         self._thread.start()
 
@@ -91,9 +85,11 @@ class Collector:
         self._interval = seconds
         self._wakeup.set()
 
-    def stop(self) -> None:
+    def stop(self, is_urgent: bool = False) -> None:
         """End sampling soon. Safe in a signal handler or another thread."""
         self._stopping = True
+        if is_urgent and not self._query.recording:  # Writing a backlog to a file is quick.
+            self.backlog.hurry()
         self._wakeup.set()
 
     def close(self) -> None:
@@ -104,32 +100,6 @@ class Collector:
         self._wakeup.close()
         if self.execs:
             self.execs.rings.close()
-
-    def __iter__(self) -> Iterator[Batch]:
-        self._consumer_clock = time.pthread_getcpuclockid(threading.get_ident())
-        while (item := self._queue.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            self._rows_consumed += len(item.samples) + len(item.records)
-            yield item
-
-    def _consumer_is_blocked(self, now: float) -> bool:
-        """Whether batches are queued for a thread that is blocked writing to a full output.
-
-        A blocked thread is recognized by its CPU clock, which stands still.
-        """
-        try:
-            cpu_time = time.clock_gettime_ns(self._consumer_clock)
-        except OSError:  # The thread has ended.
-            return True
-        if cpu_time != self._consumer_cpu_time or self._queue.empty():
-            self._consumer_cpu_time, self._consumer_last_ran = cpu_time, now
-        if now - self._consumer_last_ran <= _STUCK_SECONDS:
-            return False
-        if full_outputs():
-            return True
-        self._consumer_last_ran = now  # It waits for something finite, such as a download.
-        return False
 
     def _take(self) -> Batch:
         now = kernel_time()
@@ -165,8 +135,7 @@ class Collector:
         if batch or records:
             batch = batch or Batch()
             batch.records = records
-            self._rows_queued += len(batch.samples) + len(records)
-            self._queue.put(batch)
+            self.backlog.put(batch)
 
     def _run(self, duration: float | None, on_end: Callable[[], None]) -> None:
         try:
@@ -176,9 +145,9 @@ class Collector:
             self._coverage.update()  # to collect its last warnings
             self._send(self._last_batch(occurrences))
             on_end()
-            self._queue.put(None)
+            self.backlog.put(None)
         except BaseException as error:
-            self._queue.put(error)
+            self.backlog.put(error)
 
     def _new_poller(self) -> select.poll:
         poller = select.poll()
@@ -244,8 +213,7 @@ class Collector:
             if now >= deadline - _TICK / 2:  # This avoids a tiny last interval.
                 time.sleep(max(deadline - now, 0))
                 return
-            backlog = self._rows_queued - self._rows_consumed
-            if backlog > _MAX_BACKLOG or self._consumer_is_blocked(now):
+            if self.backlog.is_full(now):
                 time.sleep(_TICK)
                 continue
             delay = self._query.delay_at(last_drain - began)
@@ -256,7 +224,7 @@ class Collector:
                 batch, last_drain = self._drain_and_adjust_rate(now - began, deadline - now), now
                 if now >= interval_end:
                     # With back-off, a consumer that is behind gets fewer intervals, to catch up.
-                    if not self._query.max_delay or self._queue.empty():
+                    if not self._query.max_delay or self.backlog.is_empty:
                         self._end_interval(batch)
                     interval_start = interval_end if now - interval_end < _TICK else now
                 self._send(batch)
@@ -278,7 +246,7 @@ class Collector:
         return batch
 
 
-def in_time_order(batches: Collector) -> Iterator[Batch]:
+def in_time_order(batches: Iterable[Batch]) -> Iterator[Batch]:
     """Sort samples by time, holding each back until no CPU can deliver an earlier one."""
     held = Samples.empty()
     for batch in batches:

@@ -81,7 +81,9 @@ def start_companion(
     try:
         run = stack.enter_context(Run(target, sampling, options.limits_of(args)))
         query = replace(query_for(run.source).with_backoff(), is_held=True)
-        return Companion(run, run.start(query), Accounting())
+        companion = Companion(run, run.start(query), Accounting())
+        main.companions.append(run)
+        return companion
     except MemtraceError as error:  # For example, the filter uses a field that the source lacks.
         warn(f"the {source} source is left out: {error}")
         return None

@@ -70,6 +70,7 @@ class Accounting:
     not_memory: int = 0
     # map_full: the counting map had no row free. ring_full: a perf buffer had no room.
     # missed: the event counted it but the kernel did not run the program.
+    # unprocessed: it was still queued shortly after SIGTERM.
     lost: dict[str, int] = field(default_factory=lambda: {"map_full": 0})
     # These are reported too, but are not terms of the equation.
     throttled: int = 0  # times that the kernel paused an event for sampling too fast
@@ -161,6 +162,23 @@ class Batch:
     # intervals that are left out after this batch.
     timed_counts: list[TimedCounts] = field(default_factory=list)
     skipped_intervals: int = 0
+
+    @classmethod
+    def merge(cls, batches: list["Batch"]) -> "Batch":
+        """Join consecutive batches, so that the fixed cost of symbolization is paid once."""
+        if len(batches) == 1:
+            return batches[0]
+        drained = [batch for batch in batches if batch.time] or batches
+        merged = cls(
+            Samples.concatenate([batch.samples for batch in batches]),
+            [record for batch in batches for record in batch.records],
+            ends_interval=any(batch.ends_interval for batch in batches),
+            time=drained[-1].time,
+            span=(drained[0].span[0], drained[-1].span[1]),
+        )
+        for batch in batches:
+            merged.accounting.add(batch.accounting)
+        return merged
 
     def keep(self, rows: Mask) -> None:
         """Keep only `rows`, and account for the other samples as filtered."""

@@ -12,6 +12,7 @@ _LOSS_REMEDIES = {
     "map_full": "raise --map-entries, or count by fewer keys",
     "ring_full": "raise --ring-size, or sample less with -c or --freq",
     "missed": "the kernel skips samples while another BPF program or map call runs on their CPU",
+    "unprocessed": "they were still queued after SIGTERM; sample less, or stop with Ctrl-C",
 }
 
 

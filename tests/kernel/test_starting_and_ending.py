@@ -158,7 +158,7 @@ def test_an_output_that_nobody_reads_does_not_hold_off_a_signal(options, number)
 @pytest.mark.parametrize("is_full", [True, False])
 def test_batches_pile_up_unless_the_output_is_full(is_full, monkeypatch):
     """A reader that only waits, as for a debug file, must lose nothing."""
-    monkeypatch.setattr("memtrace.capture.collector._STUCK_SECONDS", 0.2)
+    monkeypatch.setattr("memtrace.capture.backlog._STUCK_SECONDS", 0.2)
     reader, writer = os.pipe()
     os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ) if is_full else 1))
     with (

@@ -33,23 +33,6 @@ def _window_ns(samples: Samples) -> int:
     return WINDOW_NS * min(max(stretch, 1), _MAX_STRETCH)
 
 
-def _merge_batches(batches: list[Batch]) -> Batch:
-    """Merge batches into one, so that the fixed cost of symbolization is paid once."""
-    if len(batches) == 1:
-        return batches[0]
-    drained = [batch for batch in batches if batch.time] or batches
-    merged = Batch(
-        Samples.concatenate([batch.samples for batch in batches]),
-        [record for batch in batches for record in batch.records],
-        ends_interval=batches[-1].ends_interval,
-        time=drained[-1].time,
-        span=(drained[0].span[0], drained[-1].span[1]),
-    )
-    for batch in batches:
-        merged.accounting.add(batch.accounting)
-    return merged
-
-
 class _WindowEstimator:
     """Estimates the waiting of new samples, with the preceding samples as context."""
 
@@ -95,7 +78,7 @@ def with_waiting(batches: Iterator[Batch], query: Query, is_live: bool) -> Itera
     size = first = began = now = max_span_ns = 0
 
     def flush() -> list[Batch]:
-        ready = [_merge_batches(buffered)] if buffered and is_live and by_interval else buffered
+        ready = [Batch.merge(buffered)] if buffered and is_live and by_interval else buffered
         estimator.add_measures(ready)
         return ready
 
