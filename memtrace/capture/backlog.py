@@ -45,6 +45,10 @@ class Backlog:
         """Finish soon, even if samples are lost. The collector must be stopping too."""
         self._hurry_at = min(self._hurry_at, time.monotonic() + _GRACE_SECONDS)
 
+    def is_overdue(self) -> bool:
+        """Whether the grace period after `hurry` is over."""
+        return time.monotonic() >= self._hurry_at
+
     @property
     def is_empty(self) -> bool:
         """Whether the consumer has taken every batch."""
@@ -104,7 +108,7 @@ class Backlog:
     def __iter__(self) -> Iterator[Batch]:
         self._consumer_clock = time.pthread_getcpuclockid(threading.get_ident())
         while batch := self._next():
-            if time.monotonic() >= self._hurry_at:
+            if self.is_overdue():
                 yield self._last(batch)
             elif self._may_merge and self._waited > MAX_DELAY:
                 yield self._merged(batch, waits=False)

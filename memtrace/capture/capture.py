@@ -147,7 +147,9 @@ class Capture:
 
         self.symbolizer = Symbolizer(query.fields, gather=query.recording)
         if sideband and needed & RUNTIME_FIELDS:
-            self._runtimes = RuntimeWatcher(plan, query, module, state.control, self.symbolizer)
+            self._runtimes = RuntimeWatcher(
+                plan, query, module, state.control, self.symbolizer, self._is_overdue
+            )
             stack.callback(self._runtimes.close)
             self._parts.append(self._runtimes)
             sideband.observers.append(self._runtimes.follow)
@@ -197,11 +199,15 @@ class Capture:
             self._info.withdraw(pagewalk.FOLIO_FIELDS, pagewalk.VMEMMAP_NOT_FOUND)
         return works
 
+    def _is_overdue(self) -> bool:
+        """Whether an urgent stop leaves no more time for slow work on the last samples."""
+        return bool(self._collector and self._collector.backlog.is_overdue())
+
     def _start_unwinder(self, module: Module, can_walk_pages: bool) -> "Unwinder":
         from memtrace.unwind.live.unwinder import Unwinder
 
         assert self._records
-        unwinder = Unwinder(module, self._records.sideband, can_walk_pages)
+        unwinder = Unwinder(module, self._records.sideband, can_walk_pages, self._is_overdue)
         self._stack.callback(unwinder.close)
         self._parts.append(unwinder)
         return unwinder

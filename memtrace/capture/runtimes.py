@@ -4,7 +4,7 @@ Until then, this only looks at the names of the files that processes map.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from memtrace.capture import pagewalk, program
@@ -29,10 +29,16 @@ class RuntimeWatcher:
     """Starts a RuntimeTracker when the first runtime is seen, and passes everything on to it."""
 
     def __init__(
-        self, plan: Plan, query: Query, module: Module, control: Structs, symbolizer: Symbolizer
+        self,
+        plan: Plan,
+        query: Query,
+        module: Module,
+        control: Structs,
+        symbolizer: Symbolizer,
+        is_overdue: Callable[[], bool],
     ) -> None:
         self._runtimes, self._symbolizer = runtimes_for(query.fields), symbolizer
-        self._module, self._control = module, control
+        self._module, self._control, self._is_overdue = module, control, is_overdue
         self._takes_stacks = program.shows_stacks(query)
         self._defers_addresses = plan.side_channel is not None
         self._tracker: RuntimeTracker | None = None
@@ -60,7 +66,7 @@ class RuntimeWatcher:
 
             options = (self._takes_stacks, self._defers_addresses)
             main = MainProgram(self._module, self._control, *options, self._compile)
-            self._tracker = RuntimeTracker(main, SourceFiles.of(self._symbolizer))
+            self._tracker = RuntimeTracker(main, SourceFiles.of(self._symbolizer), self._is_overdue)
         return self._tracker
 
     def follow(self, records: list[Record]) -> None:

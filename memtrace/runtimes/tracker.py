@@ -12,7 +12,7 @@ import struct
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from memtrace.model.groupby import GroupBy
 from memtrace.model.perf.records import Mmap
 from memtrace.model.program.runtimes import RUNTIME_CODE
 from memtrace.model.samples import NA, Samples, distinct_values
+from memtrace.model.structs import Structs
 from memtrace.runtimes.interface import NotARuntime, NotReady, Process, Resolver, Unsupported
 from memtrace.runtimes.memory import BadMemory, ProcessMemory
 from memtrace.runtimes.programs import (
@@ -47,6 +48,7 @@ _FAST_POLL_SECONDS, _TICK_SHARE = 2, 1 / 12
 _STARTING_TICK_SECONDS = 0.005  # while a runtime that has just been mapped is starting
 _MAX_OPEN = 256  # the most processes, and the most binaries, that are kept open
 _MAX_NOTES = 8
+_CHUNK_MESSAGES = 2048
 _LOCK_TIMEOUT_SECONDS = 10  # A read blocks if the target maps a file whose server does not answer.
 
 
@@ -84,10 +86,13 @@ class _AttachedProcess(NamedTuple):
 class RuntimeTracker:
     """Call `add` for each mapping of a runtime, and `complete` for each batch of samples."""
 
-    def __init__(self, main: MainProgram, sources: SourceFiles) -> None:
+    def __init__(
+        self, main: MainProgram, sources: SourceFiles, is_overdue: Callable[[], bool]
+    ) -> None:
+        """Once `is_overdue()`, only the first chunk of the waiting messages is resolved."""
         self.notes: list[str] = []
         self._main, self._table = main, ProcessTable(main)
-        self._sources = sources
+        self._sources, self._is_overdue = sources, is_overdue
         self._added: set[str] = set()  # the languages of the processes that have been added
         self._failed: set[str] = set()  # those in which some process could not be read
         self._programs: dict[Runtime, LoadedProgram | None] = {}
@@ -314,15 +319,21 @@ class RuntimeTracker:
                 root, binary = f"{tasks.folder(pid)}/root", attached.binary
                 self._sources.add(path, root, binary.started_ns, binary.owner)
 
+    def _resolve(self, messages: Structs) -> None:
+        requests = messages["request"]
+        senders = GroupBy(requests["pid"], requests["key"], requests["slot"])
+        ids = zip(*(column.tolist() for column in senders.keys), strict=True)
+        for (pid, key, slot), rows in zip(ids, senders.rows(), strict=True):
+            if attached := self._sender(pid, key, slot):
+                resolved = resolve_messages(attached.resolver, messages[rows])
+                self._results.add(resolved)
+                self._note_source_files(pid, attached, resolved)
+
     def _read_messages(self) -> None:
         for program in filter(None, self._programs.values()):
-            if not len(messages := program.read()):
-                continue
-            requests = messages["request"]
-            senders = GroupBy(requests["pid"], requests["key"], requests["slot"])
-            ids = zip(*(column.tolist() for column in senders.keys), strict=True)
-            for (pid, key, slot), rows in zip(ids, senders.rows(), strict=True):
-                if attached := self._sender(pid, key, slot):
-                    resolved = resolve_messages(attached.resolver, messages[rows])
-                    self._results.add(resolved)
-                    self._note_source_files(pid, attached, resolved)
+            messages = program.read()
+            for start in range(0, len(messages), _CHUNK_MESSAGES):
+                if start and self._is_overdue():
+                    self._note("some Python or Java names are N/A: SIGTERM left no time for them")
+                    break
+                self._resolve(messages[start : start + _CHUNK_MESSAGES])

@@ -5,6 +5,7 @@ computed when a stack first passes through it, so a large binary costs no more t
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -58,7 +59,11 @@ def _local_symbol_file(binary: Binary, elf: Elf) -> Elf:
 class Tables:
     """The numbered rules, and a cache of pages."""
 
-    def __init__(self, is_live: bool = True) -> None:
+    def __init__(
+        self, is_live: bool = True, is_overdue: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Once `is_overdue()`, no new page is computed, so stacks end where they would need one."""
+        self._is_overdue = is_overdue
         self.reader = CfiClient(is_live)
         self.rules: list[UnwindRule] = []
         self.packed = np.zeros(MAX_RULES, RULE.dtype)  # The same rules, as BPF reads them.
@@ -88,6 +93,8 @@ class Tables:
         """Return the rules of a page of an ELF file. `page` counts from the start of the file."""
         key = self._binaries.setdefault(binary, _BinaryEntry()), page
         if key not in self._pages:
+            if self._is_overdue():
+                return _NO_RULES
             try:
                 self._pages[key] = self._compute_page(binary, page)
             except ElfError:

@@ -55,8 +55,14 @@ def _is_user_code(record: Record) -> bool:
 class Unwinder:
     """It runs in the collector's thread, so it tracks address spaces apart from the symbolizer."""
 
-    def __init__(self, module: Module, feed: MappingFeed, can_walk_pages: bool) -> None:
-        self._tables = Tables()
+    def __init__(
+        self,
+        module: Module,
+        feed: MappingFeed,
+        can_walk_pages: bool,
+        is_overdue: Callable[[], bool],
+    ) -> None:
+        self._tables = Tables(is_overdue=is_overdue)
         self._tables.reader.start()
         self._cache = BpfRuleCache(module, self._tables)
         self._is_enabled = can_walk_pages and self._cache.self_test()
