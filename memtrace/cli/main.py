@@ -194,6 +194,9 @@ def main(argv: list[str]) -> int:
     try:
         with _importing():
             args = _parse(argv)
+        # Only a live run with a --duration must end on time, even on an overloaded machine.
+        if not getattr(args, "duration", None) or getattr(args, "input", None):
+            caller.restore_priority()
         if getattr(args, "version", False):
             print("memtrace", importlib.import_module("importlib.metadata").version("memtrace"))
             return 0

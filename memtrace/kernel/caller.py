@@ -1,4 +1,4 @@
-"""The process state that memtrace inherits: environment, signal handling and resource limits.
+"""The process state that memtrace inherits: environment, signals, limits and priority.
 
 memtrace has to change some of this state to work. It saves the original first, so that a launched
 command starts exactly as it would have without memtrace.
@@ -24,6 +24,8 @@ _NEEDED_LIMITS = {
     resource.RLIMIT_MEMLOCK: 1 << 30,
     resource.RLIMIT_STACK: 8 << 20,
 }
+# Among eight busy threads, this gets half of a CPU instead of a ninth.
+_PROMPT_NICENESS = -10
 
 
 def _get_limits() -> dict[int, tuple[int, int]]:
@@ -59,6 +61,7 @@ class InheritedState:
     ignored: set[signal.Signals]
     blocked: set[int]
     limits: dict[int, tuple[int, int]]
+    niceness: int
 
     @classmethod
     def now(cls) -> "InheritedState":
@@ -69,10 +72,12 @@ class InheritedState:
             ignored - _IGNORED_BY_PYTHON,
             set(signal.pthread_sigmask(signal.SIG_BLOCK, ())),
             _get_limits(),
+            os.getpriority(os.PRIO_PROCESS, 0),
         )
 
     def restore(self) -> None:
-        """Restore the limits and signal dispositions, in a child that is about to exec."""
+        """Restore the priority, limits and signal dispositions, in a child that will exec."""
+        os.setpriority(os.PRIO_PROCESS, 0, self.niceness)
         _set_limits(self.limits)
         for number in _CATCHABLE:
             signal.signal(number, signal.SIG_IGN if number in self.ignored else signal.SIG_DFL)
@@ -90,10 +95,18 @@ def caller() -> InheritedState:
     return _saved_state or InheritedState.now()
 
 
+def restore_priority() -> None:
+    """Give up the higher priority that `take_over` took. Call it before any thread is started."""
+    os.setpriority(os.PRIO_PROCESS, 0, caller().niceness)
+
+
 def take_over() -> None:
     """Save the inherited state, then change what memtrace needs. The CLI calls this first."""
     global _saved_state
     _saved_state = InheritedState.now()
+    if not _saved_state.niceness:  # Otherwise the user has chosen a priority.
+        with contextlib.suppress(PermissionError):
+            os.setpriority(os.PRIO_PROCESS, 0, _PROMPT_NICENESS)
     raise_limits(contextlib.ExitStack())
     # Fill any closed standard stream with /dev/null, so that a file that we open later cannot
     # become fd 0, 1 or 2. The placeholders are close-on-exec, so a command finds them closed again.

@@ -82,6 +82,18 @@ def test_the_command_gets_the_callers_state(tmp_path, prepare, environment):
     assert checked(json.loads(result.read_text()))["rows"]
 
 
+@pytest.mark.parametrize(
+    ("before", "options", "own", "commands"),
+    [((), (), 0, 0), ((), ("--duration", 60), -10, 0), (("nice", "-n3"), ("--duration", 60), 3, 3)],
+)
+def test_only_a_run_with_a_duration_keeps_a_higher_priority(before, options, own, commands):
+    inherited = os.getpriority(os.PRIO_PROCESS, 0)
+    at_zero = ("nice", f"-n{-inherited}", *before)
+    script = "echo $(ps -o nice= -p $PPID) $(nice) >&2"
+    said = memtrace(*FAULTS, *options, "--", "sh", "-c", script, before=at_zero).stderr
+    assert f"{own} {commands}" in said.splitlines()
+
+
 def test_a_program_that_imports_us_keeps_its_limits_and_may_ignore_sigchld():
     script = """if True:
         import memtrace, resource, signal
