@@ -80,9 +80,11 @@ class Accumulator:
     def merge(self) -> Samples:
         """Merge the queued batches, and return all the rows."""
         if self._pending:
+            has_one_part = len(self._pending) == 1 and not len(self.merged)
             self.merged = Samples.concatenate([self.merged, *self._pending])
             self._pending, self._pending_rows = [], 0  # This frees them before the sort.
-            self.merged = group(self.merged, self.keys)
+            if not has_one_part:
+                self.merged = group(self.merged, self.keys)
         return self.merged
 
     def rekey(self, **columns: Column) -> None:

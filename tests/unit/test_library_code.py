@@ -1,8 +1,14 @@
 """Whose code a binary, a source file or a symbol is."""
 
+import shutil
+
 import pytest
 
+from memtrace.dwarf.registry import DebugInfoRegistry
+from memtrace.model.perf.records import Mmap
+from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.symbolize.library_code import BinaryOrigin, binary_origin, is_library_function
+from tests.support.harness import workload
 
 LIBRARY = [
     ("f", "/usr/bin/../lib/gcc/x86_64-linux-gnu/12/../../../../include/c++/12/bits/stl_tree.h"),
@@ -64,3 +70,20 @@ def test_functions(frame):
 )
 def test_binaries(path, origin):
     assert binary_origin(path) is origin
+
+
+@pytest.mark.parametrize(
+    ("name", "is_runtime"),
+    [
+        ("python3.11", True),
+        ("libpython3.13t.so.1.0", True),
+        ("libjvm.so", True),
+        ("pythonic", False),
+    ],
+)
+def test_a_run_can_leave_the_debug_information_of_runtimes_unread(tmp_path, name, is_runtime):
+    path = tmp_path / name
+    shutil.copy(workload("ledger"), path)
+    binary = LiveBinaries(True).of(Mmap(0, 0, 0, 0, 0, 0, str(path), inode=path.stat().st_ino))
+    assert DebugInfoRegistry().binary(binary)
+    assert (DebugInfoRegistry(reads_runtimes=False).binary(binary) is None) == is_runtime

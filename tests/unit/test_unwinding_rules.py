@@ -1,5 +1,6 @@
 """The rules of .eh_frame against binutils, damaged ones, and the mending of BPF loops."""
 
+import contextlib
 import random
 import re
 import struct
@@ -36,6 +37,16 @@ def binary_at(path):
 def rule_at(tables, binary, address):
     page, place = divmod(address - binary.code_shift, PAGE)
     return tables.rules[tables.page_of(binary, page)[place]]
+
+
+def test_once_the_run_is_overdue_only_known_pages_have_rules():
+    binary, is_overdue = binary_at(LIBC), False
+    with contextlib.closing((tables := Tables(is_overdue=lambda: is_overdue)).reader):
+        assert tables.page_of(binary, 200).any()
+        is_overdue = True
+        assert tables.page_of(binary, 200).any() and not tables.page_of(binary, 201).any()
+        is_overdue = False
+        assert tables.page_of(binary, 201).any()
 
 
 def rows_by_readelf(path):
