@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from memtrace.analysis.tally import Tally, with_span
 from memtrace.model.samples import NA, Samples
+from memtrace.model.text import label
 from memtrace.process.timeline import FEW_PAIRS, NONE, SEVERAL, Timeline
 from memtrace.render.export import csv_cell
 from memtrace.render.grid import TextColumn, lay_out
@@ -22,7 +23,7 @@ def tallied(batches, max_rows):
     for rows in batches:
         pid, addr, number = np.array(rows, np.uint64).T
         columns = {"pid": pid, "addr": addr, "local_weight": number, "time": number}
-        columns["event"] = np.zeros(len(rows), np.uint64)
+        columns["event"] = np.full(len(rows), label("timer"), np.uint64)
         tally.add(with_span(Samples.single(columns, len(rows))))
     return tally.rows()
 
