@@ -24,6 +24,7 @@ from memtrace.symbolize.symbolizer import Symbolizer
 # With Query.places, a file and offset stand in for a missing symbol.
 _FALLBACK_FIELDS = {"sym": "sym_or_place", "stack": "stack_with_places"}
 _FALLBACK_FIELDS["alloc_site"] = "alloc_site_or_place"
+_URGENT_DEBUG_INFO_SECONDS = 2.2  # A run ends within 3 seconds of SIGTERM.
 
 
 class Origin(Protocol):
@@ -117,6 +118,8 @@ class Run:
         """End the run soon, as `Origin.stop` does."""
         for run in (self, *self.companions):
             run.origin.stop(is_urgent)
+            if is_urgent and run._info:
+                run.origin.symbolizer.deadline.set(_URGENT_DEBUG_INFO_SECONDS)
 
     @property
     def notes(self) -> list[str]:

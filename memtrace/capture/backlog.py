@@ -4,13 +4,13 @@ It is usually empty. A consumer that cannot keep up gets fewer and larger batche
 pauses if that is not enough. After SIGTERM there is time for only a part of a long backlog.
 """
 
-import math
 import queue
 import threading
 import time
 from collections.abc import Iterator
 
 from memtrace.kernel.outputs import full_outputs
+from memtrace.model.deadline import Deadline
 from memtrace.model.query import MAX_DELAY
 from memtrace.model.stream import Accounting, Batch
 
@@ -32,7 +32,8 @@ class Backlog:
         # Each item comes with the time at which it was queued. None marks the end.
         self._queue = queue.SimpleQueue[tuple[Batch | BaseException | None, float]]()
         self._rows_queued = self._rows_consumed = 0
-        self._has_ended, self._hurry_at, self._waited = False, math.inf, 0.0
+        self._has_ended, self._waited = False, 0.0
+        self.deadline = Deadline()  # the end of the grace period
         self._consumer_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._consumer_cpu_time, self._consumer_last_ran = 0, 0.0
 
@@ -43,11 +44,7 @@ class Backlog:
 
     def hurry(self) -> None:
         """Finish soon, even if samples are lost. The collector must be stopping too."""
-        self._hurry_at = min(self._hurry_at, time.monotonic() + _GRACE_SECONDS)
-
-    def is_overdue(self) -> bool:
-        """Whether the grace period after `hurry` is over."""
-        return time.monotonic() >= self._hurry_at
+        self.deadline.set(_GRACE_SECONDS)
 
     @property
     def is_empty(self) -> bool:
@@ -108,7 +105,7 @@ class Backlog:
     def __iter__(self) -> Iterator[Batch]:
         self._consumer_clock = time.pthread_getcpuclockid(threading.get_ident())
         while batch := self._next():
-            if self.is_overdue():
+            if self.deadline.has_passed():
                 yield self._last(batch)
             elif self._may_merge and self._waited > MAX_DELAY:
                 yield self._merged(batch, waits=False)

@@ -201,7 +201,7 @@ class Capture:
 
     def _is_overdue(self) -> bool:
         """Whether an urgent stop leaves no more time for slow work on the last samples."""
-        return bool(self._collector and self._collector.backlog.is_overdue())
+        return bool(self._collector and self._collector.backlog.deadline.has_passed())
 
     def _start_unwinder(self, module: Module, can_walk_pages: bool) -> "Unwinder":
         from memtrace.unwind.live.unwinder import Unwinder

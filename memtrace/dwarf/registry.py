@@ -6,7 +6,7 @@ samples. The symbolizer prints the warnings, but knows this package only as a so
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -63,9 +63,11 @@ class DebugInfoRegistry:
     Samples are counted separately for each field, under the WHY_NO_* query that belongs to it.
     """
 
-    def __init__(self, reads_runtimes: bool = True) -> None:
+    def __init__(
+        self, reads_runtimes: bool = True, is_overdue: Callable[[], bool] = lambda: False
+    ) -> None:
         self._ignored = () if reads_runtimes else (_PYTHON_BINARY, _JVM_BINARY)
-        self._client = WorkerClient()
+        self._client = WorkerClient(is_overdue=is_overdue)
         self._binaries: WeakKeyDictionary[Binary, BinaryQueries | None] = WeakKeyDictionary()
         self._samples: Counter[DwarfQuery] = Counter()
         # Samples that lack something, by the query, what they lack, the cause and the file.
@@ -76,7 +78,9 @@ class DebugInfoRegistry:
     def of(cls, symbolizer: Symbolizer) -> "DebugInfoRegistry":
         """The registry of the run that a symbolizer serves, which is created on first use."""
         if symbolizer not in _BY_SYMBOLIZER:
-            _BY_SYMBOLIZER[symbolizer] = registry = cls(symbolizer.reads_runtime_debug_info)
+            _BY_SYMBOLIZER[symbolizer] = registry = cls(
+                symbolizer.reads_runtime_debug_info, symbolizer.deadline.has_passed
+            )
             symbolizer.diagnostics.add_source(registry)
         return _BY_SYMBOLIZER[symbolizer]
 

@@ -7,6 +7,7 @@ look-ups. `lookup.BatchLookup` asks it about a whole batch of samples, and the f
 
 from collections.abc import Iterable
 
+from memtrace.model.deadline import Deadline
 from memtrace.model.fields import named_inputs
 from memtrace.model.perf.records import KERNEL_PID, PROT_EXEC, Cgroup, Mmap, Record, Remap
 from memtrace.model.samples import NA, Column
@@ -54,6 +55,7 @@ class Symbolizer:
             JitRegistry(recorded, self.exec_snapshots) if recorded or self.exec_snapshots else None
         )
         self.reads_runtime_debug_info = True  # The run sets it from its query.
+        self.deadline = Deadline()  # after which no more debug information is read
         self.archiver = None
         if gather:
             from memtrace.symbolize.buildid.archiver import BuildIdArchiver

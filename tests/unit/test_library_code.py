@@ -1,10 +1,13 @@
 """Whose code a binary, a source file or a symbol is."""
 
+import re
 import shutil
+import subprocess
 
 import pytest
 
 from memtrace.dwarf.registry import DebugInfoRegistry
+from memtrace.model.deadline import Deadline
 from memtrace.model.perf.records import Mmap
 from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.symbolize.library_code import BinaryOrigin, binary_origin, is_library_function
@@ -87,3 +90,15 @@ def test_a_run_can_leave_the_debug_information_of_runtimes_unread(tmp_path, name
     binary = LiveBinaries(True).of(Mmap(0, 0, 0, 0, 0, 0, str(path), inode=path.stat().st_ino))
     assert DebugInfoRegistry().binary(binary)
     assert (DebugInfoRegistry(reads_runtimes=False).binary(binary) is None) == is_runtime
+
+
+def test_no_debug_information_is_read_after_the_deadline():
+    path, deadline = workload("ledger"), Deadline()
+    binary = LiveBinaries(True).of(Mmap(0, 0, 0, 0, 0, 0, str(path), inode=path.stat().st_ino))
+    registry = DebugInfoRegistry(is_overdue=deadline.has_passed)
+    symbols = subprocess.check_output(["nm", path], text=True)
+    main = int(re.search(r"(\w+) T main\n", symbols)[1], 16)
+    assert "ledger.c:" in registry.binary(binary).lines([main])[0] and not registry.notes
+    deadline.set(0)
+    assert registry.binary(binary).lines([main + 1]) == [None]
+    assert "left unread after SIGTERM" in registry.notes[0]

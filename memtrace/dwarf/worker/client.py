@@ -9,7 +9,7 @@ import signal
 import socket
 import subprocess
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -100,8 +100,11 @@ class WorkerClient:
     Any answer may be None. If that is due to a failure, `notes` has a warning for the user.
     """
 
-    def __init__(self, kind: WorkerKind = DEBUG_INFO_WORKER) -> None:
-        self._kind = kind
+    def __init__(
+        self, kind: WorkerKind = DEBUG_INFO_WORKER, is_overdue: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Once `is_overdue()`, no further answer is waited for."""
+        self._kind, self._is_overdue = kind, is_overdue
         self.notes: list[str] = []
         self.warned_paths: set[str] = set()
         self._worker: _WorkerConnection | None = None
@@ -173,6 +176,10 @@ class WorkerClient:
         while len(answers) < len(items) and binary_files.crashes < MAX_CRASHES:
             if self._cannot_start:
                 break
+            if self._is_overdue():
+                self.warn(binary_files, "was left unread after SIGTERM")
+                self.close()
+                break
             try:
                 worker = self._worker_for(binary_files)
                 if binary_files.crashes < MAX_CRASHES:
@@ -183,6 +190,8 @@ class WorkerClient:
                         answers.append(answer)
                         if problem:
                             self.warn(binary_files, problem)
+                        if self._is_overdue():
+                            break
             except _WorkerDiedError:
                 self._handle_worker_crash(binary_files)
                 answers.append(None)
