@@ -37,9 +37,9 @@ TARGETS: dict[str, Starter] = {
 }
 # The most CPU time that each command may take once it has settled, in percent of the target's.
 LIMITS = {"report": 1, "record": 1, "serve": 1, "advise": 2, "memtop": 2, "heatmap --html": None}
-_UNIT = ("serve", "--listen", "0", "--by", "comm,cgroup", "--freq", "49")  # as in docs/live.md
+_UNIT = ("serve", "--listen", "0", "--by", "comm,cgroup", "--freq", "97")  # as in docs/live.md
 _TENTH, _SETTLED, _MINUTE = 6, 15, 60
-_FULL_RATE, _UNIT_RATE = 997, 49
+_FULL_RATE, _UNIT_RATE = 997, 97
 _PAIRED_SECONDS = 6
 
 
