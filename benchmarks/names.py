@@ -83,6 +83,8 @@ def _verdicts(report: str, oracle: Oracle, program: str) -> tuple[Counter[str], 
     truths = oracle.names([(row["pid"], int(row["ip"], 16)) for row in rows])
     counts, example = Counter(), ""
     for row, names in zip(rows, truths, strict=True):
+        if "Interpreter" in names and row["sym"] != "Interpreter":
+            continue  # memtrace names the interpreted Java method, of which the map knows nothing.
         if row["sym"] in (None, "[ambiguous]"):
             counts["unnamed"] += row["samples"]
         elif oracle.agrees(row["sym"], names):

@@ -76,7 +76,10 @@ def _cpu_ns(pid: int) -> int:
 
 
 def _bpf_ns(tracer: int) -> int:
-    infos = {path.read_text() for path in Path(f"/proc/{tracer}/fdinfo").iterdir()}
+    infos = set()
+    for path in Path(f"/proc/{tracer}/fdinfo").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # It opens and closes files as it runs.
+            infos.add(path.read_text())
     return sum(int(each) for info in infos for each in re.findall(r"run_time_ns:\s*(\d+)", info))
 
 
