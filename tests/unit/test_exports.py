@@ -93,7 +93,9 @@ def example(tmp_path, monkeypatch):
         ("report -D --pprof a", "-D prints samples"),
         ("report --bucket 2M --html a", "drop --bucket"),
         ("advise -i perf.data -o a --html a", "-o and --html both name a"),
-        (f"advise -p {os.getpid()} --try --html a", "--try samples twice"),
+        pytest.param(
+            f"advise -p {os.getpid()} --try --html a", "--try samples twice", id="try and html"
+        ),
     ],
 )
 def test_outputs_that_cannot_go_together_are_refused(example, capsys, line, words):
