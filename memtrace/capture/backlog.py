@@ -17,11 +17,7 @@ from memtrace.model.stream import Accounting, Batch
 _MAX_ROWS = 4_000_000  # queued rows and records at which the collector pauses
 _STUCK_SECONDS = 2.0  # It also pauses once the consumer has been blocked for this long.
 _MERGED_ROWS = 1 << 16  # A batch of this size takes the slowest report about a second.
-_GRACE_SECONDS = 0.5  # after `hurry`, in which batches are consumed as usual
-
-
-def _size(batch: Batch) -> int:
-    return len(batch.samples) + len(batch.records)
+_GRACE_SECONDS = 0.5  # After SIGTERM, batches are consumed as usual for this long.
 
 
 class Backlog:
@@ -39,11 +35,11 @@ class Backlog:
 
     def put(self, item: Batch | BaseException | None) -> None:
         """Queue a batch, an error for the consumer to raise, or None for the end of the run."""
-        self._rows_queued += _size(item) if isinstance(item, Batch) else 0
+        self._rows_queued += item.size if isinstance(item, Batch) else 0
         self._queue.put((item, time.monotonic()))
 
-    def hurry(self) -> None:
-        """Finish soon, even if samples are lost. The collector must be stopping too."""
+    def start_grace_period(self) -> None:
+        """Drop a long backlog once the period is over. The collector must be stopping too."""
         self.deadline.set(_GRACE_SECONDS)
 
     @property
@@ -81,15 +77,15 @@ class Backlog:
         if isinstance(item, BaseException):
             raise item
         self._has_ended, self._waited = item is None, time.monotonic() - queued_at
-        self._rows_consumed += _size(item) if item else 0
+        self._rows_consumed += item.size if item else 0
         return item
 
     def _merged(self, first: Batch, waits: bool) -> Batch:
         """Add the following batches to one, up to a size. With `waits`, also those yet to come."""
-        batches, size = [first], _size(first)
+        batches, size = [first], first.size
         while size < _MERGED_ROWS and (waits or not self.is_empty) and (batch := self._next()):
             batches.append(batch)
-            size += _size(batch)
+            size += batch.size
         return Batch.merge(batches)
 
     def _last(self, first: Batch) -> Batch:

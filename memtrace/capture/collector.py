@@ -89,7 +89,7 @@ class Collector:
         """End sampling soon. Safe in a signal handler or another thread."""
         self._stopping = True
         if is_urgent and not self._query.recording:  # Writing a backlog to a file is quick.
-            self.backlog.hurry()
+            self.backlog.start_grace_period()
         self._wakeup.set()
 
     def close(self) -> None:
@@ -171,7 +171,7 @@ class Collector:
             is_muted = now < self._execs_muted_until
             for fd in execs - self._hung_up:
                 poller.register(fd, 0 if is_muted else select.POLLIN)
-            step = _TICK if is_muted else max(self._drain.safe_seconds, _TICK)
+            step = _TICK if is_muted else max(self._drain.max_poll_seconds, _TICK)
             ready = dict(poller.poll(1000 * min(until - now, step)))
             for fd, events in ready.items():
                 if fd == self._wakeup.fileno():

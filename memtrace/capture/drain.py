@@ -69,9 +69,9 @@ class SampleDrain:
     ) -> None:
         self._state, self._layout = state, layout
         self._entries = limits.entries(plan.per_second, cpu_limit())
-        # The table cannot wake anyone, so it must be looked at before half of it can have filled.
+        # The table cannot wake anyone, so it is polled before half of it can have filled.
         most_per_second = (plan.per_second or _MAX_SAMPLES_PER_SECOND) * cpu_limit()
-        self.safe_seconds = math.inf if layout.emits else self._entries / 2 / most_per_second
+        self.max_poll_seconds = math.inf if layout.emits else self._entries / 2 / most_per_second
         self._filter, self._context = selection, context
         self._events = [label(event.name) for event in plan.events]
         self._module = module

@@ -89,13 +89,11 @@ class DebugInfoRegistry:
 
     def binary(self, binary: Binary) -> BinaryQueries | None:
         """The queries for a binary, or None if it has no DWARF or that is not to be read."""
-        if self._is_ignored(binary.path):
-            return None
-        if binary not in self._binaries:
+        if binary not in self._binaries and not self._is_ignored(binary.path):
             file, dwarf = binary.file, binary.dwarf_file
             queries = BinaryQueries(self._client, binary, file, dwarf) if file and dwarf else None
             self._binaries[binary] = queries
-        return self._binaries[binary]
+        return self._binaries.get(binary)
 
     def code_rows(self, found: AddressLookup) -> Iterator[BinaryRows]:
         """Group code addresses by binary, leaving out the binaries that have no DWARF."""

@@ -24,8 +24,8 @@ _NEEDED_LIMITS = {
     resource.RLIMIT_MEMLOCK: 1 << 30,
     resource.RLIMIT_STACK: 8 << 20,
 }
-# Among eight busy threads, this gets half of a CPU instead of a ninth.
-_PROMPT_NICENESS = -10
+# Beside eight busy threads, this niceness gets half of a CPU instead of a ninth.
+_RAISED_NICENESS = -10
 
 
 def _get_limits() -> dict[int, tuple[int, int]]:
@@ -106,7 +106,7 @@ def take_over() -> None:
     _saved_state = InheritedState.now()
     if not _saved_state.niceness:  # Otherwise the user has chosen a priority.
         with contextlib.suppress(PermissionError):
-            os.setpriority(os.PRIO_PROCESS, 0, _PROMPT_NICENESS)
+            os.setpriority(os.PRIO_PROCESS, 0, _RAISED_NICENESS)
     raise_limits(contextlib.ExitStack())
     # Fill any closed standard stream with /dev/null, so that a file that we open later cannot
     # become fd 0, 1 or 2. The placeholders are close-on-exec, so a command finds them closed again.

@@ -163,6 +163,11 @@ class Batch:
     timed_counts: list[TimedCounts] = field(default_factory=list)
     skipped_intervals: int = 0
 
+    @property
+    def size(self) -> int:
+        """The number of rows and records, by which queues and buffers are bounded."""
+        return len(self.samples) + len(self.records)
+
     @classmethod
     def merge(cls, batches: list["Batch"]) -> "Batch":
         """Join consecutive batches, so that the fixed cost of symbolization is paid once."""

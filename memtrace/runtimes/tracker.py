@@ -48,7 +48,7 @@ _FAST_POLL_SECONDS, _TICK_SHARE = 2, 1 / 12
 _STARTING_TICK_SECONDS = 0.005  # while a runtime that has just been mapped is starting
 _MAX_OPEN = 256  # the most processes, and the most binaries, that are kept open
 _MAX_NOTES = 8
-_CHUNK_MESSAGES = 2048
+_CHUNK_MESSAGES = 2048  # The deadline of SIGTERM is checked between chunks of this size.
 _LOCK_TIMEOUT_SECONDS = 10  # A read blocks if the target maps a file whose server does not answer.
 
 

@@ -55,7 +55,7 @@ class Symbolizer:
             JitRegistry(recorded, self.exec_snapshots) if recorded or self.exec_snapshots else None
         )
         self.reads_runtime_debug_info = True  # The run sets it from its query.
-        self.deadline = Deadline()  # after which no more debug information is read
+        self.deadline = Deadline()  # SIGTERM sets it. No debug information is read after it.
         self.archiver = None
         if gather:
             from memtrace.symbolize.buildid.archiver import BuildIdArchiver

@@ -46,7 +46,7 @@ def test_old_batches_are_merged_if_that_is_allowed(monkeypatch, may_merge, sizes
 def test_after_the_grace_period_the_rest_of_a_long_backlog_is_lost(monkeypatch, count, kept):
     monkeypatch.setattr(backlog, "_GRACE_SECONDS", 0)
     queue = filled(count)
-    queue.hurry()
+    queue.start_grace_period()
     (last,) = queue
     counts = total([last])
     assert last.ends_interval and counts.seen == count * (ROWS + 3)

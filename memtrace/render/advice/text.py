@@ -55,7 +55,8 @@ def _functions(entries: list[dict[str, Any]]) -> list[str]:
     """Entries that differ only in what was inlined into them read the same, and are added up."""
     shares: dict[str, float] = {}
     for entry in entries:
-        shares[_function(entry)] = shares.get(_function(entry), 0) + entry["share"]
+        name = _function(entry)
+        shares[name] = shares.get(name, 0) + entry["share"]
     return [f"{shares[name]:.0%} {name}" for name in sorted(shares, key=lambda it: -shares[it])]
 
 

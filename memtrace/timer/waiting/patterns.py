@@ -29,7 +29,10 @@ def is_sequential(evidence: Evidence) -> Mask:
 
 
 def _misses_at(evidence: Evidence, misses: Floats, distance: np.ndarray) -> Floats:
-    """The `misses`, a sum for each site, of the site that is so many bytes from each sample's."""
+    """For each sample, the misses of the instruction that is `distance` bytes from its own.
+
+    `misses` has the total of each sample's own instruction.
+    """
     is_first = evidence.sites.is_first
     pid, ip = evidence.samples["pid"][is_first], evidence.samples["ip"][is_first]
     other_ip = ip + distance[is_first].astype(np.uint64)

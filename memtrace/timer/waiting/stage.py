@@ -84,7 +84,7 @@ def with_waiting(batches: Iterator[Batch], query: Query, is_live: bool) -> Itera
 
     for batch in batches:
         buffered.append(batch)
-        size += len(batch.samples) + len(batch.records)
+        size += batch.size
         if len(batch.samples):
             began = began or int(batch.samples["time"][0])
             first, now = first or began, int(batch.samples["time"][-1])

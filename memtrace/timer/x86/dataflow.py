@@ -62,7 +62,7 @@ def _latency(mnemonic: int) -> int:
 def _after(inputs: Sequence[Dependence], cycles: int = 0) -> Dependence:
     ready, loads = 0, frozenset[int]()
     for each in inputs:
-        ready, loads = max(ready, each.ready), loads | each.loads if loads else each.loads
+        ready, loads = max(ready, each.ready), loads | each.loads
     return Dependence(ready + cycles, loads)
 
 
