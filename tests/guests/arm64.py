@@ -17,7 +17,7 @@ from tests.guests.boot import parser_for
 from tests.support.harness import RECORDINGS, copy_checkout
 
 # Physical addresses need Linux 6.3 here, as memtrace's own page walk is for x86-64.
-GUEST = qemu.Guest("bookworm", "linux-image-6.12-arm64", architecture="arm64", is_parallel=True)
+GUEST = qemu.Guest("bookworm", "linux-image-6.12-arm64", architecture="arm64")
 PYTHON = "3.11"  # that release's
 PACKAGES = ("bash", "dash", "coreutils", "binutils", "python3-pip", "python3-venv", "python3-bpfcc")
 SCRIPT = """
@@ -71,8 +71,6 @@ def main():
     parser = parser_for("--arm64", __doc__, kernels=())
     parser.add_argument("--minutes", type=float, default=45, help="limit for the guest")
     args = parser.parse_args()
-    if not shutil.which("qemu-system-aarch64"):
-        sys.exit("there is no qemu-system-aarch64; run: sudo apt install qemu-system-arm")
     if not any(RECORDINGS.glob("*.data")):
         sys.exit("no shared recordings: set MEMTRACE_RECORDINGS to their folder")
     root = debian.cached(args.cache.resolve() / f"{GUEST.release}-arm64", unpack_debian)

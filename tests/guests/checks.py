@@ -33,7 +33,7 @@ from memtrace.model.text import LABELS, SYMBOLIZED_STACKS
 from memtrace.run import Run
 from memtrace.sources.plan import Sampling
 from tests.guests import compiling
-from tests.guests.qemu import GUESTS, TAINT_AT_BOOT
+from tests.guests.qemu import GUESTS
 from tests.support import sysfs
 from tests.support.allocation_sites import patched_target
 from tests.support.faults import REGION
@@ -408,4 +408,4 @@ def test_debians_strictest_paranoid_level_is_named_with_its_cure():
 
 def test_the_kernel_did_not_warn():
     log = subprocess.check_output(["dmesg", "--level", "emerg,alert,crit,err,warn"], text=True)
-    assert Path("/proc/sys/kernel/tainted").read_text() == TAINT_AT_BOOT, log
+    assert Path("/proc/sys/kernel/tainted").read_text() == "0\n", log

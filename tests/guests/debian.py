@@ -15,6 +15,9 @@ SECURITY = "http://deb.debian.org/debian-security"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 # The guest's root, its output, a /tmp that it can write to, and a RAM disk to swap to.
 MODULES = ("virtio_pci", "9pnet_virtio", "9p", "virtio_console", "overlay", "brd")
+# Debian 12's QEMU can go on running code that another CPU has since overwritten. A kernel patches
+# itself when perf events come and go, so its guests would oops or lock up on a stale breakpoint.
+QEMU_RELEASE = "trixie"
 
 
 class Archive:
@@ -109,3 +112,15 @@ def kernel(cache, package, release, architecture):
             (new / "initial" / f"{place:02}-{name}.ko").write_bytes(code)
 
     return cached(cache.resolve() / f"{release}-{package}", fill)
+
+
+def emulator(cache, package, program):
+    """The command that runs a QEMU with its own libraries and firmware, on an x86-64 host."""
+
+    def fill(new, scratch):
+        Archive(scratch / "apt", QEMU_RELEASE, "amd64").unpack([package], new, dependencies=True)
+
+    usr = cached(cache.resolve() / f"{QEMU_RELEASE}-{package}", fill) / "usr"
+    libraries = usr / "lib/x86_64-linux-gnu"
+    loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
+    return [*loader, usr / "bin" / program, "-L", usr / "share/qemu", "-L", usr / "share/seabios"]

@@ -4,7 +4,6 @@ import contextlib
 import signal
 from pathlib import Path
 
-from tests.guests.qemu import TAINT_AT_BOOT
 from tests.support.harness import running, sampling, workload
 
 
@@ -20,4 +19,4 @@ def test_a_target_may_fork_after_the_first_of_two_memtraces_has_left():
             run.send_signal(signal.SIGINT)
             errors = run.communicate()[1]
             assert run.returncode == 0, errors
-    assert Path("/proc/sys/kernel/tainted").read_text() == TAINT_AT_BOOT
+    assert Path("/proc/sys/kernel/tainted").read_text() == "0\n"

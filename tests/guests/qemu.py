@@ -29,16 +29,9 @@ KERNEL_OPTIONS = (
     "watchdog_thresh=60 softlockup_all_cpu_backtrace=1 rcupdate.rcu_cpu_stall_timeout=120 "
     "sysctl.kernel.hung_task_timeout_secs=240 workqueue.watchdog_thresh=240"
 )
-# QEMU 7.2's cmpxchg16b can leave an earlier operand in the flags register, and an interrupt then
-# ends in a double fault. So the kernel is told to do without it. numpy may need CPUID to show it.
-X86_OPTIONS = "console=ttyS0 tsc=reliable no_timer_check unknown_nmi_panic clearcpuid=cx16"
-TAINT_AT_BOOT = "4\n"  # The kernel marks itself as out of specification for clearcpuid.
+X86_OPTIONS = "console=ttyS0 tsc=reliable no_timer_check unknown_nmi_panic"
 HEAP_CHECKS = "slub_debug=FZP,kmalloc-*"
 STARTED = "memtrace's guest has started"
-# As a kernel patches its own code, which it does at boot and when perf events come and go, QEMU 7.2
-# now and then runs a breakpoint that has gone. The oops then shows another byte in its place.
-_BREAKPOINT_OOPS = re.compile(r"^[^\n]*int3: 0000.*?Code: [^\n]*?(\w\w) <", re.S | re.M)
-_BOOTS = 4
 _EXITED = re.compile(r"(.*)the guest exits with (\d+)")
 # What the kernel says of a slow interrupt, when it has coped with one. Emulation makes all slow.
 _HARMLESS = re.compile(
@@ -54,22 +47,21 @@ class Guest:
     architecture: str = "amd64"
     checks_heap: bool = False  # whether the kernel reports a double free at once, which is slower
     devices: tuple[str, ...] = ()  # more options for QEMU
-    # Whether its CPUs run at once, not in turns. QEMU can then keep a breakpoint that has gone.
-    is_parallel: bool = False
 
-    def machine(self):
+    def machine(self, cache):
         """QEMU, and its options for the processor and the kernel."""
         if self.architecture == "arm64":
             processor = ["-machine", "virt", "-cpu", "neoverse-n1"]
-            return ["qemu-system-aarch64", *processor, "-append", KERNEL_OPTIONS]
-        # QEMU 7.2 emulates AVX2 wrongly, so that numpy's argsort does not sort. With ERMS
-        # the guest would copy and clear memory by `rep movsb`, which is emulated byte by byte.
+            qemu = debian.emulator(cache, "qemu-system-arm", "qemu-system-aarch64")
+            return [*qemu, *processor, "-append", KERNEL_OPTIONS]
+        # With ERMS the guest would copy and clear memory by `rep movsb`, which is slow to emulate.
         five_levels = "on" if self.levels == 5 else "off"
-        processor = ["-cpu", f"max,avx2=off,erms=off,fsrm=off,la57={five_levels}"]
+        processor = ["-cpu", f"max,erms=off,fsrm=off,la57={five_levels}"]
         # A test reads the registers of this card. Its hub leads nowhere.
         card = ["-netdev", "hubport,id=none,hubid=0", "-device", "e1000,netdev=none,romfile="]
         options = f"{KERNEL_OPTIONS} {X86_OPTIONS} {HEAP_CHECKS if self.checks_heap else ''}"
-        return ["qemu-system-x86_64", *processor, *card, "-append", options]
+        qemu = debian.emulator(cache, "qemu-system-x86", "qemu-system-x86_64")
+        return [*qemu, *processor, *card, "-append", options]
 
 
 # Only 6.1 walks page tables for every source, so it gets the rarer kind of paging.
@@ -164,24 +156,16 @@ def warnings_in(console):
     return [line for line in lines if re.match("<[0-4]>", line) and not _HARMLESS.search(line)]
 
 
-def crashed_by_emulator(console):
-    """Whether the first trouble was a breakpoint that is not there."""
-    if STARTED not in console:
-        return "int3" in console
-    oops = _BREAKPOINT_OOPS.search(console)
-    return bool(oops) and oops[1] != "cc" and not warnings_in(console[: oops.start()])
-
-
-def _boot(name, guest, script, kernel, minutes, silence, root, console):
+def _boot(name, guest, script, cache, minutes, silence, root, console):
     """Returns the script's status, what kept it from ending, and the kernel's log."""
+    kernel = debian.kernel(cache, guest.package, guest.release, guest.architecture)
     status, trouble = 1, ["the guest went down"]
     with tempfile.TemporaryDirectory(prefix="memtrace-guest-") as folder:
         scratch = Path(folder)
         console, monitor = console or scratch / "console", scratch / "monitor"
         console.write_text("")
-        command = [*guest.machine(), *guest.devices, *_devices(root, console, monitor)]
-        threads = "multi" if guest.is_parallel else "single"
-        command += ["-accel", f"tcg,tb-size=512,thread={threads}"]
+        command = [*guest.machine(cache), *guest.devices, *_devices(root, console, monitor)]
+        command += ["-accel", "tcg,tb-size=512,thread=multi"]
         command += ["-kernel", kernel / "vmlinuz"]
         command += ["-initrd", _initial_files(kernel, script, scratch)]
         tied = ["setpriv", "--pdeathsig", "KILL"]  # so that no guest outlives us
@@ -208,12 +192,7 @@ def run(name, guest, script, cache, minutes, silence=float("inf"), root="/", con
 
     The kernel's console goes to the file `console`.
     """
-    kernel = debian.kernel(cache, guest.package, guest.release, guest.architecture)
-    for _ in range(_BOOTS):
-        status, trouble, log = _boot(name, guest, script, kernel, minutes, silence, root, console)
-        if not crashed_by_emulator(log):
-            break
-        print(f"[{name}] QEMU ran a breakpoint that had gone; starting again", flush=True)
+    status, trouble, log = _boot(name, guest, script, cache, minutes, silence, root, console)
     if trouble or warnings_in(log):
         for line in (*log.splitlines()[-200:], *(trouble or ["the kernel warned"])):
             print(f"[{name}] {line}", flush=True)

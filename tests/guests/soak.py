@@ -35,7 +35,7 @@ def main():
         command = shlex.join(map(str, (sys.executable, "-m", "tests.guests.stress", *words)))
         script = qemu.in_checkout(command, MEMTRACE_GUEST=name, OPENBLAS_NUM_THREADS=1)
         limits = {"minutes": args.minutes + SPARE_MINUTES, "silence": SILENCE}
-        guest = replace(GUESTS[name], devices=shared_folder, is_parallel=True)
+        guest = replace(GUESTS[name], devices=shared_folder)
         return qemu.run(name, guest, script, args.cache, **limits, console=consoles[name])
 
     with compiling.for_guests() as shared_folder:
