@@ -118,6 +118,7 @@ class Tracer:
             os.chdir(self._folder.name)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             os.dup2(os.open(self._errors, os.O_WRONLY | os.O_APPEND), 2)
+            faulthandler.enable(2)
             faulthandler.register(signal.SIGUSR1, 2)
             if self.source == "hardware":
                 os.environ["SYSFS_PATH"] = str(sysfs.build(Path.cwd(), "pretend_pebs"))
