@@ -20,7 +20,7 @@ from benchmarks.harness import MEMTRACE, Result, cost_of
 from memtrace.capture.rate import TimerRate
 from memtrace.model.fields import SAMPLED
 from memtrace.model.perf.records import Exit
-from memtrace.model.query import MAX_HALVINGS, Query, Target
+from memtrace.model.query import LATE_HALVING_TIMES, Query, Target
 from memtrace.model.samples import NA, Samples, constant
 from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.perfdata.writer import PerfDataWriter
@@ -56,7 +56,7 @@ def _stretch(short: Path, long: Path, seconds: int) -> int:
     middle = np.sort(addresses)[len(samples) // 2]
     in_table = (addresses != NA) & (abs(addresses.astype(float) - float(middle)) < 1 << 28)
     low, high = np.sort(addresses[in_table])[[20, -20]]
-    rate = TimerRate(int(samples["period"][0]), MAX_HALVINGS)
+    rate = TimerRate(int(samples["period"][0]), LATE_HALVING_TIMES)
     now = began = int(samples["time"].max())
     with _in_pipe_format(long, info, short) as writer:
         writer.write(Batch(records=records), info.build_ids)

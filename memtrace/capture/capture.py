@@ -106,7 +106,7 @@ class Capture:
         wants_prompt_samples = query.each or not (query.probe and self.source.has_probes)
         wants_prompt_samples &= not query.max_delay
         # A filter may keep few samples, so the rate must stay high.
-        halvings = 0 if query.filter.clauses else query.halvings
+        halve_at = () if query.filter.clauses else query.halve_at
         plan, query, self._late_filter = plan_capture(self._target, self._sampling, limits, query)
         self.selects_by, self._ordered = self._late_filter.fields, query.ordered
         self._notes += plan.notes
@@ -163,7 +163,7 @@ class Capture:
         checks_count = plan.samples_all and not plan.per_cpu
         rate = None
         if plan.timer_period:
-            rate = TimerRate(plan.timer_period, halvings if plan.has_default_rate else 0)
+            rate = TimerRate(plan.timer_period, halve_at if plan.has_default_rate else ())
         self._collector = Collector(
             drain, events, coverage, sideband, controller.handles, checks_count, query, rate
         )

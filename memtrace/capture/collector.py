@@ -32,7 +32,7 @@ from memtrace.model.stream import Accounting, Batch
 
 _TICK = 0.025  # the shortest time between two rounds of checks, in seconds
 _LONGEST_TICK = 1.0
-_TICK_SHARE_OF_AGE = 1 / 20
+_TICK_SHARE_OF_AGE = 1 / 8
 _FAST_POLL_SECONDS = 0.2  # Ticks are short for this long after an exec or a dlopen.
 _DRAIN_SECONDS = 1.0  # the least time between two drains, unless a buffer or an interval needs one
 _COMMIT_NS = 100_000_000  # ample time for a sample to get from its timestamp into a ring
@@ -164,6 +164,14 @@ class Collector:
         self._execs_muted_until = now + _TICK
         return bool(self.execs.read())
 
+    def _poll(self, poller: select.poll, until: float) -> dict[int, int]:
+        """Wait for descriptors, or until the time `until`, or until the table is filling up."""
+        step, ready = max(self._drain.max_poll_seconds, _TICK), []
+        while (left := until - time.monotonic()) > 0:
+            if (ready := poller.poll(1000 * min(left, step))) or self._drain.is_filling:
+                break
+        return dict(ready)
+
     def _sleep(self, poller: select.poll, until: float) -> None:
         """Wait for the time `until`, or for anything that needs attention sooner."""
         execs = {ring.fd for ring in self.execs.rings.by_cpu.values()} if self.execs else set()
@@ -171,8 +179,7 @@ class Collector:
             is_muted = now < self._execs_muted_until
             for fd in execs - self._hung_up:
                 poller.register(fd, 0 if is_muted else select.POLLIN)
-            step = _TICK if is_muted else max(self._drain.max_poll_seconds, _TICK)
-            ready = dict(poller.poll(1000 * min(until - now, step)))
+            ready = self._poll(poller, min(until, now + _TICK) if is_muted else until)
             for fd, events in ready.items():
                 if fd == self._wakeup.fileno():
                     self._wakeup.clear()

@@ -1,24 +1,25 @@
 """Lowering the timer's rate as a run goes on, where the user chose none.
 
 The precision of a share depends on the number of samples, and not on the length of the run. So the
-period doubles whenever the target's CPU time does: after 5, 10 and 20 seconds of it. Even thinned
-to its last rate, a long run thus has about 2,500 samples or more. Each sample carries its own
-period, which is its weight in every share, so no part of the run counts for more than its time.
+period doubles whenever the target's CPU time does, at the times in `Query.halve_at`. Each sample
+carries its own period, which is its weight in every share, so no part of the run counts for more
+than its time.
 """
+
+from bisect import bisect
+from collections.abc import Sequence
 
 from memtrace.model.stream import Accounting
 
-# A run keeps its full rate for this long, in both elapsed time and the target's CPU time. Nor is
-# the rate lowered for a remainder that is less than twice as long.
-FULL_RATE_SECONDS = 5
+_SHORTEST_REMAINDER = 10  # The rate is not lowered in a run that has fewer seconds to go.
 
 
 class TimerRate:
-    """The timer's current period in nanoseconds, which may be doubled up to `halvings` times."""
+    """The timer's current period in nanoseconds."""
 
-    def __init__(self, period: int, halvings: int) -> None:
+    def __init__(self, period: int, halve_at: Sequence[float]) -> None:
         self.period = self._first_period = period
-        self._halvings = halvings
+        self._halve_at = halve_at
         self._target_ns = 0
 
     def account(self, counts: Accounting) -> None:
@@ -28,8 +29,9 @@ class TimerRate:
 
     def longer_period(self, age: float, left: float) -> int | None:
         """The period to change to, if any, after `age` seconds and with `left` to go."""
-        if min(age, left / 2) < FULL_RATE_SECONDS:
+        halvings = bisect(self._halve_at, self._target_ns / 1e9)
+        # A target with many threads keeps the full rate until the first time has elapsed too.
+        if not halvings or age < self._halve_at[0] or left < _SHORTEST_REMAINDER:
             return None
-        halvings = int(self._target_ns / 1e9 / FULL_RATE_SECONDS).bit_length()
-        period = self._first_period << min(halvings, self._halvings)
+        period = self._first_period << halvings
         return period if period > self.period else None

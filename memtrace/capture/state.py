@@ -73,6 +73,7 @@ class SharedState:
         self.control = module.shared("controls", CONTROL)
         self.control["own_pid"] = os.getpid()
         self.control["pid_namespace"] = tasks.pid_namespace()
+        self._rows_used = self.control["rows_used"].data  # Polling this is faster than numpy.
         self.cpus = module.shared("cpu_states", CPU_STATE, cpu_limit())
         for cpu, state in enumerate(self.cpus):
             state["node"] = topology.cpu_nodes.get(cpu, NA)
@@ -80,8 +81,8 @@ class SharedState:
 
     @property
     def rows_used(self) -> int:
-        """How many rows of the active buffer are in use."""
-        return int(self.control["rows_used"][self.control["buffer"]])
+        """How many rows of the active buffer are in use. The other has none between drains."""
+        return max(self._rows_used)
 
     def switch_buffers(self) -> int:
         """Make the other buffer active. Returns the old one, once nothing writes to it.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from memtrace.cli import options
 from memtrace.cli.status import warn
 from memtrace.model.errors import MemtraceError
-from memtrace.model.query import Query
+from memtrace.model.query import LATE_HALVING_TIMES, Query
 from memtrace.model.samples import Samples
 from memtrace.model.sources import Source
 from memtrace.model.stream import Accounting, Info
@@ -80,7 +80,7 @@ def start_companion(
         sampling = replace(sampling, ops=args.type)
     try:
         run = stack.enter_context(Run(target, sampling, options.limits_of(args)))
-        query = replace(query_for(run.source).with_backoff(), is_held=True)
+        query = replace(query_for(run.source).with_backoff(LATE_HALVING_TIMES), is_held=True)
         companion = Companion(run, run.start(query), Accounting())
         main.companions.append(run)
         return companion

@@ -9,7 +9,7 @@ from dataclasses import replace
 from memtrace.analysis.advice.collector import DRAIN_SECONDS
 from memtrace.analysis.heatmap import bands, counts
 from memtrace.analysis.result import at_first_rate, by_event
-from memtrace.model.query import MAX_HALVINGS, Query
+from memtrace.model.query import LATE_HALVING_TIMES, Query
 from memtrace.model.stream import Batch, Info
 from memtrace.run import Run
 
@@ -40,12 +40,13 @@ class HeatCollector:
     def widen(self, query: Query) -> Query:
         """Add the fields and the drains that the map needs."""
         fields = (*query.fields, *counts.fields_for(self.cells.physical), *self._clock)
-        query = replace(query, fields=tuple(dict.fromkeys(fields)), halvings=MAX_HALVINGS)
+        query = replace(query, fields=tuple(dict.fromkeys(fields)), halve_at=LATE_HALVING_TIMES)
         if self._run.target.file:
             return query
         # Probed samples arrive one by one with their own times, so they need no frequent drains.
         if query.probe and self._run.source.has_probes:
-            return replace(query, interval=max(self._seconds, DRAIN_SECONDS)).with_backoff()
+            query = replace(query, interval=max(self._seconds, DRAIN_SECONDS))
+            return query.with_backoff(LATE_HALVING_TIMES)
         self._drains_give_time = True
         return replace(query, interval=self._seconds, max_delay=0)
 

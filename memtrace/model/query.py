@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from memtrace.model.filter import Filter
 
 MAX_DELAY = 5.0  # seconds; see Query.delay_at
-MAX_HALVINGS = 3  # from the timer's 997 Hz down to 125
+# The seconds of the target's CPU time after which the timer's rate halves, from 997 Hz down to 62.
+HALVING_TIMES = (2.5, 5.0, 10.0, 20.0)
+# Advice and heat maps use a run as if it all had its last rate, so they need twice the samples.
+LATE_HALVING_TIMES = (5.0, 10.0, 20.0, 40.0)
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,14 @@ class Query:
     is_held: bool = False  # Sampling, and its duration, wait for `Run.begin` or the iteration.
     # The next two make a long live run cheaper. See `with_backoff`.
     max_delay: float = 0  # seconds to which drains, and intervals that are shorter, may stretch
-    halvings: int = 0  # how often the timer's rate may be halved, unless the user chose it
+    halve_at: tuple[float, ...] = ()  # such as HALVING_TIMES; ignored if the user chose the rate
 
-    def with_backoff(self, halvings: int = MAX_HALVINGS) -> "Query":
+    def with_backoff(self, halve_at: tuple[float, ...] = HALVING_TIMES) -> "Query":
         """The same query for a caller that does not show batches as they come.
 
         It must take shares from `period` or `weight`, since samples then stand for unequal times.
         """
-        return replace(self, max_delay=MAX_DELAY, halvings=halvings)
+        return replace(self, max_delay=MAX_DELAY, halve_at=halve_at)
 
     def delay_at(self, age: float) -> float:
         """How long samples may wait in a run that is `age` seconds old.

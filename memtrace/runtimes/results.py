@@ -40,9 +40,11 @@ class Resolved(NamedTuple):
 def _distinct(words: Structs) -> tuple[Structs, Index]:
     """The distinct structs in an array, and the index of each element among them."""
     table = np.ascontiguousarray(words).view(np.uint64).reshape(len(words), -1)
-    varying = table[:, (table != table[0]).any(axis=0)]
-    alike = GroupBy(table[:, 0], *varying.T, method="hash")
-    return words[alike.first_rows], alike.ids
+    varying = np.ascontiguousarray(table[:, (table != table[0]).any(axis=0)])
+    first_with: dict[bytes, int] = {}  # A sort by so many columns would be slower.
+    firsts = [first_with.setdefault(each.tobytes(), row) for row, each in enumerate(varying)]
+    rows = np.array(list(first_with.values()))
+    return words[rows], rows.searchsorted(firsts)
 
 
 def _or_none(resolve: Callable[[np.void], T | None], words: np.void) -> T | None:

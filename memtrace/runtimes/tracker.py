@@ -45,6 +45,7 @@ from memtrace.symbolize.source_text import MAX_FILES, SourceFiles
 # buffers also wake the thread when many messages are waiting.
 _TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.025, 2.0
 _FAST_POLL_SECONDS, _TICK_SHARE = 2, 1 / 12
+_MAX_HEAD_START = 8  # A process that was already running counts as seen up to so many seconds ago.
 _STARTING_TICK_SECONDS = 0.005  # while a runtime that has just been mapped is starting
 _MAX_OPEN = 256  # the most processes, and the most binaries, that are kept open
 _MAX_NOTES = 8
@@ -108,7 +109,7 @@ class RuntimeTracker:
         self._lock, self._loading = threading.Lock(), threading.RLock()
         self._error: BaseException | None = None
         self._is_closed = self._is_stuck = False
-        self._last_new_process_at = time.monotonic()
+        self._last_new_process_at = 0.0
         self._wakeup = Wakeup()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -243,9 +244,12 @@ class RuntimeTracker:
         except (BadMemory, LookupError, ValueError, OverflowError, struct.error):
             raise NotReady from None  # The dynamic linker may not have finished.
 
-    def _cache_attached(self, pid: int, key: int, attached: _AttachedProcess) -> None:
+    def _cache_attached(
+        self, pid: int, key: int, attached: _AttachedProcess, age: float = 0
+    ) -> None:
         if (pid, key) not in self._attached:
-            self._last_new_process_at = time.monotonic()
+            seen_at = time.monotonic() - min(age, _MAX_HEAD_START)
+            self._last_new_process_at = max(self._last_new_process_at, seen_at)
         self._attached[pid, key] = attached
         self._attached.move_to_end((pid, key))
         if len(self._attached) > _MAX_OPEN:
@@ -265,7 +269,9 @@ class RuntimeTracker:
             if not memory.has_ended:  # Otherwise the key may be that of the next exec.
                 slot = self._table.add(key, binary.program, attached.resolver.settings)
                 self._execs[slot] = key, binary
-                self._cache_attached(pid, key, attached)
+                was_running = not starting.mapping.time  # as read from /proc at our start
+                age = time.time() - binary.started_ns / 1e9 if was_running else 0
+                self._cache_attached(pid, key, attached, age)
         except NotReady:
             return True
         except Unsupported as reason:

@@ -51,10 +51,12 @@ def _pages(address: Column, registers: Column, pages: Structs) -> dict[str, Colu
 class DeferredSamples:
     """The timer's side channel, which receives the deferred samples of bpf/timer.c."""
 
-    def __init__(self, architecture: Architecture, module: Module, rings: Rings) -> None:
+    def __init__(
+        self, architecture: Architecture, wanted: frozenset[str], module: Module, rings: Rings
+    ) -> None:
         self._architecture, self._rings = architecture, rings
         self._table = RecipeTable(architecture, module.shared("recipes", recipe.SLOT, recipe.SLOTS))
-        self._context = ProbeContext(architecture)
+        self._context = ProbeContext(architecture, finds_footprints="footprint" in wanted)
         self._pending = [np.empty(0, SNAPSHOT.dtype)]
 
     def read(self) -> None:

@@ -59,6 +59,6 @@ def plan(source: Source, sampling: Sampling, wanted: frozenset[str]) -> Plan:
         has_default_rate=has_default_rate,
         filters_ops=True,
         structs=(recipe.STEP, recipe.RECIPE, recipe.SLOT, deferred.PAGE, deferred.SNAPSHOT),
-        side_channel=functools.partial(deferred.DeferredSamples, architecture),
+        side_channel=functools.partial(deferred.DeferredSamples, architecture, wanted),
         notes=() if safe == sampling else (rate_note,),
     )

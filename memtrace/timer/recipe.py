@@ -11,6 +11,7 @@ bpf/timer.c share. Both evaluate recipes, and the two `evaluate` functions must 
 
 import struct
 from enum import IntEnum
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -101,7 +102,7 @@ class Recipe(NamedTuple):
     def pack(self, flag_states: int) -> bytes:
         """The bytes of a RECIPE that applies to a mask of flag states."""
         head = _RECIPE_HEAD.pack(flag_states, self.distance, self.kind, self.attribution)
-        steps = b"".join(_STEP.pack(*step) for step in self.steps)
+        steps = b"".join(starmap(_STEP.pack, self.steps))
         return (head + steps).ljust(RECIPE.dtype.itemsize, b"\0")
 
 
@@ -117,6 +118,8 @@ def evaluate(recipes: Structs, registers: Column, instruction_pointer: int) -> d
     rows = np.arange(len(recipes))
     address, lost = np.zeros(len(recipes), np.uint64), np.zeros(len(recipes), bool)
     for step in recipes["steps"].T:
+        if not step["operation"].any():  # Every recipe has ended.
+            break
         scaled = registers[rows, step["reg"]] * step["scale"].astype(np.uint64)
         operand = scaled + step["constant"].astype(np.uint64)
         bits = operand & 63

@@ -4,6 +4,7 @@ The code is a function or a window of bytes; see `decode`. `blocks` extends the 
 blocks and dominators, and `loops` finds loops in it.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
@@ -42,6 +43,7 @@ class ControlFlowGraph:
         """`instructions` are in order of address."""
         self.instructions = {instruction.ip: instruction for instruction in instructions}
         self._incoming: dict[int, list[FlowEdge]] = {}
+        self._outgoing: dict[int, list[int]] = {}
 
     @cached_property
     def _branches(self) -> list[Instruction]:
@@ -102,17 +104,22 @@ class ControlFlowGraph:
             run.append(instruction)
         return run[::-1]
 
-    def shortest_path(self, start: int, end: int) -> list[Instruction]:
-        """The instructions from `start` to `end`, both included. It is empty without a path."""
-        came_from, queue = {start: start}, deque([start])
+    def _edges_from(self, address: int) -> list[int]:
+        if address not in self._outgoing:
+            instruction = self.instructions.get(address)
+            can_run = instruction is not None and not self._is_padding(instruction)
+            self._outgoing[address] = successors(self.instructions[address]) if can_run else []
+        return self._outgoing[address]
+
+    def shortest_path(self, start: int, end: int, limit: float = math.inf) -> list[Instruction]:
+        """The instructions from `start` to `end`, both included, or none if over `limit`."""
+        came_from, queue = {start: start}, deque([(start, 1)])
         while queue and end not in came_from:
-            instruction = self.instructions.get(address := queue.popleft())
-            if instruction is None or self._is_padding(instruction):
-                continue
-            for target in successors(instruction):
+            address, length = queue.popleft()
+            for target in self._edges_from(address) if length < limit else ():
                 if target not in came_from:
                     came_from[target] = address
-                    queue.append(target)
+                    queue.append((target, length + 1))
         if end not in came_from:
             return []
         addresses = [end]

@@ -90,6 +90,7 @@ class Outputs(NamedTuple):
     memory: bool  # whether its first operand is in memory, and is written
 
 
+@lru_cache(_CACHED_INSTRUCTIONS)
 def has_memory_operand(instruction: Instruction) -> bool:
     """Whether it has an operand in brackets. `lea` and `nop` have one, but do not access it."""
     return any(instruction.op_kind(i) == OpKind.MEMORY for i in range(instruction.op_count))

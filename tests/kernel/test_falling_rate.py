@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 
-from memtrace.capture import rate
 from memtrace.model.query import Query, Target
 from memtrace.model.samples import Samples
 from memtrace.model.stream import Accounting
@@ -15,12 +14,7 @@ from tests.support import on_demand
 from tests.support.harness import memtrace_json, workload
 
 PERIOD = 10**9 // 997
-QUERY = Query(("pid", "tid", "time", "ip"), each=True, interval=0.05, halvings=3)
-
-
-@pytest.fixture(autouse=True)
-def _short_full_rate(monkeypatch):
-    monkeypatch.setattr(rate, "FULL_RATE_SECONDS", 0.2)
+QUERY = Query(("pid", "tid", "time", "ip"), each=True, interval=0.05, halve_at=(0.2, 0.4, 0.8))
 
 
 def sampled(sampling, recording):

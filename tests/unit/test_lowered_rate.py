@@ -6,6 +6,7 @@ from memtrace.analysis.heatmap.counts import HeatCounts
 from memtrace.analysis.result import Result, at_first_rate
 from memtrace.capture.rate import TimerRate
 from memtrace.model.perf.attr import Attr, Flag
+from memtrace.model.query import HALVING_TIMES, LATE_HALVING_TIMES
 from memtrace.model.samples import NA, Samples, constant
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Accounting, Batch, Event, Info
@@ -45,9 +46,9 @@ def test_a_heat_map_does_not_fade():
     assert rows.take(rows["slice"] < 4).total() == rows.take(rows["slice"] >= 4).total() == 3200
 
 
-def factors(busy_cpus, seconds, halvings=3, duration=float("inf")):
+def factors(busy_cpus, seconds, halve_at=LATE_HALVING_TIMES, duration=float("inf")):
     """The period in each second of a run, as a multiple of the first."""
-    rate, found = TimerRate(PERIOD, halvings), []
+    rate, found = TimerRate(PERIOD, halve_at), []
     for age in range(1, seconds + 1):
         found.append(rate.period // PERIOD)
         rate.account(Accounting(counted=-(-int(busy_cpus * SECOND) // rate.period), filtered=9000))
@@ -56,13 +57,14 @@ def factors(busy_cpus, seconds, halvings=3, duration=float("inf")):
 
 
 def test_the_period_doubles_whenever_the_targets_cpu_time_does():
-    assert factors(1, 100) == [1] * 5 + [2] * 5 + [4] * 10 + [8] * 80
-    assert factors(8, 7) == [1] * 5 + [8] * 2
+    assert factors(1, 100) == [1] * 5 + [2] * 5 + [4] * 10 + [8] * 20 + [16] * 60
+    assert factors(1, 100, HALVING_TIMES) == [1] * 3 + [2] * 2 + [4] * 5 + [8] * 10 + [16] * 80
+    assert factors(8, 7) == [1] * 5 + [16] * 2
     assert factors(0.1, 45) == [1] * 45
 
 
 def test_the_rate_stays_if_it_was_chosen_or_the_run_is_about_to_end():
-    assert factors(8, 60, halvings=0) == [1] * 60
+    assert factors(8, 60, halve_at=()) == [1] * 60
     assert factors(8, 14, duration=14) == [1] * 14
 
 

@@ -15,10 +15,11 @@ from memtrace.cli.output import Output, names_stdout, open_output, partial_resul
 from memtrace.cli.session import Session, session
 from memtrace.cli.status import say
 from memtrace.model.errors import MemtraceError, UsageError
-from memtrace.model.query import Query, Target
+from memtrace.model.query import LATE_HALVING_TIMES, Query, Target
 from memtrace.render.advice.json import advice_document
 from memtrace.render.advice.text import advice_lines
 
+_LONGEST_INTERVAL = 20  # seconds; each one estimates waiting and resolves every name anew
 _TRIAL_SECONDS = 5.0  # the default --duration of each of the two runs of --try
 _EXAMPLES = """Unless -e is given, page faults are sampled beside the usual source.
 
@@ -61,9 +62,8 @@ def _collect(args: Namespace, current: Session, exports: files.Exports) -> Advic
         probe=args.probe,
         runtime_debug_info=False,  # Reading it takes seconds, and no remedy changes that code.
     )
-    info = current.start(
-        exports.widen(current, query.with_backoff()), ["stack"] if args.stacks else []
-    )
+    query = replace(query, halve_at=LATE_HALVING_TIMES, max_delay=_LONGEST_INTERVAL)
+    info = current.start(exports.widen(current, query), ["stack"] if args.stacks else [])
     exports.start(current, info, has_advice=True)
     collector = SessionAdvisor(args, current, info)
     with collector.watching():

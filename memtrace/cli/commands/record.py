@@ -13,7 +13,7 @@ from memtrace.kernel.privilege import sudo_user
 from memtrace.model.errors import MemtraceError
 from memtrace.model.fields import SAMPLED
 from memtrace.model.perf.attr import Flag
-from memtrace.model.query import MAX_HALVINGS, Query
+from memtrace.model.query import LATE_HALVING_TIMES, Query
 from memtrace.model.stream import Batch, Event
 from memtrace.model.units import format_size
 from memtrace.model.waiting import OPTIONAL_PROBE_FIELDS, PROBE_FIELDS
@@ -88,7 +88,7 @@ def run(args: Namespace) -> int:
             query = replace(query, interval=_ACCOUNTING_SECONDS)
         if not names_stdout(args.output):  # Whoever reads a pipe may be waiting for the samples.
             query = query.with_backoff()
-        info = current.start(replace(query, halvings=MAX_HALVINGS), requested)
+        info = current.start(replace(query, halve_at=LATE_HALVING_TIMES), requested)
         if reason := info.why_not("time"):
             raise MemtraceError(f"cannot copy samples that have no time: {reason}")
         info = replace(info, fields=info.fields.intersection(query.fields))

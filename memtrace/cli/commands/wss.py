@@ -54,7 +54,7 @@ def run(args: Namespace) -> int:
         fields = (*counts.FIELDS, "tid", "time")
         interval = None if target.file else _FIRST_INTERVAL
         query = Query(fields, options.filter_of(args), weight=True, each=True, interval=interval)
-        info = current.start(query.with_backoff(halvings=0))
+        info = current.start(query.with_backoff(halve_at=()))
         collector = WorkingSetCollector(info, bool(target.file), args.bucket)
         if collector.obstacle:
             raise MemtraceError(f"cannot tell a working set: {collector.obstacle}")

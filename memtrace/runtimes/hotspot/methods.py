@@ -8,11 +8,21 @@ from memtrace.runtimes.hotspot.caches import MetadataCache
 from memtrace.runtimes.hotspot.classes import JavaClass, JavaClasses, JavaField
 from memtrace.runtimes.hotspot.constant_pool import ARRAY_DATA, ConstantPool, read_symbol
 from memtrace.runtimes.hotspot.encodings import decode_line_table
+from memtrace.runtimes.hotspot.vmstructs import VmStructs
 from memtrace.runtimes.memory import BadMemory
 
 _MAX_METHODS = 8192
 _MAX_TABLES = 1 << 19  # bytes after a method's bytecode
 _HAS_LINE_TABLE = 1
+
+
+def _selector(vm: VmStructs, method: int) -> tuple[int, int]:
+    """The addresses of the symbols for a `Method`'s name and signature."""
+    constant = vm.follow(method, "Method::_constMethod")
+    pool = ConstantPool(vm, vm.follow(constant, "ConstMethod::_constants"))
+    fields = ("ConstMethod::_name_index", "ConstMethod::_signature_index")
+    name, signature = (pool.symbol(vm.memory.u16(constant + vm.offset(each))) for each in fields)
+    return name, signature
 
 
 class JavaMethod:
@@ -24,9 +34,8 @@ class JavaMethod:
         pool = self._vm.follow(self._constant, "ConstMethod::_constants")
         self._pool = ConstantPool(self._vm, pool)
         self.holder = methods.classes[self._vm.follow(pool, "ConstantPool::_pool_holder")]
-        name = self._pool.symbol(self._u16("ConstMethod::_name_index"))
-        self.selector = name, self._pool.symbol(self._u16("ConstMethod::_signature_index"))
-        self.name = f"{self.holder.name}.{read_symbol(self._vm, name)}"
+        self.selector = _selector(self._vm, address)
+        self.name = f"{self.holder.name}.{read_symbol(self._vm, self.selector[0])}"
         self.code_start = self._constant + self._vm.size("ConstMethod")
         self.code_size = self._u16("ConstMethod::_code_size")
         self._fields: dict[int, JavaField | None] = {}
@@ -106,15 +115,12 @@ class JavaMethods:
     def _find_declared(self, klass: int, selector: tuple[int, int]) -> JavaMethod | None:
         """A class keeps its methods sorted by the address of their name."""
         array = self.vm.follow(klass, "InstanceKlass::_methods")
-
-        def method(index: int) -> JavaMethod:
-            return self[self.vm.memory.u64(array + ARRAY_DATA + 8 * index)]
-
-        indices = range(self.vm.memory.u32(array) & 0xFFFF)
-        first = bisect_left(indices, selector[0], key=lambda index: method(index).selector[0])
-        for candidate in map(method, indices[first : first + 32]):  # its overloads
-            if candidate.selector == selector:
-                return candidate
-            if candidate.selector[0] != selector[0]:
+        count = self.vm.memory.u32(array) & 0xFFFF
+        methods = self.vm.memory.unpack(f"={count}Q", array + ARRAY_DATA)
+        first = bisect_left(methods, selector[0], key=lambda each: _selector(self.vm, each)[0])
+        for candidate in methods[first : first + 32]:  # its overloads
+            if (found := _selector(self.vm, candidate)) == selector:
+                return self[candidate]
+            if found[0] != selector[0]:
                 break
         return None

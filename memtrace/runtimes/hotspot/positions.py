@@ -75,7 +75,8 @@ def _bytecode(position: Position) -> Bytecode | None:
 def _leaves_loop(source: Position, target: Position) -> bool:
     """Whether a step within one method goes from inside a loop to outside it."""
     (method, bci), (other, other_bci) = source[-1], target[-1]
-    return method is other and any(bci in it and other_bci not in it for it in method.body.loops)
+    loops = method.body.loops if method is other else ()
+    return bool(loops) and any(bci in it and other_bci not in it for it in loops)
 
 
 class _BytecodeSearch:
@@ -86,6 +87,7 @@ class _BytecodeSearch:
         # The anchors show which method a virtual call was found to reach, and was inlined.
         self._inlined = {method.selector: method for each in anchors for method, _ in each.position}
         self._calls = {each.position for each in anchors if each.is_call}
+        self._callees: dict[Position, JavaMethod | None] = {}
 
     def fits(self, position: Position) -> bool:
         """Whether the bytecode at a position can have been compiled to the operand."""
@@ -119,6 +121,11 @@ class _BytecodeSearch:
 
     def _inlined_callee(self, position: Position) -> JavaMethod | None:
         """The method that the bytecode at a position calls, if that was probably inlined."""
+        if position not in self._callees:
+            self._callees[position] = self._find_inlined_callee(position)
+        return self._callees[position]
+
+    def _find_inlined_callee(self, position: Position) -> JavaMethod | None:
         bytecode = _bytecode(position)
         if not bytecode or bytecode.effect not in _CALLS:
             return None
@@ -263,12 +270,16 @@ class PositionFinder:
         own = code.anchor_at(instruction.ip)
         if own and (not operand or is_poll(instruction)):
             return own.position
-        if operand and operand.is_indexed:
+        if not operand:
+            at = instruction.ip
+            nearest = (
+                (is_call(instruction) and code.before(at)) or code.after(at) or code.before(at)
+            )
+            return nearest.position if nearest else self._entry
+        if operand.is_indexed:
             own = own or code.range_check_of(instruction)
         before, after = own or code.before(instruction.ip), code.after(instruction.ip)
         start, end = before.position if before else self._entry, after and after.position
-        if not operand:
-            return start if before and is_call(instruction) else end or start
         taken = set()
         if not own:
             # A check of another index, or of another array, belongs to another access.

@@ -79,8 +79,9 @@ def _with_columns(model: LoopModel, addresses: list[int]) -> LoopModel | None:
 class ProbeContext:
     """Fills in the columns that describe the code, `slowdowns` and the calibration."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        self._architecture = architecture
+    def __init__(self, architecture: Architecture, finds_footprints: bool = True) -> None:
+        """Only advice uses footprints, so a run that gives none can leave them N/A."""
+        self._architecture, self._finds_footprints = architecture, finds_footprints
         self._code = CodeCache()
         self._sites: dict[int, _AccessSite] = {}
         self._benchmarks: dict[LoopModel, _LoopBenchmark] = {}
@@ -98,7 +99,9 @@ class ProbeContext:
     def _analyze(self, place: int, site: _AccessSite) -> None:
         architecture, region = self._architecture, self._code.region(place)
         shape, model = function_at(architecture.loop_analysis)(region)
-        footprint = function_at(architecture.footprint_finder)(region.code, region.anchor)
+        footprint = None
+        if self._finds_footprints:
+            footprint = function_at(architecture.footprint_finder)(region.code, region.anchor)
         origin = function_at(architecture.origin_analysis)(region, self._code.callers)
         traits = function_at(architecture.traits_finder)(region)
         results = (shape, footprint, origin, traits)

@@ -6,6 +6,7 @@ the window of code.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from iced_x86 import Instruction
 from iced_x86 import Register as IcedRegister
@@ -25,6 +26,11 @@ _NEAR_START = 64  # So many bytes at the start of a node are about to be accesse
 
 def current_address(operand: MemoryOperand, ip: int) -> RecipeSteps:
     """The address of an operand whose registers are intact at the sample."""
+    return _intact_address(operand, ip if operand.is_rip_relative else 0)
+
+
+@lru_cache(4096)  # Most code uses the same few operands, such as `[rbx + 8]`, again and again.
+def _intact_address(operand: MemoryOperand, ip: int) -> RecipeSteps:
     executor = SymbolicExecutor(ip)
     address = executor.address(operand)
     used = sorted(address.origins, key=PT_REGS_SLOT.__getitem__)

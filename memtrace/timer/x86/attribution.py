@@ -127,8 +127,8 @@ def _charge_feeding_load(graph: ControlFlowGraph, last: Instruction, ip: int) ->
 
 def _charge_short_loop(graph: ControlFlowGraph, last: Instruction, ip: int) -> Recipes:
     """A loop that retires in one cycle can be interrupted anywhere, so charge its latest access."""
-    loop = graph.shortest_path(ip, last.ip)
-    if not 1 < len(loop) <= _RETIRE_WIDTH:
+    loop = graph.shortest_path(ip, last.ip, _RETIRE_WIDTH)
+    if len(loop) < 2:
         return {}
     for position, instruction in reversed(list(enumerate(loop))):
         if accesses := memory_accesses(instruction):

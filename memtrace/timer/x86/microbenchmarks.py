@@ -7,6 +7,7 @@ misses and page walks a CPU can overlap. One measurement takes about 0.1 s and a
 """
 
 import contextlib
+import functools
 import mmap
 import statistics
 from collections.abc import Iterator
@@ -43,6 +44,7 @@ class _Experiment(NamedTuple):
     lines: _Offsets  # the offsets of the cache lines that it uses
 
 
+@functools.cache
 def _cache_sizes() -> tuple[int, int]:
     return cache_bytes(1) or 32 << 10, cache_bytes(2) or 1 << 20
 

@@ -8,7 +8,7 @@ misses the cache only its samples can tell, so the result says where the feeders
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from iced_x86 import Instruction, MemorySizeExt, Mnemonic, OpKind
 
@@ -39,8 +39,7 @@ _MAX_NODES, _MAX_REGIONS = 48, 6  # in one slice
 _GO_STACK_CHECKS = (b"\x49\x3b\x66\x10", b"\x4d\x3b\x66\x10")
 
 
-@dataclass(frozen=True)
-class _SliceNode:
+class _SliceNode(NamedTuple):
     """An instruction, and the decoded code that it is in."""
 
     graph: ControlFlowGraph
@@ -139,6 +138,7 @@ class _Slicer:
         self._arguments = CALLER_SAVED | {RBX} if self._is_go else frozenset(ARGUMENT_REGISTERS)
         self._regions: dict[int, _SliceNode] = {}
         self._sources: dict[_SliceNode, list[_SliceNode]] = {}
+        self._definitions: dict[tuple[_SliceNode, _Variable], list[_SliceNode]] = {}
         self.is_incomplete = False  # whether some value came from code that was not seen
 
     def enter(self, region: CodeRegion) -> _SliceNode | None:
@@ -152,20 +152,28 @@ class _Slicer:
 
     def definitions(self, use: _SliceNode, variable: _Variable) -> list[_SliceNode]:
         """The instructions whose value of a variable can reach `use`."""
-        found, pending, seen = [], [use], {use}
+        if (use, variable) not in self._definitions:
+            self._definitions[use, variable] = self._search_backwards(use, variable)
+        return self._definitions[use, variable]
+
+    def _search_backwards(self, use: _SliceNode, variable: _Variable) -> list[_SliceNode]:
+        found: list[_SliceNode] = []
+        pending, seen = [use], {use}
         while pending:
             node = pending.pop()
-            before = [node.at(edge.source) for edge in node.graph.edges_into(node.offset)]
-            if self._is_go and _starts_go_function(node.instruction):
-                before = []
-            found += [each for each in before if _defines(each.instruction, variable)]
-            onwards = [each for each in before if each not in found]
-            if not before and variable in self._arguments:
+            is_entry = self._is_go and _starts_go_function(node.instruction)
+            edges = [] if is_entry else node.graph.edges_into(node.offset)
+            onwards: list[_SliceNode] = []
+            for source, _ in edges:
+                (found if _defines(source, variable) else onwards).append(node.at(source))
+            if not edges and variable in self._arguments:
                 callers = map(self.enter, self._find_callers(self._pid, node.address))
                 onwards = [call for call in callers if call]
                 self.is_incomplete |= not onwards
-            pending += [each for each in onwards if each not in seen]
-            seen.update(onwards)
+            for each in onwards:
+                if each not in seen:
+                    seen.add(each)
+                    pending.append(each)
         return list(dict.fromkeys(found))
 
     def address_sources(self, node: _SliceNode) -> list[_SliceNode]:

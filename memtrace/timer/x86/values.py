@@ -13,6 +13,7 @@ from memtrace.timer.recipe import MAX_STEPS, Operation, RecipeStep
 from memtrace.x86.decode import signed
 from memtrace.x86.registers import PT_REGS_SLOT, Register
 
+_NO_REGISTERS = frozenset[Register]()
 _COMMUTATIVE = (Operation.MUL, Operation.AND, Operation.OR, Operation.XOR)
 
 
@@ -35,6 +36,8 @@ class SymbolicValue(NamedTuple):
 
     def plus(self, other: "SymbolicValue", times: int = 1) -> "SymbolicValue":
         """self + other * times."""
+        if not other.terms:
+            return SymbolicValue(self.terms, signed(self.constant + other.constant * times))
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = signed(terms.get(atom, 0) + factor * times)
@@ -45,7 +48,7 @@ class SymbolicValue(NamedTuple):
     @property
     def origins(self) -> frozenset[Register]:
         """The registers on whose initial contents it depends."""
-        return frozenset().union(*(atom.origins for atom in self.terms))
+        return _NO_REGISTERS.union(*[atom.origins for atom in self.terms])
 
     @property
     def bits(self) -> int:
