@@ -86,6 +86,9 @@ class Resolver(Protocol):
     def settings(self) -> Mapping[str, int]:
         """The members of `struct settings`. A forked child uses those of its parent."""
 
+    def begin_messages(self) -> None:
+        """Prepare for some messages, whose samples have all been taken by now."""
+
     def code(self, words: np.void) -> RuntimeCode | None:
         """Resolve a `struct code_words`."""
 

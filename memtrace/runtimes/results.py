@@ -103,6 +103,7 @@ def _resolve_members(resolver: Resolver, messages: Structs) -> Structs:
 
 def resolve_messages(resolver: Resolver, messages: Structs) -> Resolved:
     """Resolve the messages of one process, calling `resolver` once for each distinct value."""
+    resolver.begin_messages()
     steps = (_resolve_code, _resolve_objects, _resolve_members)
     return Resolved(kernel_time(), *(step(resolver, messages) for step in steps))
 

@@ -49,7 +49,8 @@ _MAX_HEAD_START = 8  # A process that was already running counts as seen up to s
 _STARTING_TICK_SECONDS = 0.005  # while a runtime that has just been mapped is starting
 _MAX_OPEN = 256  # the most processes, and the most binaries, that are kept open
 _MAX_NOTES = 8
-_CHUNK_MESSAGES = 2048  # The deadline of SIGTERM is checked between chunks of this size.
+# The deadline of SIGTERM is checked between chunks. In a large JVM, a message can take 2 ms.
+_CHUNK_MESSAGES = 256
 _LOCK_TIMEOUT_SECONDS = 10  # A read blocks if the target maps a file whose server does not answer.
 
 
@@ -109,7 +110,7 @@ class RuntimeTracker:
         self._lock, self._loading = threading.Lock(), threading.RLock()
         self._error: BaseException | None = None
         self._is_closed = self._is_stuck = False
-        self._last_new_process_at = 0.0
+        self._last_new_process_at, self._chunks_resolved = 0.0, 0
         self._wakeup = Wakeup()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -132,13 +133,20 @@ class RuntimeTracker:
         with self._lock:
             self._attach_to_starting()
 
+    def _acquire_lock(self) -> bool:
+        """Wait for the thread for as long as it makes progress. Returns False if it is stuck."""
+        chunks = -1
+        while chunks != self._chunks_resolved:
+            chunks = self._chunks_resolved
+            if self._lock.acquire(timeout=0 if self._is_stuck else _LOCK_TIMEOUT_SECONDS):
+                return True
+        return False
+
     def complete(self, samples: Samples, oldest_to_come: int) -> None:
         """Replace the ids in a batch's runtime columns by the codes of their names."""
         if self._error:
             raise self._error
-        self._is_stuck = not self._lock.acquire(
-            timeout=0 if self._is_stuck else _LOCK_TIMEOUT_SECONDS
-        )
+        self._is_stuck = not self._acquire_lock()
         if self._is_stuck:
             self._note("some Python or Java names are N/A: the target's memory was slow to read")
             if len(samples):
@@ -163,7 +171,7 @@ class RuntimeTracker:
         with self._loading:
             self._is_closed = True
         self._wakeup.set()
-        if self._lock.acquire(timeout=0 if self._is_stuck else _LOCK_TIMEOUT_SECONDS):
+        if self._acquire_lock():
             for program in filter(None, self._programs.values()):
                 program.close()
             self._programs.clear()
@@ -339,7 +347,10 @@ class RuntimeTracker:
         for program in filter(None, self._programs.values()):
             messages = program.read()
             for start in range(0, len(messages), _CHUNK_MESSAGES):
+                if self._is_closed:
+                    return
                 if start and self._is_overdue():
                     self._note("some Python or Java names are N/A: SIGTERM left no time for them")
                     break
                 self._resolve(messages[start : start + _CHUNK_MESSAGES])
+                self._chunks_resolved += 1

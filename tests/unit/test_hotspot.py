@@ -2,7 +2,6 @@
 
 import contextlib
 import struct
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -148,14 +147,14 @@ def test_which_classes_are_the_applications(name, location, launched, expected):
     assert is_application(name, location, launched) is expected
 
 
-def test_metadata_at_a_reused_address_is_read_again(monkeypatch):
-    now, names, loads = [1.0], {64: "Old"}, []
-    monkeypatch.setattr(caches, "time", SimpleNamespace(monotonic=lambda: now[0]))
+def test_metadata_at_a_reused_address_is_read_again():
+    names, loads = {64: "Old"}, []
     cache = caches.MetadataCache(names.get, lambda at: loads.append(at) or names[at], 4)
     assert cache[64] == "Old"
-    now[0] += 1
+    cache.expire()
     assert cache[64] == "Old" and len(loads) == 1
-    now[0], names[64] = now[0] + 1, "New"
+    names[64] = "New"
+    cache.expire()
     assert cache[64] == "New"
 
 

@@ -146,6 +146,9 @@ class PythonResolver:
         self._code: dict[tuple[int, int], CodeObject] = {}
         self._types: dict[tuple[int, ...], tuple[float, float, ObjectType]] = {}
 
+    def begin_messages(self) -> None:
+        """Nothing is needed, since each message says which code object or type is at an address."""
+
     def _code_object(self, address: int, fingerprint: int) -> CodeObject:
         if not (code := self._code.get((address, fingerprint))):
             if len(self._code) >= _MAX_CACHED:

@@ -8,6 +8,7 @@ are *anchors* too. positions.py searches the bytecode from there.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -46,12 +47,19 @@ class AnchoredCode:
     def __init__(self, nmethod: NMethod) -> None:
         self.nmethod = nmethod
         self.instructions = {each.ip: each for each in Decoder(64, nmethod.code)}
-        self._previous = dict(zip(list(self.instructions)[1:], self.instructions, strict=False))
-        self._jumps_to: dict[int, list[int]] = defaultdict(list)
-        for each in self.instructions.values():
-            if target := each.near_branch_target:
-                self._jumps_to[target].append(each.ip)
         self._anchors: dict[int, Anchor | None] = {}
+
+    @cached_property
+    def _previous(self) -> dict[int, int]:
+        return dict(zip(list(self.instructions)[1:], self.instructions, strict=False))
+
+    @cached_property
+    def _jumps_to(self) -> dict[int, list[int]]:
+        jumps = defaultdict(list)
+        for offset, each in self.instructions.items():
+            if target := each.near_branch_target:
+                jumps[target].append(offset)
+        return jumps
 
     def anchor_at(self, offset: int) -> Anchor | None:
         """The instruction at an offset, if it is an anchor."""

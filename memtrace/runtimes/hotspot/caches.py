@@ -1,15 +1,10 @@
 """Bounded caches for what is read from a JVM, whose addresses can be freed and used again."""
 
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 _Value = TypeVar("_Value")
-
-# To reuse an address of class metadata, the JVM must finish a collection that unloads the class,
-# load another and run it. A value that was checked this recently is taken to be still valid.
-_TRUSTED_SECONDS = 0.005
 
 
 class LruCache(Generic[_Value]):
@@ -34,6 +29,7 @@ class MetadataCache(Generic[_Value]):
     """A cache by address, which notices when the address has come to hold something else.
 
     `identify` reads a little that tells one occupant of an address from the next, such as its name.
+    That is checked once between two calls of `expire`.
     """
 
     def __init__(
@@ -42,11 +38,12 @@ class MetadataCache(Generic[_Value]):
         self._identify, self._load = identify, load
         self._by_identity: LruCache[_Value] = LruCache(capacity)
         self._trusted: dict[int, _Value] = {}
-        self._trusted_until = 0.0
+
+    def expire(self) -> None:
+        """Check each address again when it is next used."""
+        self._trusted = {}
 
     def __getitem__(self, address: int) -> _Value:
-        if (now := time.monotonic()) > self._trusted_until:
-            self._trusted, self._trusted_until = {}, now + _TRUSTED_SECONDS
         if address not in self._trusted:
             key = address, self._identify(address)
             self._trusted[address] = self._by_identity.get(key, lambda: self._load(address))

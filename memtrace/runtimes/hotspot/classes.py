@@ -107,7 +107,7 @@ class JavaClasses:
 
     def __init__(self, vm: VmStructs) -> None:
         self.vm = vm
-        self._cache = MetadataCache(self._identify, lambda at: JavaClass(self, at), _MAX_CLASSES)
+        self.cache = MetadataCache(self._identify, lambda at: JavaClass(self, at), _MAX_CLASSES)
 
     def _identify(self, address: int) -> tuple[str, int, int]:
         vm = self.vm
@@ -118,4 +118,4 @@ class JavaClasses:
         return name, loader, pool
 
     def __getitem__(self, address: int) -> JavaClass:
-        return self._cache[address]
+        return self.cache[address]

@@ -41,11 +41,12 @@ class ConstantPool:
         self._vm, self._address = vm, address
         self._length = vm.memory.i32(address + vm.offset("ConstantPool::_length"))
         self._tags = vm.follow(address, "ConstantPool::_tags") + vm.offset("Array<u1>::_data")
+        self._entries = address + vm.size("ConstantPool")
 
     def _entry(self, index: int, tags: tuple[int, ...]) -> int:
         if not 0 < index < self._length or self._vm.memory.u8(self._tags + index) not in tags:
             raise BadMemory("a constant pool has no such entry")
-        return self._vm.memory.u64(self._address + self._vm.size("ConstantPool") + 8 * index)
+        return self._vm.memory.u64(self._entries + 8 * index)
 
     def _pair(self, index: int, tags: tuple[int, ...]) -> tuple[int, int]:
         entry = self._entry(index, tags)

@@ -32,8 +32,8 @@ class FrameResolver:
         self._methods, self._heap, self._is_application = methods, heap, is_application
         self._verdicts: LruCache[bool] = LruCache(4096)
         # A JVM never reuses a compile id, so what is cached under one cannot become stale.
-        self._blobs: LruCache[NMethod | str] = LruCache(1024)
-        self._finders: LruCache[PositionFinder] = LruCache(128)
+        self._blobs: LruCache[NMethod | str] = LruCache(4096)
+        self._finders: LruCache[PositionFinder] = LruCache(256)
         self._compiled: LruCache[PhysicalFrame] = LruCache(1 << 15)
 
     def _expand(self, position: Position) -> PhysicalFrame:

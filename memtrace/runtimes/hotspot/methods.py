@@ -8,21 +8,11 @@ from memtrace.runtimes.hotspot.caches import MetadataCache
 from memtrace.runtimes.hotspot.classes import JavaClass, JavaClasses, JavaField
 from memtrace.runtimes.hotspot.constant_pool import ARRAY_DATA, ConstantPool, read_symbol
 from memtrace.runtimes.hotspot.encodings import decode_line_table
-from memtrace.runtimes.hotspot.vmstructs import VmStructs
 from memtrace.runtimes.memory import BadMemory
 
-_MAX_METHODS = 8192
+_MAX_METHODS, _MAX_OVERLOADS = 8192, 32
 _MAX_TABLES = 1 << 19  # bytes after a method's bytecode
 _HAS_LINE_TABLE = 1
-
-
-def _selector(vm: VmStructs, method: int) -> tuple[int, int]:
-    """The addresses of the symbols for a `Method`'s name and signature."""
-    constant = vm.follow(method, "Method::_constMethod")
-    pool = ConstantPool(vm, vm.follow(constant, "ConstMethod::_constants"))
-    fields = ("ConstMethod::_name_index", "ConstMethod::_signature_index")
-    name, signature = (pool.symbol(vm.memory.u16(constant + vm.offset(each))) for each in fields)
-    return name, signature
 
 
 class JavaMethod:
@@ -34,8 +24,9 @@ class JavaMethod:
         pool = self._vm.follow(self._constant, "ConstMethod::_constants")
         self._pool = ConstantPool(self._vm, pool)
         self.holder = methods.classes[self._vm.follow(pool, "ConstantPool::_pool_holder")]
-        self.selector = _selector(self._vm, address)
-        self.name = f"{self.holder.name}.{read_symbol(self._vm, self.selector[0])}"
+        name = self._pool.symbol(self._u16("ConstMethod::_name_index"))
+        self.selector = name, self._pool.symbol(self._u16("ConstMethod::_signature_index"))
+        self.name = f"{self.holder.name}.{read_symbol(self._vm, name)}"
         self.code_start = self._constant + self._vm.size("ConstMethod")
         self.code_size = self._u16("ConstMethod::_code_size")
         self._fields: dict[int, JavaField | None] = {}
@@ -93,7 +84,7 @@ class JavaMethods:
     def __init__(self, classes: JavaClasses, release: int) -> None:
         self.classes, self.vm = classes, classes.vm
         self.stream_bias = int(release >= 20)  # see Unsigned5Stream
-        self._cache = MetadataCache(self._identify, lambda at: JavaMethod(self, at), _MAX_METHODS)
+        self.cache = MetadataCache(self._identify, lambda at: JavaMethod(self, at), _MAX_METHODS)
 
     def _identify(self, address: int) -> tuple[object, ...]:
         vm = self.vm
@@ -103,24 +94,29 @@ class JavaMethods:
         return constant, name_index, self.classes[vm.follow(pool, "ConstantPool::_pool_holder")]
 
     def __getitem__(self, address: int) -> JavaMethod:
-        return self._cache[address]
+        return self.cache[address]
 
     def find(self, klass: int, selector: tuple[int, int]) -> JavaMethod | None:
         """The method with a name and signature that a class declares or inherits."""
         for each in self.classes[klass].lineage():
-            if not each.is_array and (method := self._find_declared(each.address, selector)):
+            if not each.is_array and (method := self._find_declared(each, selector)):
                 return method
         return None
 
-    def _find_declared(self, klass: int, selector: tuple[int, int]) -> JavaMethod | None:
+    def _find_declared(self, klass: JavaClass, selector: tuple[int, int]) -> JavaMethod | None:
         """A class keeps its methods sorted by the address of their name."""
-        array = self.vm.follow(klass, "InstanceKlass::_methods")
-        count = self.vm.memory.u32(array) & 0xFFFF
-        methods = self.vm.memory.unpack(f"={count}Q", array + ARRAY_DATA)
-        first = bisect_left(methods, selector[0], key=lambda each: _selector(self.vm, each)[0])
-        for candidate in methods[first : first + 32]:  # its overloads
-            if (found := _selector(self.vm, candidate)) == selector:
-                return self[candidate]
-            if found[0] != selector[0]:
+        vm = self.vm
+        array = vm.follow(klass.address, "InstanceKlass::_methods")
+        methods = vm.memory.unpack(f"={vm.memory.u32(array) & 0xFFFF}Q", array + ARRAY_DATA)
+
+        def symbol(method: int, field: str = "ConstMethod::_name_index") -> int:
+            constant = vm.follow(method, "Method::_constMethod")
+            return klass.pool.symbol(vm.memory.u16(constant + vm.offset(field)))
+
+        first = bisect_left(methods, selector[0], key=symbol)
+        for overload in methods[first : first + _MAX_OVERLOADS]:
+            if symbol(overload) != selector[0]:
                 break
+            if symbol(overload, "ConstMethod::_signature_index") == selector[1]:
+                return self[overload]
         return None

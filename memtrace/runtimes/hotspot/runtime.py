@@ -80,10 +80,14 @@ class HotSpotResolver:
         self._heap = JavaHeap(self._classes)
         self.settings = settings_of(vm, self._heap)
         is_application = partial(is_application_class, self._heap, launched=_launched(vm))
-        self._frames = FrameResolver(
-            JavaMethods(self._classes, release), self._heap, is_application
-        )
+        self._methods = JavaMethods(self._classes, release)
+        self._frames = FrameResolver(self._methods, self._heap, is_application)
         self._types: LruCache[ObjectType] = LruCache(4096)
+
+    def begin_messages(self) -> None:
+        """Classes may have been unloaded since the last messages, and their addresses reused."""
+        self._classes.cache.expire()
+        self._methods.cache.expire()
 
     def code(self, words: np.void) -> RuntimeCode | None:
         """Resolve a `struct code_words`, as far as its frames are valid."""

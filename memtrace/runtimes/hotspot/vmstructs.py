@@ -95,7 +95,8 @@ class VmStructs:
 
     def offset(self, *fields: str) -> int:
         """The offset of a field in its structure."""
-        return _first(self._offsets, fields)
+        offset = self._offsets.get(fields[0])
+        return _first(self._offsets, fields) if offset is None else offset
 
     def static(self, *fields: str) -> int:
         """The address of a static variable."""
