@@ -54,9 +54,10 @@ class Guest:
             processor = ["-machine", "virt", "-cpu", "neoverse-n1"]
             qemu = debian.emulator(cache, "qemu-system-arm", "qemu-system-aarch64")
             return [*qemu, *processor, "-append", KERNEL_OPTIONS]
-        # With ERMS the guest would copy and clear memory by `rep movsb`, which is slow to emulate.
+        # QEMU's masked AVX2 loads fault on the lanes that are masked off, which crashes numpy's
+        # sort. With ERMS the guest would copy and clear memory by `rep movsb`, which is slow there.
         five_levels = "on" if self.levels == 5 else "off"
-        processor = ["-cpu", f"max,erms=off,fsrm=off,la57={five_levels}"]
+        processor = ["-cpu", f"max,avx2=off,erms=off,fsrm=off,la57={five_levels}"]
         # A test reads the registers of this card. Its hub leads nowhere.
         card = ["-netdev", "hubport,id=none,hubid=0", "-device", "e1000,netdev=none,romfile="]
         options = f"{KERNEL_OPTIONS} {X86_OPTIONS} {HEAP_CHECKS if self.checks_heap else ''}"
