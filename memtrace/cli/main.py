@@ -185,6 +185,7 @@ def _importing() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)  # A run makes almost no cycles, and fills large caches.
         gc.enable()
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
