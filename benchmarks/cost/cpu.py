@@ -15,15 +15,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.cost.observers import Observer, cpu_seconds, family, memory_ratio, observing, watch
-from benchmarks.cost.slowdown import Slowdown, slowdown
+from benchmarks.cost.slowdown import Slowdown, slowdown, timer_samples
 from benchmarks.harness import MEMTRACE, Result
-from memtrace.cli.commands import top
 from memtrace.kernel.proc import tasks
-from memtrace.model.query import Query, Target
-from memtrace.run import Run
 from tests.support import on_demand
 from tests.support.faults import OWN_NAMESPACE
 from tests.support.harness import running, workload
@@ -37,9 +32,9 @@ TARGETS: dict[str, Starter] = {
 }
 # The most CPU time that each command may take once it has settled, in percent of the target's.
 LIMITS = {"report": 1, "record": 1, "serve": 1, "advise": 2, "memtop": 2, "heatmap --html": None}
-_UNIT = ("serve", "--listen", "0", "--by", "comm,cgroup", "--freq", "97")  # as in docs/live.md
+_UNIT = ("serve", "--listen", "0", "--by", "comm,cgroup")  # as in docs/live.md
 _TENTH, _SETTLED, _MINUTE = 6, 15, 60
-_FULL_RATE, _UNIT_RATE = 997, 97
+_FULL_RATE = 997
 _PAIRED_SECONDS = 6
 
 
@@ -71,7 +66,8 @@ def slowdowns(target: Program, scratch: Path, seconds: float = _PAIRED_SECONDS) 
 
 
 @contextlib.contextmanager
-def _kept_busy(target: Program, cpu: int) -> Iterator[None]:
+def kept_busy(target: Program, cpu: int) -> Iterator[None]:
+    """Keep a target working on one CPU."""
     for tid in tasks.threads(target.pid):
         os.sched_setaffinity(tid, {cpu})
     done = threading.Event()
@@ -97,9 +93,11 @@ class Minute:
         self._began = cpu_seconds(target)
         self.seconds_to_end = 0.0
         self.readings: list[tuple[float, float, float]] = []
+        self._samples: list[int] = []
 
     def read(self) -> None:
         """Note its CPU time, the target's, and its peak memory."""
+        self._samples.append(timer_samples(self.observer.pid))
         own, theirs = cpu_seconds(self.observer.pid), cpu_seconds(self._target) - self._began
         self.readings.append((own, theirs, self.observer.peak_so_far()))
 
@@ -109,8 +107,20 @@ class Minute:
         (own_then, theirs_then, _), (own, theirs, _) = self.readings[1:]
         return (own - own_then) / (theirs - theirs_then)
 
+    @property
+    def mean_rate(self) -> float:
+        """The samples for each second of the target's CPU time, as a share of the full rate."""
+        return self._samples[-1] / self.readings[-1][1] / _FULL_RATE
 
-def _watch_for_a_minute(minutes: Sequence[Minute]) -> None:
+    @property
+    def settled_rate(self) -> float:
+        """The same, after _SETTLED seconds."""
+        (_, theirs_then, _), (_, theirs, _) = self.readings[1:]
+        return (self._samples[2] - self._samples[1]) / (theirs - theirs_then) / _FULL_RATE
+
+
+def watch_for_a_minute(minutes: Sequence[Minute]) -> None:
+    """Let a minute pass, and take each one's readings."""
     began = time.monotonic()
     for mark in (_TENTH, _SETTLED, _MINUTE):
         watch([minute.observer for minute in minutes], began + mark - time.monotonic())
@@ -118,23 +128,13 @@ def _watch_for_a_minute(minutes: Sequence[Minute]) -> None:
             minute.read()
 
 
-def _mean_rates(recording: Path) -> tuple[float, float]:
-    """The mean rate as a share of the full one: of `record`, and of memtop, which stays higher."""
-    with Run(Target(file=str(recording))) as run:
-        run.start(Query(("period",), each=True))
-        periods = np.concatenate([batch.samples["period"] for batch in run]) * _FULL_RATE / 1e9
-    in_memtop = periods / np.minimum(periods, 1 << top.HALVINGS)
-    return len(periods) / periods.sum(), in_memtop.sum() / periods.sum()
-
-
-def _results(label: str, minutes: list[Minute], slow: Slowdowns, scratch: Path) -> Iterator[Result]:
-    rates = _mean_rates(scratch / label / "record" / "perf.data")
+def _results(label: str, minutes: list[Minute], slow: Slowdowns) -> Iterator[Result]:
     for minute in minutes:
         observer, (_, theirs, peak) = minute.observer, minute.readings[-1]
         what, limit = f"{label}, {observer.name}", LIMITS[observer.name]
         yield Result(f"{what}: own CPU after 15 s", 100 * minute.settled_share, "%", at_most=limit)
         share, error = slow.report if limit == 1 else slow.advise
-        share *= (rate := rates[observer.name == "memtop"])
+        share *= (rate := minute.mean_rate)
         detail = f"{observer.total_cpu:.2f} s in all; slow-down {share:.2%} ± {error * rate:.2%}"
         total = 100 * (observer.total_cpu / theirs + share)
         yield Result(
@@ -166,7 +166,7 @@ def _documented_unit(scratch: Path, cpu: int) -> Iterator[Minute]:
 
 def _unit_result(unit: Minute, at_full_rate: Slowdown) -> Result:
     """A service runs for days, so its start is left out."""
-    own, share = unit.settled_share, at_full_rate.share * _UNIT_RATE / _FULL_RATE
+    own, share = unit.settled_share, at_full_rate.share * unit.settled_rate
     detail = (
         f"{own:.2%} own CPU; slow-down {share:.2%}; its first 15 s took {unit.readings[1][0]:.2f} s"
     )
@@ -184,7 +184,7 @@ def measure(
         targets = {label: stack.enter_context(TARGETS[label](scratch)) for label in labels}
         slow = {label: slowdowns(target, scratch) for label, target in targets.items()}
         for target, cpu in zip(targets.values(), cpus, strict=False):
-            stack.enter_context(_kept_busy(target, cpu))
+            stack.enter_context(kept_busy(target, cpu))
         done: dict[str, list[Minute]] = {label: [] for label in labels}
         for names in groups:
             with contextlib.ExitStack() as group:
@@ -197,14 +197,14 @@ def measure(
                         done[label].append(minutes[-1])
                 if with_unit and names is groups[-1]:
                     unit = group.enter_context(_documented_unit(scratch, cpus[1]))
-                    _watch_for_a_minute([*minutes, unit])
+                    watch_for_a_minute([*minutes, unit])
                     yield _unit_result(unit, slow[labels[0]].report)
                 else:
-                    _watch_for_a_minute(minutes)
+                    watch_for_a_minute(minutes)
                 for minute in minutes:
                     minute.seconds_to_end = minute.observer.terminate()
     for label in labels:
-        yield from _results(label, done[label], slow[label], scratch)
+        yield from _results(label, done[label], slow[label])
 
 
 def run(scratch: Path) -> Iterator[Result]:

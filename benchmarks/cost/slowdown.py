@@ -7,6 +7,7 @@ descriptors. Each turn with them is compared with its neighbour without.
 
 import contextlib
 import ctypes
+import mmap
 import os
 import statistics
 import time
@@ -14,8 +15,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from memtrace.capture.state import CPU_STATE
 from memtrace.kernel.perf.perf_event import set_enabled
 from memtrace.kernel.proc.tasks import open_pidfd
+from memtrace.kernel.topology import cpu_limit
 from tests.support.on_demand import Program
 
 _TURN = 0.01
@@ -30,16 +35,27 @@ class Slowdown(NamedTuple):
 
 
 @contextlib.contextmanager
-def _events_of(pid: int) -> Iterator[list[int]]:
+def _descriptors_of(pid: int, kind: str) -> Iterator[list[int]]:
+    """Copies of a process's descriptors of some kind, in the order of their numbers."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, pidfd := open_pidfd(pid))
         copies = []
-        for link in Path(f"/proc/{pid}/fd").iterdir():
+        for link in sorted(Path(f"/proc/{pid}/fd").iterdir(), key=lambda each: int(each.name)):
             with contextlib.suppress(FileNotFoundError):
-                if "perf_event" in os.readlink(link):
+                if kind in os.readlink(link):
                     copies.append(ctypes.CDLL(None).syscall(_PIDFD_GETFD, pidfd, int(link.name), 0))
                     stack.callback(os.close, copies[-1])
         yield copies
+
+
+def timer_samples(observer: int) -> int:
+    """How often a memtrace's first BPF program has run for its target, by its own counters."""
+    with _descriptors_of(observer, "bpf-map") as maps:
+        size = CPU_STATE.dtype.itemsize
+        infos = {fd: Path(f"/proc/self/fdinfo/{fd}").read_text() for fd in maps}
+        states = next(fd for fd, info in infos.items() if f"value_size:\t{size}\n" in info)
+        memory = mmap.mmap(states, size * cpu_limit())
+    return int(np.frombuffer(memory, CPU_STATE.dtype)["runs_finished"].sum())
 
 
 def slowdown(target: Program, observer: int, seconds: float) -> Slowdown:
@@ -53,7 +69,7 @@ def slowdown(target: Program, observer: int, seconds: float) -> Slowdown:
         return (time.monotonic_ns() - began) / steps
 
     target.work(1.5)  # The observer decodes the code, and measures the machine.
-    with _events_of(observer) as events:
+    with _descriptors_of(observer, "perf_event") as events:
         ratios = []
         for pair in range(round(seconds / _TURN / 2)):
             times = {each: step_ns(each) for each in ((True, False), (False, True))[pair % 2]}

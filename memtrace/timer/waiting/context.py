@@ -23,6 +23,7 @@ _SAMPLES_TO_ANALYZE = (16, 256)
 # In time, every access gets that many. So it must also have a share of a batch, a larger one once
 # the run has had as many samples as a short one. An analysis takes some milliseconds.
 _EARLY_SHARE_TO_ANALYZE, _LATE_SHARE_TO_ANALYZE, _EARLY_SAMPLES = 0.003, 0.015, 4000
+_FEWEST_LATE_SAMPLES = 8  # in that batch, or a small one would give any access its share by chance
 # From then on, analyses are also spaced so that they take this share of a CPU at most, except those
 # of an access that has a major share of the samples.
 _ANALYSIS_BUDGET, _MAJOR_SHARE = 0.002, 0.1
@@ -125,11 +126,13 @@ class ProbeContext:
             benchmark.word = Slowdowns(*np.median(benchmark.runs, axis=0)).pack()
         return benchmark.word
 
-    def _analyze_if_worthwhile(self, place: int, site: _AccessSite, share: float) -> None:
+    def _analyze_if_worthwhile(self, place: int, site: _AccessSite, new: int, total: int) -> None:
+        """`new` of the batch's `total` samples are at this site."""
         is_early, began = self._samples < _EARLY_SAMPLES, time.thread_time()
         is_in_budget = time.monotonic() >= self._next_minor_analysis
         late_share = _LATE_SHARE_TO_ANALYZE if is_in_budget else _MAJOR_SHARE
-        if share >= (_EARLY_SHARE_TO_ANALYZE if is_early else late_share):
+        late_need = max(late_share * total, _FEWEST_LATE_SAMPLES)
+        if new >= (_EARLY_SHARE_TO_ANALYZE * total if is_early else late_need):
             site.analyzed_at = site.samples
             self._analyze(place, site)
             pause = 0 if is_early else (time.thread_time() - began) / _ANALYSIS_BUDGET
@@ -142,7 +145,7 @@ class ProbeContext:
         if len(site.addresses) < _KEPT_ADDRESSES:
             site.addresses += [each for each in addresses if each != NA][:_KEPT_ADDRESSES]
         if _reaches(site.analyzed_at, site.samples, _SAMPLES_TO_ANALYZE):
-            self._analyze_if_worthwhile(place, site, len(addresses) / batch_size)
+            self._analyze_if_worthwhile(place, site, len(addresses), batch_size)
         return *site.words, self._slowdowns(site.model, len(addresses)) if site.model else NA
 
     def _calibrate(self) -> None:
