@@ -1,7 +1,7 @@
 """What memtrace itself costs: CPU time, the target's slow-down, memory, and the time to end.
 
 Each part can be run alone, as `tools/bench cost.cpu`. Three slow ones run only when they are
-named: `cost.alone` (12 minutes), `cost.large` (4 minutes) and `cost.hour`.
+named: `cost.alone` (12 minutes), `cost.large` (6 minutes) and `cost.hour`.
 """
 
 from collections.abc import Iterator

@@ -119,8 +119,7 @@ class Minute:
         return (self._samples[2] - self._samples[1]) / (theirs - theirs_then) / _FULL_RATE
 
 
-def watch_for_a_minute(minutes: Sequence[Minute]) -> None:
-    """Let a minute pass, and take each one's readings."""
+def _watch_for_a_minute(minutes: Sequence[Minute]) -> None:
     began = time.monotonic()
     for mark in (_TENTH, _SETTLED, _MINUTE):
         watch([minute.observer for minute in minutes], began + mark - time.monotonic())
@@ -197,10 +196,10 @@ def measure(
                         done[label].append(minutes[-1])
                 if with_unit and names is groups[-1]:
                     unit = group.enter_context(_documented_unit(scratch, cpus[1]))
-                    watch_for_a_minute([*minutes, unit])
+                    _watch_for_a_minute([*minutes, unit])
                     yield _unit_result(unit, slow[labels[0]].report)
                 else:
-                    watch_for_a_minute(minutes)
+                    _watch_for_a_minute(minutes)
                 for minute in minutes:
                     minute.seconds_to_end = minute.observer.terminate()
     for label in labels:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from memtrace.model.filter import Filter
 
 MAX_DELAY = 5.0  # seconds; see Query.delay_at
-# The seconds of the target's CPU time after which the timer's rate halves, from 997 Hz down to 62.
-HALVING_TIMES = (2.5, 5.0, 10.0, 20.0)
-# Advice and heat maps use a run as if it all had its last rate, so they need twice the samples.
-LATE_HALVING_TIMES = (5.0, 10.0, 20.0, 40.0)
+# The seconds of the target's CPU time after which the timer's rate halves, from 997 Hz down to 16.
+HALVING_TIMES = (2.5, 5.0, 10.0, 20.0, 40.0, 80.0)
+# Advice and heat maps use a run as if it all had its last rate, which must leave them enough.
+LATE_HALVING_TIMES = (5.0, 10.0, 20.0, 40.0, 160.0, 640.0)
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from memtrace.model.query import Query, Target
+from memtrace.model.samples import NA, Samples
+from memtrace.run import Run
+from memtrace.runtimes import tracker
 from memtrace.runtimes.memory import BadMemory, ProcessMemory
+from memtrace.runtimes.results import resolve_messages
+from memtrace.sources.plan import Sampling
 from tests.support.harness import memtrace, memtrace_json, running, samples_by, sampling, workload
 from tests.support.python_programs import (
     OBJECTS,
@@ -49,6 +56,26 @@ def test_a_recording_has_the_lines_and_classes(recorded, job):
     score = score_classes(data, census)
     assert score["right"] >= 0.9 * score.total() > 0
     assert score["wrong"] < 0.01 * score.total()
+
+
+def test_names_are_kept_when_resolving_them_falls_behind(monkeypatch):
+    """The thread is busy for far longer than a stuck one is waited for, but it makes progress."""
+
+    def slowly(*arguments):
+        time.sleep(0.05)
+        return resolve_messages(*arguments)
+
+    monkeypatch.setattr(tracker, "resolve_messages", slowly)
+    monkeypatch.setattr(tracker, "_CHUNK_MESSAGES", 16)
+    monkeypatch.setattr(tracker, "_LOCK_TIMEOUT_SECONDS", 0.7)
+    with (
+        at_work(PYTHON, "slots", OBJECTS=10_000) as process,
+        Run(Target(pids=(process.pid,), duration=1.5), Sampling("timer")) as run,
+    ):
+        run.start(Query(("runtime_line",)))
+        samples = Samples.concatenate([batch.samples for batch in run])
+        assert not run.notes
+    assert samples.take(samples["runtime_line"] != NA).total() > 0.9 * samples.total()
 
 
 READER = """

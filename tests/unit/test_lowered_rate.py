@@ -58,7 +58,8 @@ def factors(busy_cpus, seconds, halve_at=LATE_HALVING_TIMES, duration=float("inf
 
 def test_the_period_doubles_whenever_the_targets_cpu_time_does():
     assert factors(1, 100) == [1] * 5 + [2] * 5 + [4] * 10 + [8] * 20 + [16] * 60
-    assert factors(1, 100, HALVING_TIMES) == [1] * 3 + [2] * 2 + [4] * 5 + [8] * 10 + [16] * 80
+    assert factors(1, 30, HALVING_TIMES) == [1] * 3 + [2] * 2 + [4] * 5 + [8] * 10 + [16] * 10
+    assert factors(64, 1000)[-1] == factors(64, 1000, HALVING_TIMES)[-1] == 64
     assert factors(8, 7) == [1] * 5 + [16] * 2
     assert factors(0.1, 45) == [1] * 45
 

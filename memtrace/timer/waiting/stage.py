@@ -19,8 +19,10 @@ from memtrace.timer.waiting.measures import measures_of
 # A window is full once it spans this long, or has this many samples.
 WINDOW_NS = 8 * 10**9
 WINDOW_SAMPLES = 1 << 16
-# At a lower rate than the default, the window is longer in proportion, up to this factor.
-_DEFAULT_PERIOD_NS, _MAX_STRETCH = 1_003_009, 4
+_DEFAULT_PERIOD_NS = 1_003_009
+# At a lower rate than the default, a window and its context are longer in proportion, up to these
+# factors. A window holds its samples back, and the context does not.
+_MAX_STRETCH, _MAX_CONTEXT_STRETCH = 4, 16
 _MIN_CONTEXT_SAMPLES = 4000
 _STREAMING_WINDOW_NS = 10**9  # for a command that prints or stores each sample as it comes
 _DERIVED_FROM_DATA_SRC = frozenset(
@@ -28,9 +30,9 @@ _DERIVED_FROM_DATA_SRC = frozenset(
 ) - {"data_src"}
 
 
-def _window_ns(samples: Samples) -> int:
+def _window_ns(samples: Samples, max_stretch: int = _MAX_STRETCH) -> int:
     stretch = int(samples["period"][-1]) // _DEFAULT_PERIOD_NS
-    return WINDOW_NS * min(max(stretch, 1), _MAX_STRETCH)
+    return WINDOW_NS * min(max(stretch, 1), max_stretch)
 
 
 class _WindowEstimator:
@@ -40,7 +42,8 @@ class _WindowEstimator:
         self._context = Samples.empty(PROBE_INPUTS)
 
     def _estimate(self, new: Samples) -> Samples:
-        recent = self._context["time"] + np.uint64(_window_ns(new)) > new["time"].min()
+        reach = np.uint64(_window_ns(new, _MAX_CONTEXT_STRETCH))
+        recent = self._context["time"] + reach > new["time"].min()
         window = Samples.concatenate([self._context.take(recent), new])
         is_sparse = _window_ns(new) > WINDOW_NS and len(new) < _MIN_CONTEXT_SAMPLES // 4
         # With few new samples, a full context would dominate the cost.
