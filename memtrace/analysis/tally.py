@@ -62,7 +62,7 @@ class Accumulator:
     """Sums a stream of batches by `keys`, with no limit on the number of rows.
 
     Each batch is aggregated on arrival and queued. The queue is merged into `merged` only once it
-    has outgrown it, which keeps the total work linear in the number of rows.
+    is half as large, which keeps the total work linear in the number of rows.
     """
 
     def __init__(self, keys: Sequence[str]) -> None:
@@ -75,7 +75,7 @@ class Accumulator:
         if len(samples):
             self._pending.append(group(samples, self.keys))
             self._pending_rows += len(self._pending[-1]) + _BATCH_OVERHEAD_ROWS
-        return self._pending_rows > max(len(self.merged), _MIN_PENDING_ROWS)
+        return self._pending_rows > max(len(self.merged) // 2, _MIN_PENDING_ROWS)
 
     def merge(self) -> Samples:
         """Merge the queued batches, and return all the rows."""
