@@ -163,9 +163,13 @@ def _documented_unit(scratch: Path, cpu: int) -> Iterator[Minute]:
         observer.process.wait()
 
 
-def _unit_result(unit: Minute, at_full_rate: Slowdown) -> Result:
-    """A service runs for days, so its start is left out."""
-    own, share = unit.settled_share, at_full_rate.share * unit.settled_rate
+def _unit_result(unit: Minute, others: list[Minute], at_full_rate: Slowdown) -> Result:
+    """A service runs for days, so its start is left out.
+
+    The unit's own count includes the other CPU's samples, so the rate is that of `serve -p`.
+    """
+    serve = next(each for each in others if each.observer.name == "serve")
+    own, share = unit.settled_share, at_full_rate.share * serve.settled_rate
     detail = (
         f"{own:.2%} own CPU; slow-down {share:.2%}; its first 15 s took {unit.readings[1][0]:.2f} s"
     )
@@ -197,7 +201,7 @@ def measure(
                 if with_unit and names is groups[-1]:
                     unit = group.enter_context(_documented_unit(scratch, cpus[1]))
                     _watch_for_a_minute([*minutes, unit])
-                    yield _unit_result(unit, slow[labels[0]].report)
+                    yield _unit_result(unit, done[labels[0]], slow[labels[0]].report)
                 else:
                     _watch_for_a_minute(minutes)
                 for minute in minutes:

@@ -23,8 +23,8 @@ from memtrace.model.errors import UsageError
 from memtrace.model.query import HALVING_TIMES, Query
 from memtrace.symbolize.source_text import SourceFiles
 
-# At 125 Hz, the screen's window still has 200 samples of a process that uses a tenth of a CPU.
-HALVE_AT = HALVING_TIMES[:3]
+# At 62 Hz, the screen's window still has 100 samples of a process that uses a tenth of a CPU.
+_HALVE_AT = HALVING_TIMES[:4]
 _EXAMPLES = """Press h on the screen for the keys.
 
 examples:
@@ -81,7 +81,7 @@ def run(args: Namespace) -> int:
     target = options.target_of(args, claims_stdout=True)
     fields, selection = intervals.FIELDS, options.filter_of(args)
     query = Query(fields, selection, True, interval=args.delay, places=True, probe=args.probe)
-    query = replace(query, halve_at=HALVE_AT)
+    query = replace(query, halve_at=_HALVE_AT)
     output = Output(sys.stdout)
     with (
         _deferred_output() if terminal else contextlib.nullcontext(),

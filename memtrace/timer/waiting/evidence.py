@@ -1,5 +1,7 @@
 """All that the samples of one time window say, gathered for `patterns` and `estimators`."""
 
+from functools import cached_property
+
 import numpy as np
 
 from memtrace.model.perf import datasrc
@@ -52,7 +54,6 @@ class Evidence:
         self.readings = ProbeReadings(samples, machine)
         self.motion = Motion(samples, self.sites, self.has_address)
         self.data = Hierarchy(samples, self.loops, self.motion, self.readings, machine)
-        self.pile_up = pile_up(samples["addr"], self.sites, self.shape.stride)
         self.ticks = self.loops.mean(thread_samples(samples))  # per sample of the loop
         self.transfer_ns, self.write_rate = self._contention()
         # Whether no sample of the site, or of its loop, has an address that could be probed.
@@ -67,6 +68,11 @@ class Evidence:
         # The relative error that comes from having few probes, which matters only in short runs.
         probes = self.processes.sum(self.readings.is_valid)
         self.doubt: Floats = np.where(self.is_hot_and_unseen, 0, 1 / (1 + probes / FEWEST_PROBES))
+
+    @cached_property
+    def pile_up(self) -> Floats:
+        """See `motion.pile_up`. Only streams need it."""
+        return pile_up(self.samples["addr"], self.sites, self.shape.stride)
 
     def _or_of_peers(self, values: Floats) -> Floats:
         """A sample whose address was lost gets the mean of the nearest peers that have one."""

@@ -23,7 +23,7 @@ _DEFAULT_PERIOD_NS = 1_003_009
 # At a lower rate than the default, a window and its context are longer in proportion, up to these
 # factors. A window holds its samples back, and the context does not.
 _MAX_STRETCH, _MAX_CONTEXT_STRETCH = 4, 16
-_MIN_CONTEXT_SAMPLES = 4000
+_CONTEXT_SAMPLES, _FEWEST_CONTEXT_SAMPLES = 4000, 1000
 _STREAMING_WINDOW_NS = 10**9  # for a command that prints or stores each sample as it comes
 _DERIVED_FROM_DATA_SRC = frozenset(
     name for name in FIELDS if "data_src" in sampled_inputs([name])
@@ -45,9 +45,9 @@ class _WindowEstimator:
         reach = np.uint64(_window_ns(new, _MAX_CONTEXT_STRETCH))
         recent = self._context["time"] + reach > new["time"].min()
         window = Samples.concatenate([self._context.take(recent), new])
-        is_sparse = _window_ns(new) > WINDOW_NS and len(new) < _MIN_CONTEXT_SAMPLES // 4
-        # With few new samples, a full context would dominate the cost.
-        kept = _MIN_CONTEXT_SAMPLES // 2 if is_sparse else _MIN_CONTEXT_SAMPLES
+        kept = _CONTEXT_SAMPLES
+        if _window_ns(new) > WINDOW_NS:  # At a lowered rate, all of those would dominate the cost.
+            kept = min(max(2 * len(new), _FEWEST_CONTEXT_SAMPLES), kept)
         self._context = window.take(slice(-max(len(new), kept), None))
         return Samples(window.columns | measures_of(window)).take(slice(-len(new), None))
 
