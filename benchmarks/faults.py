@@ -1,9 +1,7 @@
 """Counting page faults in the kernel, beside perf record and perf report."""
 
 import contextlib
-import ctypes
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -12,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import bpf_statistics
 from benchmarks.harness import MEMTRACE, Result, cost_of
 from memtrace.kernel.bpf.bcc import C_FOLDER, load_bcc
 from tests.support.harness import workload
 
-_SYS_BPF, _BPF_ENABLE_STATS = 321, 32
 _REPEATS = 5
 _LOAD_EMPTY = """
 import sys, time
@@ -77,27 +75,21 @@ def _timed(tool: Sequence[object], pages: int, faults: int, scratch: Path) -> Ti
     return Timing(ended - seconds - began, seconds, began + cost.seconds - ended, cost.peak_mib)
 
 
-def _sum_of(name: str, texts: list[str]) -> int:
-    return sum(int(n) for text in texts for n in re.findall(rf"^{name}:\s*(\d+)", text, re.M))
-
-
 def _kernel_cost(tool: Sequence[object], pages: int) -> tuple[float, float]:
     """Nanoseconds of BPF for each fault, and MiB of maps, by the kernel's own statistics."""
-    statistics_fd = ctypes.CDLL(None).syscall(_SYS_BPF, _BPF_ENABLE_STATS, bytes(4), 4)
     command = [*map(str, (*tool, workload("refault"), pages, 2_000_000 // pages))]
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     runs, figures = 0, (0.0, 0.0)
-    with subprocess.Popen(command, **quiet) as process:  # type: ignore[call-overload]
+    with bpf_statistics.enabled(), subprocess.Popen(command, **quiet) as process:  # type: ignore[call-overload]
         while process.poll() is None:
             time.sleep(0.2)
             with contextlib.suppress(OSError):
-                infos = {path.read_text() for path in Path(f"/proc/{process.pid}/fdinfo").iterdir()}
-                programs = [info for info in infos if "prog_id" in info]
-                maps = {re.findall(r"map_id.*", i)[0]: i for i in infos if "map_id" in i}
-                if (most := max((_sum_of("run_cnt", [p]) for p in programs), default=0)) > runs:
-                    locked = _sum_of("memlock", list(maps.values())) / (1 << 20)
-                    runs, figures = most, (_sum_of("run_time_ns", programs) / most, locked)
-    os.close(statistics_fd)
+                programs = bpf_statistics.objects_of(process.pid, "prog")
+                maps = bpf_statistics.objects_of(process.pid, "map")
+                if (most := max((each["run_cnt"] for each in programs), default=0)) > runs:
+                    in_bpf = sum(each["run_time_ns"] for each in programs)
+                    locked = sum(each["memlock"] for each in maps) / (1 << 20)
+                    runs, figures = most, (in_bpf / most, locked)
     return figures
 
 

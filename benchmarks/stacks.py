@@ -1,22 +1,20 @@
 """Call stacks of Debian's own programs: how many are whole, whether they are right, their cost."""
 
 import contextlib
-import ctypes
 import functools
 import os
-import re
 import statistics
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks import bpf_statistics
 from benchmarks.harness import MEMTRACE, Result
 from tests.support import programs
 from tests.support.harness import running, sampling
 from tests.support.stacks import stopped_stacks, whole_share
 
-_SYS_BPF, _BPF_ENABLE_STATS = 321, 32
 _SECONDS, _STOPS, _ALTERNATIONS, _HZ = 10, 100, 3, 997
 _AS_NOBODY = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
 _PYTHON = "/usr/bin/python3"
@@ -76,25 +74,22 @@ def _cpu_ns(pid: int) -> int:
 
 
 def _bpf_ns(tracer: int) -> int:
-    infos = set()
-    for path in Path(f"/proc/{tracer}/fdinfo").iterdir():
-        with contextlib.suppress(FileNotFoundError):  # It opens and closes files as it runs.
-            infos.add(path.read_text())
-    return sum(int(each) for info in infos for each in re.findall(r"run_time_ns:\s*(\d+)", info))
+    return sum(each["run_time_ns"] for each in bpf_statistics.objects_of(tracer, "prog"))
 
 
 def _bpf_share(pid: int, *options: str) -> float:
     """The percentage of the target's CPU time that the program takes, from its first sample on."""
-    with sampling("-e", "timer", *options, "-p", pid, stdout=subprocess.DEVNULL) as tracer:
+    with sampling(
+        "-e", "timer", "-F", _HZ, *options, "-p", pid, stdout=subprocess.DEVNULL
+    ) as tracer:
         before = _bpf_ns(tracer.pid), _cpu_ns(pid)
         time.sleep(_SECONDS / 2)
         return 100 * (_bpf_ns(tracer.pid) - before[0]) / (_cpu_ns(pid) - before[1])
 
 
 def _cost(name: str, pid: int) -> Result:
-    statistics_fd = ctypes.CDLL(None).syscall(_SYS_BPF, _BPF_ENABLE_STATS, bytes(4), 4)
-    rounds = [(_bpf_share(pid), _bpf_share(pid, "-g")) for _ in range(_ALTERNATIONS)]
-    os.close(statistics_fd)
+    with bpf_statistics.enabled():
+        rounds = [(_bpf_share(pid), _bpf_share(pid, "-g")) for _ in range(_ALTERNATIONS)]
     added = sorted(with_stacks - plain for plain, with_stacks in rounds)
     detail = f"from {added[0]:.2f} to {added[-1]:.2f}; {rounds[0][0]:.2f}% without -g"
     what = f"{name}: points of its CPU time that -g adds in BPF"

@@ -4,16 +4,15 @@ import json
 import os
 import re
 import signal
-import struct
 import subprocess
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks import bpf_statistics
 from benchmarks.harness import Result
 from benchmarks.runtimes import python
-from memtrace.kernel.bpf import syscall as bpf
 from memtrace.kernel.proc import tasks
 from tests.support import java as programs
 from tests.support.harness import memtrace, memtrace_json, running, sampling
@@ -120,12 +119,9 @@ def remedies(java: str, scratch: Path) -> Iterator[Result]:
 
 def cost(java: str) -> Iterator[Result]:
     """The time in BPF that the names add, in the application's own code and under the JDK's."""
-    statistics_fd = bpf.call(python.ENABLE_STATS, struct.pack("=I", 0))
-    try:
+    with bpf_statistics.enabled():
         for loop in ("fields", "library"):
             with running(*programs.command("Warehouse", 600_000, _OBJECTS, loop, java=java)) as jvm:
                 while jvm.stdout.readline() not in ("ready\n", ""):
                     pass
                 yield python.added_points(f"Java, {loop}", jvm.pid, "app_line,type", 0.5)
-    finally:
-        os.close(statistics_fd)

@@ -2,11 +2,9 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import statistics
-import struct
 import subprocess
 import sys
 import time
@@ -15,15 +13,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import memtrace
+from benchmarks import bpf_statistics
 from benchmarks.harness import Result
-from memtrace.kernel.bpf import syscall as bpf
 from tests.support import python_programs as programs
 from tests.support.harness import ROOT, memtrace_json, running, sampling, workload
 
 _RECORD_SECONDS = 1.5
 _PAUSES = 12
 _ALTERNATIONS = 5
-ENABLE_STATS = 32  # the bpf() command; programs are timed while its descriptor is open
+_PERF_EVENT = 7  # the type of the BPF programs that a sample runs
 _DEFAULT_HZ = 997
 
 
@@ -115,12 +113,8 @@ def _nanoseconds_per_sample(pid: int, keys: str) -> float:
     with sampling("hist", *options) as sampler:
 
         def totals() -> tuple[float, int]:
-            infos = Path(f"/proc/{sampler.pid}/fdinfo").iterdir()
-            texts = [info.read_text() for info in infos if info.exists()]
-            timers = [text for text in texts if "prog_type:\t7\n" in text]
-            in_bpf = sum(
-                int(n) for text in timers for n in re.findall(r"run_time_ns:\t(\d+)", text)
-            )
+            loaded = bpf_statistics.objects_of(sampler.pid, "prog")
+            in_bpf = sum(each["run_time_ns"] for each in loaded if each["prog_type"] == _PERF_EVENT)
             threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
             return sum(int(each.read_text().split()[0]) for each in threads) / 1e9, in_bpf
 
@@ -144,13 +138,10 @@ def added_points(what: str, pid: int, named: str, at_most: float) -> Result:
 
 def cost(python: str) -> Iterator[Result]:
     """The kernel times the BPF programs. A machine's drift is larger than what they add."""
-    statistics_fd = bpf.call(ENABLE_STATS, struct.pack("=I", 0))
-    try:
+    with bpf_statistics.enabled():
         for job in ("graph", "library"):
             with programs.at_work(python, job) as process:
                 yield added_points(f"Python, {job}", process.pid, "app_line,type", 0.5)
         with running(workload("phases"), 600, "loads_4k", stdin=subprocess.DEVNULL) as process:
             # Without app_line, which in native code unwinds the stack.
             yield added_points("a C program", process.pid, "sym,type", 0.05)
-    finally:
-        os.close(statistics_fd)

@@ -110,7 +110,8 @@ class RuntimeTracker:
         self._lock, self._loading = threading.Lock(), threading.RLock()
         self._error: BaseException | None = None
         self._is_closed = self._is_stuck = False
-        self._last_new_process_at, self._chunks_resolved = 0.0, 0
+        self._last_new_process_at = self._last_read_at = 0.0
+        self._chunks_resolved = 0
         self._wakeup = Wakeup()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -193,11 +194,17 @@ class RuntimeTracker:
                         program.rings.wake(poller)
                     poller.register(self._wakeup, select.POLLIN)
                     tick = self._tick()
-                poller.poll(1000 * tick)
+                self._sleep(poller, tick)
         except BaseException as error:
             self._error = error
         finally:
             self._wakeup.close()
+
+    def _sleep(self, poller: select.poll, tick: float) -> None:
+        """Wait for a tick. That starts afresh if `complete` has read the messages meanwhile."""
+        wait = tick
+        while wait > 0 and not poller.poll(1000 * wait) and not self._starting:
+            wait = self._last_read_at + tick - time.monotonic()
 
     def _tick(self) -> float:
         """The seconds until the thread next has something to do."""
@@ -344,6 +351,7 @@ class RuntimeTracker:
                 self._note_source_files(pid, attached, resolved)
 
     def _read_messages(self) -> None:
+        self._last_read_at = time.monotonic()
         for program in filter(None, self._programs.values()):
             messages = program.read()
             for start in range(0, len(messages), _CHUNK_MESSAGES):

@@ -1,13 +1,16 @@
 """Small functions at the edges of their ranges, where a recording or a live run seldom goes."""
 
+import os
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from memtrace.analysis.advice.huge_pages.causes import _reading_of
+from memtrace.dwarf.worker import client
+from memtrace.dwarf.worker.protocol import DwarfQuery
 from memtrace.elf.symbol_table import SymbolTable
-from memtrace.kernel.proc.smaps import parse_smaps
+from memtrace.kernel.proc import smaps
 from memtrace.kernel.topology import disjoint
 from memtrace.live.views import _percent
 from memtrace.model.errors import UsageError
@@ -93,7 +96,7 @@ def test_the_latest_reading_that_has_a_range_tells_of_it():
 
 def test_hugetlb_pages_are_resident_though_rss_leaves_them_out():
     entry = b"200000-600000 rw-p 00000000 00:10 9 /anon_hugepage (deleted)\n"
-    (area,) = parse_smaps(entry + b"Rss: 0 kB\nPrivate_Hugetlb: 2048 kB\nVmFlags: rd ht \n")
+    (area,) = smaps.parse_smaps(entry + b"Rss: 0 kB\nPrivate_Hugetlb: 2048 kB\nVmFlags: rd ht \n")
     assert area.resident == area.huge == 2 << 20
 
 
@@ -116,3 +119,26 @@ def test_a_watchpoint_must_be_aligned_to_its_length():
 
 def test_memtop_shows_no_share_as_all_or_nothing_unless_it_is():
     assert list(map(_percent, (0, 0.001, 0.5, 0.999, 1))) == ["0%", "1%", "50%", "99%", "100%"]
+
+
+def test_a_mapping_is_searched_for_malloc_once_it_is_among_the_largest(monkeypatch):
+    small, large = (
+        SmapsEntry(start, start + size, size, 0, frozenset(), is_anonymous=True)
+        for start, size in ((1 << 30, 2 << 20), (2 << 30, 8 << 20))
+    )
+    mappings = [small, large]
+    monkeypatch.setattr(smaps, "_MAX_EXAMINED", 1)
+    monkeypatch.setattr(smaps, "read_smaps", lambda pid: mappings)
+    monkeypatch.setattr(smaps.glibc_blocks, "malloc_end", lambda memory, pagemap, entry: entry.end)
+    earlier = smaps.read(os.getpid()).areas
+    assert [each.malloc_end for each in earlier] == [0, large.end]
+    mappings.remove(large)
+    assert [each.malloc_end for each in smaps.read(os.getpid(), earlier).areas] == [small.end]
+
+
+def test_a_worker_that_is_slow_to_start_is_not_taken_for_a_missing_libdw(monkeypatch):
+    monkeypatch.setattr(client, "TIMEOUT", 0.001)
+    worker, binary = client.WorkerClient(), client.WorkerBinary("/bin/program", [])
+    assert worker.ask(binary, DwarfQuery.ACCESS, [0]) == [None]
+    (note,) = worker.notes
+    assert "to start" in note and "libdw" not in note

@@ -8,9 +8,8 @@ import pytest
 
 from memtrace.dwarf.registry import DebugInfoRegistry
 from memtrace.model.deadline import Deadline
-from memtrace.model.perf.records import Mmap
-from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.symbolize.library_code import BinaryOrigin, binary_origin, is_library_function
+from tests.support.binaries import binary_at
 from tests.support.harness import workload
 
 LIBRARY = [
@@ -87,14 +86,14 @@ def test_binaries(path, origin):
 def test_a_run_can_leave_the_debug_information_of_runtimes_unread(tmp_path, name, is_runtime):
     path = tmp_path / name
     shutil.copy(workload("ledger"), path)
-    binary = LiveBinaries(True).of(Mmap(0, 0, 0, 0, 0, 0, str(path), inode=path.stat().st_ino))
+    binary = binary_at(path)
     assert DebugInfoRegistry().binary(binary)
     assert (DebugInfoRegistry(reads_runtimes=False).binary(binary) is None) == is_runtime
 
 
 def test_no_debug_information_is_read_after_the_deadline():
     path, deadline = workload("ledger"), Deadline()
-    binary = LiveBinaries(True).of(Mmap(0, 0, 0, 0, 0, 0, str(path), inode=path.stat().st_ino))
+    binary = binary_at(path)
     registry = DebugInfoRegistry(is_overdue=deadline.has_passed)
     symbols = subprocess.check_output(["nm", path], text=True)
     main = int(re.search(r"(\w+) T main\n", symbols)[1], 16)

@@ -12,11 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memtrace.kernel.bpf.loops import with_loops_closed_by_jumps
-from memtrace.model.perf.records import Mmap
-from memtrace.symbolize.binaries.live import LiveBinaries
 from memtrace.unwind.frame_analysis import analyze_function
 from memtrace.unwind.rules import PAGE, FrameKind, FrameSlot, RegisterRule
 from memtrace.unwind.tables import Tables, code_pages
+from tests.support.binaries import binary_at
 from tests.support.harness import workload
 
 LIBC = Path("/usr/lib/x86_64-linux-gnu/libc.so.6")
@@ -27,11 +26,6 @@ def tables():
     made = Tables()
     yield made
     made.reader.close()
-
-
-def binary_at(path):
-    path = path.resolve()
-    return LiveBinaries(True).of(Mmap(0, 0, 0, 0, 0, 0, str(path), inode=path.stat().st_ino))
 
 
 def rule_at(tables, binary, address):

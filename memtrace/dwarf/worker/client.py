@@ -20,6 +20,7 @@ from memtrace.files.untrusted import File
 MAX_OPEN = 64  # binaries in one worker. A new worker then starts, as libdw's memory is never freed.
 MAX_CRASHES = 3  # of the worker on one binary, after which that binary is no longer queried
 TIMEOUT = 90  # seconds for one answer. This catches a blocked worker, which uses no CPU time.
+_SLOW_START = f"debug information is left unread: its reader took over {TIMEOUT} s to start"
 
 
 class WorkerKind(NamedTuple):
@@ -71,7 +72,7 @@ class _WorkerConnection:
             self, _terminate, self._process, self._replies, self._channel
         )
         self.binary_numbers: dict[WorkerBinary, int] = {}
-        self.is_ready = False
+        self.is_ready = self.was_silent = False
 
     @property
     def timed_out(self) -> bool:
@@ -89,7 +90,8 @@ class _WorkerConnection:
     def receive(self) -> tuple[Any, str | None]:
         try:
             answer, problem = json.loads(self._replies.readline(MAX_MESSAGE))
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            self.was_silent = isinstance(error, TimeoutError)
             raise _WorkerDiedError from None
         return answer, problem
 
@@ -160,7 +162,7 @@ class WorkerClient:
         self.close()
         if not worker.is_ready:
             self._cannot_start = True
-            self.notes.append(self._kind.if_no_libdw)
+            self.notes.append(_SLOW_START if worker.was_silent else self._kind.if_no_libdw)
         elif worker.timed_out:
             binary_files.crashes = MAX_CRASHES
             self.warn(binary_files, "took too long to read")

@@ -44,22 +44,27 @@ def read_smaps(pid: int) -> list[SmapsEntry]:
     return parse_smaps(Path(tasks.folder(pid), "smaps").read_bytes())
 
 
+def _worth_examining(entries: Sequence[SmapsEntry]) -> list[SmapsEntry]:
+    """The largest of the anonymous mappings that have over 1 MB on small pages."""
+    candidates = [e for e in entries if e.is_anonymous and e.resident - e.huge > 1 << 20]
+    return sorted(candidates, key=lambda entry: -entry.resident)[:_MAX_EXAMINED]
+
+
 def _with_malloc_ends(
     proc: Path, entries: list[SmapsEntry], earlier: Sequence[SmapsEntry]
 ) -> list[SmapsEntry]:
-    """Fill in `malloc_end` for the anonymous mappings with over 1 MB on small pages.
+    """Fill in `malloc_end` for the mappings that are worth examining.
 
     That takes many reads, so a mapping that is unchanged since `earlier` is not searched again.
     """
-    candidates = [e for e in entries if e.is_anonymous and e.resident - e.huge > 1 << 20]
-    known = {(e.start, e.end, e.resident, e.huge): e.malloc_end for e in earlier}
+    known = {(e.start, e.end, e.resident, e.huge): e.malloc_end for e in _worth_examining(earlier)}
     ends = {}
     with (
         contextlib.suppress(OSError),  # This needs ptrace access, and the process may have exited.
         open(proc / "mem", "rb", buffering=0) as memory,
         open(proc / "pagemap", "rb", buffering=0) as pagemap,
     ):
-        for entry in sorted(candidates, key=lambda entry: -entry.resident)[:_MAX_EXAMINED]:
+        for entry in _worth_examining(entries):
             if (end := known.get((entry.start, entry.end, entry.resident, entry.huge))) is None:
                 end = glibc_blocks.malloc_end(memory.fileno(), pagemap.fileno(), entry)
             ends[entry] = end
