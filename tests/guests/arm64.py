@@ -20,6 +20,7 @@ from tests.support.harness import RECORDINGS, copy_checkout
 GUEST = qemu.Guest("bookworm", "linux-image-6.12-arm64", architecture="arm64")
 PYTHON = "3.11"  # that release's
 PACKAGES = ("bash", "dash", "coreutils", "binutils", "python3-pip", "python3-venv", "python3-bpfcc")
+SOURCE_ONLY = ("argparse-manpage",)  # pure Python, but published without a wheel
 SCRIPT = """
 set -e
 export PATH=/var/tmp/venv/bin:/usr/bin:/bin HOME=/var/tmp TMPDIR=/var/tmp LANG=C.UTF-8
@@ -64,7 +65,8 @@ def fetch_wheels(wheels):
     ]
     platforms = ("--platform=manylinux_2_28_aarch64", "--platform=manylinux2014_aarch64")
     options = ("--only-binary=:all:", f"--python-version={PYTHON}", *platforms)
-    pip("download", *options, "--dest", wheels, *wanted)
+    pip("wheel", "--no-deps", "--wheel-dir", wheels, *SOURCE_ONLY)
+    pip("download", *options, "--find-links", wheels, "--dest", wheels, *wanted)
 
 
 def main():
