@@ -94,8 +94,8 @@ def readings(folder):
             with contextlib.redirect_stdout(output), contextlib.redirect_stderr(io.StringIO()):
                 status = main([*words, "-i", str(file)])
             output.seek(0)
-            lines = output.read().replace(str(folder), "").splitlines()
-            found[f"{words[0]} -i {file.name}"] = [f"status {status}", *lines]
+            text = output.read().replace(str(folder), "").replace(sys.executable, "python")
+            found[f"{words[0]} -i {file.name}"] = [f"status {status}", *text.splitlines()]
     return found
 
 
