@@ -7,7 +7,7 @@ from memtrace.model.filter import Filter
 MAX_DELAY = 5.0  # seconds; see Query.delay_at
 # The seconds of the target's CPU time after which the timer's rate halves, from 997 Hz down to 16.
 HALVING_TIMES = (2.5, 5.0, 10.0, 20.0, 40.0, 80.0)
-# Advice and heat maps use a run as if it all had its last rate, which must leave them enough.
+# Advice downsamples a whole run to its final rate, so runs that feed it lower the rate later.
 LATE_HALVING_TIMES = (5.0, 10.0, 20.0, 40.0, 160.0, 640.0)
 
 

@@ -72,7 +72,7 @@ class _WorkerConnection:
             self, _terminate, self._process, self._replies, self._channel
         )
         self.binary_numbers: dict[WorkerBinary, int] = {}
-        self.is_ready = self.was_silent = False
+        self.is_ready = self.read_timed_out = False
 
     @property
     def timed_out(self) -> bool:
@@ -91,7 +91,7 @@ class _WorkerConnection:
         try:
             answer, problem = json.loads(self._replies.readline(MAX_MESSAGE))
         except (OSError, ValueError) as error:
-            self.was_silent = isinstance(error, TimeoutError)
+            self.read_timed_out = isinstance(error, TimeoutError)
             raise _WorkerDiedError from None
         return answer, problem
 
@@ -162,7 +162,7 @@ class WorkerClient:
         self.close()
         if not worker.is_ready:
             self._cannot_start = True
-            self.notes.append(_SLOW_START if worker.was_silent else self._kind.if_no_libdw)
+            self.notes.append(_SLOW_START if worker.read_timed_out else self._kind.if_no_libdw)
         elif worker.timed_out:
             binary_files.crashes = MAX_CRASHES
             self.warn(binary_files, "took too long to read")

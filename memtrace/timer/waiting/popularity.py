@@ -33,18 +33,16 @@ class Popularity:
         by_repeats = GroupBy(repeats, method="hash")
         self._cells, self._example_of_cache = (by_cache.ids, by_repeats.ids), by_cache.first_rows
         # The fit needs only the number of samples for each cache and each number of repeats.
-        shape = len(by_cache), len(by_repeats)
-        cells = by_cache.ids * len(by_repeats) + by_repeats.ids
-        counts = np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape).astype(np.float64)
+        counts = np.zeros((len(by_cache), len(by_repeats)))
+        np.add.at(counts, self._cells, 1)
 
         logs = by_repeats.keys[0][:, None] * np.log(_RATES / (_RATES + _GAMMA_SHAPE))
         logs -= _GAMMA_SHAPE * np.log1p(_RATES / _GAMMA_SHAPE)
         likelihood = np.exp(logs - logs.max(axis=1, keepdims=True)) + _TINY  # [repeats, rate]
         samples_at_rate = np.ones((len(by_cache), len(_RATES)))
-        transposed = likelihood.T.copy()
-        for _ in range(_EM_ITERATIONS):  # On arrays this small, `dot` is faster than `@`.
+        for _ in range(_EM_ITERATIONS):
             prior = samples_at_rate + _TINY
-            samples_at_rate = prior * (counts / prior.dot(transposed)).dot(likelihood)
+            samples_at_rate = prior * ((counts / (prior @ likelihood.T)) @ likelihood)
         self._prior, self._likelihood = prior, likelihood
         self._items_at_rate = samples_at_rate / _RATES
 

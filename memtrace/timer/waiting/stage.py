@@ -21,7 +21,7 @@ WINDOW_NS = 8 * 10**9
 WINDOW_SAMPLES = 1 << 16
 _DEFAULT_PERIOD_NS = 1_003_009
 # At a lower rate than the default, a window and its context are longer in proportion, up to these
-# factors. A window holds its samples back, and the context does not.
+# factors. The window's is smaller, because its samples are delayed until it is full.
 _MAX_STRETCH, _MAX_CONTEXT_STRETCH = 4, 16
 _CONTEXT_SAMPLES, _FEWEST_CONTEXT_SAMPLES = 4000, 1000
 _STREAMING_WINDOW_NS = 10**9  # for a command that prints or stores each sample as it comes
@@ -46,7 +46,9 @@ class _WindowEstimator:
         recent = self._context["time"] + reach > new["time"].min()
         window = Samples.concatenate([self._context.take(recent), new])
         kept = _CONTEXT_SAMPLES
-        if _window_ns(new) > WINDOW_NS:  # At a lowered rate, all of those would dominate the cost.
+        if (
+            _window_ns(new) > WINDOW_NS
+        ):  # At a lowered rate, a full context would dominate the cost.
             kept = min(max(2 * len(new), _FEWEST_CONTEXT_SAMPLES), kept)
         self._context = window.take(slice(-max(len(new), kept), None))
         return Samples(window.columns | measures_of(window)).take(slice(-len(new), None))
