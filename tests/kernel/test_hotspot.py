@@ -164,10 +164,12 @@ def test_code_and_classes_at_reused_addresses_get_their_own_names():
 
 def test_an_unknown_collector_gets_one_message_and_no_names():
     command = java.command("Warehouse", 500, 20_000, "fields", flags=["-XX:+UseShenandoahGC"])
-    done = memtrace("hist", *TIMER, "--json", "--by", "comm,app_line,member", "--", *command)
+    done = memtrace("hist", *TIMER, "--json", "--by", "comm,dso,app_line,member", "--", *command)
     assert done.stderr.count("it uses Shenandoah") == 1
     rows = json.loads(done.stdout[done.stdout.index("{") :])["rows"]
-    assert {(r["app_line"], r["member"]) for r in rows if r["comm"] == "fields"} == {(None, None)}
+    # The thread also calls native code, which is named from its own debug information.
+    compiled = [row for row in rows if row["comm"] == "fields" and ".map" in str(row["dso"])]
+    assert {(row["app_line"], row["member"]) for row in compiled} == {(None, None)}
 
 
 class DamagedMemory(ProcessMemory):
