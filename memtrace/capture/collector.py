@@ -166,8 +166,9 @@ class Collector:
 
     def _poll(self, poller: select.poll, until: float) -> dict[int, int]:
         """Wait for descriptors, or until the time `until`, or until the table is filling up."""
-        step, ready = max(self._drain.max_poll_seconds, _TICK), []
+        ready = []
         while (left := until - time.monotonic()) > 0:
+            step = max(self._drain.max_poll_seconds, _TICK)
             if (ready := poller.poll(1000 * min(left, step))) or self._drain.is_filling:
                 break
         return dict(ready)

@@ -69,9 +69,7 @@ class SampleDrain:
     ) -> None:
         self._state, self._layout = state, layout
         self._entries = limits.entries(plan.per_second, cpu_limit())
-        # The table cannot wake anyone, so it is polled before half of it can have filled.
-        most_per_second = (plan.per_second or _MAX_SAMPLES_PER_SECOND) * cpu_limit()
-        self.max_poll_seconds = math.inf if layout.emits else self._entries / 2 / most_per_second
+        self._most_per_second = (plan.per_second or _MAX_SAMPLES_PER_SECOND) * cpu_limit()
         self._filter, self._context = selection, context
         self._events = [label(event.name) for event in plan.events]
         self._module = module
@@ -143,6 +141,13 @@ class SampleDrain:
     def is_filling(self) -> bool:
         """Whether the table of rows is a quarter full."""
         return not self._emitted and self._state.rows_used > self._entries // 4
+
+    @property
+    def max_poll_seconds(self) -> float:
+        """The table cannot wake anyone, so it is polled before it can be three quarters full."""
+        if self._emitted:
+            return math.inf
+        return (self._entries * 3 / 4 - self._state.rows_used) / self._most_per_second
 
     def is_due(self) -> bool:
         """Read the pending stacks and deferred samples, and say whether to call `take` now."""

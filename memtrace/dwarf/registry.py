@@ -5,7 +5,7 @@ samples. The symbolizer prints the warnings, but knows this package only as a so
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -137,15 +137,18 @@ class DebugInfoRegistry:
     def count_app_frames(self, samples: int, lineless: Iterable[tuple[CodeLocation, int]]) -> None:
         """Count the samples of `app_line`, and the causes for those whose frame has no line."""
         self._samples[DwarfQuery.FRAMES] += samples
+        by_binary: dict[Binary, Counter[int]] = defaultdict(Counter)
         for (binary, address, _, _), count in lineless:
-            if not (binary and binary.path.startswith("/")):
-                continue
+            if binary and binary.path.startswith("/"):
+                by_binary[binary][address] += count
+        for binary, counts in by_binary.items():
             if queries := self.binary(binary):
-                (cause,) = queries.causes(DwarfQuery.WHY_NO_LINE, [address])
-            else:
-                cause = ("lines or types", why) if (why := _why_no_dwarf(binary)) else None
-            if cause:
-                self._count((DwarfQuery.FRAMES, *cause, binary.path), count)
+                causes = queries.causes(DwarfQuery.WHY_NO_LINE, list(counts))
+                for cause, count in zip(causes, counts.values(), strict=True):
+                    if cause:
+                        self._count((DwarfQuery.FRAMES, *cause, binary.path), count)
+            elif why := _why_no_dwarf(binary):
+                self._count((DwarfQuery.FRAMES, "lines or types", why, binary.path), counts.total())
 
     def count_runtime_samples(self, field: object, samples: int) -> None:
         """Count samples for which a language runtime provided a field."""

@@ -90,7 +90,7 @@ class Query:
         A batch costs some milliseconds however small it is, so batches get rarer as a run goes on.
         They are frequent at first, so that a short program is examined before it exits.
         """
-        return min(max(age - 2, 0) / 4, self.max_delay)
+        return min(max(age - 1, 0) / 2, self.max_delay)
 
     @property
     def all_fields(self) -> tuple[str, ...]:

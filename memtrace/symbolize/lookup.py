@@ -4,8 +4,9 @@ The rows of a batch are split by process image, and each column of addresses is 
 each image. The providers of fields such as `sym`, `dso` and `srcline` all share those look-ups.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -34,15 +35,17 @@ class CallSites(NamedTuple):
     stack_of_row: Index
 
 
-def _call_addresses(frames: tuple[int, ...]) -> Iterator[int]:
-    """An address inside each frame's function.
+def _call_addresses(stacks: list[tuple[int, ...]]) -> Column:
+    """An address inside each frame's function, for one stack after another.
 
     A return address can lie just past the end of its function, so the byte before it is used.
     The first frame in the kernel and the first in user code are not return addresses.
     """
-    for callee, address in zip((None, *frames), frames, strict=False):
-        is_first = callee is None or callee >> 63 != address >> 63
-        yield address if is_first or address in (0, CUT_FRAME) else address - 1
+    frames = np.fromiter(chain.from_iterable(stacks), np.uint64)
+    is_return = (frames >> 63 == np.roll(frames, 1) >> 63) & (frames != 0) & (frames != CUT_FRAME)
+    starts = np.cumsum([0, *(len(stack) for stack in stacks if stack)])[:-1]
+    is_return[starts] = False
+    return frames - is_return.astype(np.uint64)
 
 
 class BatchLookup:
@@ -141,8 +144,7 @@ class BatchLookup:
         distinct = GroupBy(frames.values, epoch(first), epoch(last), method="hash")
         rows = distinct.first_rows
         stacks = [() if code == NA else RAW_STACKS[code] for code in frames.values[rows].tolist()]
-        sites = np.array([site for stack in stacks for site in _call_addresses(stack)], np.uint64)
-        depths = list(map(len, stacks))
+        sites, depths = _call_addresses(stacks), list(map(len, stacks))
         row_of_site = np.repeat(rows, depths)
         code = self.symbolizer.addresses(
             frames.pid, image, sites, first[row_of_site], last[row_of_site]

@@ -31,6 +31,14 @@ def one_group():
     return Peers(constant(1, COUNT))
 
 
+def hits_among_512(items):
+    """A second kind of item, of which there is only one, must not affect the first."""
+    popularity = Popularity([items, constant(7, COUNT)], one_group(), EVERY)
+    ((hits, others),) = popularity.hit_probabilities(np.full((1, 2, COUNT), 512.0))
+    assert (others == 1).all()
+    return hits
+
+
 @given(st.lists(st.tuples(st.integers(0, 4), st.none() | st.integers(0, 99)), min_size=1))
 def test_groups_agree_with_plain_python(rows):
     groups = Peers(column([key for key, _ in rows]))
@@ -49,7 +57,7 @@ def test_groups_agree_with_plain_python(rows):
 @pytest.mark.parametrize(("lines", "kept"), [(200, 1), (4096, 1 / 8), (10**6, 0)])
 def test_a_cache_keeps_its_share_of_equally_popular_lines(lines, kept):
     items = column(np.random.default_rng(1).integers(lines, size=COUNT))
-    hits = Popularity(items, one_group(), EVERY).hit_probability(512)
+    hits = hits_among_512(items)
     assert hits.mean() == pytest.approx(kept, abs=0.06)
 
 
@@ -57,7 +65,7 @@ def test_a_cache_keeps_the_hot_lines_among_cold_ones():
     random = np.random.default_rng(2)
     is_hot = random.random(COUNT) < 0.5
     items = np.where(is_hot, random.integers(64, size=COUNT), random.integers(10**6, size=COUNT))
-    kept = Popularity(column(items), one_group(), EVERY).hit_probability(512)
+    kept = hits_among_512(column(items))
     assert kept[is_hot].mean() > 0.95 and kept[~is_hot].mean() < 0.05
 
 

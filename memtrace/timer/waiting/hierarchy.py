@@ -34,6 +34,22 @@ def _usable_sets(samples: Samples, caches: Peers, has_address: Mask) -> Floats:
     return np.where(distinct > _L1_SETS, 1 / _L1_SETS / collision_rate, 1)
 
 
+def _hit_probabilities(
+    samples: Samples, caches: Peers, motion: Motion, machine: Calibration
+) -> Floats:
+    """For the first and the second level, that of a hit in the cache and that of one in the TLB."""
+    addresses = samples["addr"]
+    has_address = addresses != NA
+    usable = _usable_sets(samples, caches, has_address)
+    lines = np.outer([machine.l1_lines, machine.l2_lines], usable)
+    pages = np.outer([_FIRST_TLB_ENTRIES, _TLB_ENTRIES], np.ones(len(samples)))
+    capacities = np.stack([lines, pages], axis=1)  # [level, kind, sample]
+    popularity = Popularity([addresses // LINE, addresses // PAGE], caches, has_address)
+    in_tile = np.minimum(capacities * [[LINE], [PAGE]] / motion.tile_bytes, 1)
+    probabilities: Floats = np.fmax(popularity.hit_probabilities(capacities), in_tile)
+    return probabilities
+
+
 class Hierarchy:
     """Each attribute has a row for each sample. Latencies are nanoseconds above an L1 hit."""
 
@@ -47,21 +63,12 @@ class Hierarchy:
     ) -> None:
         self._readings, self._machine = readings, machine
         self._l2_ns = max(machine.l2_ns - machine.l1_ns, machine.cycle_ns)
-        pid, has_address = samples["pid"], samples["addr"] != NA
+        pid = samples["pid"]
         is_busy = Peers(samples["tid"]).size >= _FEWEST_THREAD_SAMPLES
         caches = Peers(pid, np.where(is_busy, samples["tid"], 0))
-        lines = Popularity(samples["addr"] // LINE, caches, has_address)
-        pages = Popularity(samples["addr"] // PAGE, caches, has_address)
-
-        def fits(popularity: Popularity, items: Floats | float, item_bytes: int) -> Floats:
-            in_tile = np.minimum(items * item_bytes / motion.tile_bytes, 1)
-            probability: Floats = np.fmax(popularity.hit_probability(items), in_tile)
-            return probability
-
-        usable = _usable_sets(samples, caches, has_address)
-        self.in_l1 = fits(lines, usable * machine.l1_lines, LINE)
-        self.in_l2 = fits(lines, usable * machine.l2_lines, LINE)
-        self.in_tlb = fits(pages, _TLB_ENTRIES, PAGE)
+        hits = _hit_probabilities(samples, caches, motion, machine)
+        self.in_l1, self.in_l2 = hits[:, 0]
+        in_first_tlb, self.in_tlb = hits[:, 1]
         self.on_small_page: Mask = samples["page_size"] == PAGE
 
         is_huge = (samples["page_size"] > PAGE) & (samples["page_size"] != NA)
@@ -81,7 +88,7 @@ class Hierarchy:
         walk = np.mean([self._mean(each, earlier) for each in readings.walk_by_order], axis=0)
         self.walk_ns = (1 - self.in_tlb) * np.fmax(walk, 0)
         has_small_entries = self.on_small_page | machine.host_has_small_pages
-        misses_first_tlb = has_small_entries * (1 - fits(pages, _FIRST_TLB_ENTRIES, PAGE))
+        misses_first_tlb = has_small_entries * (1 - in_first_tlb)
         self.second_tlb_ns = misses_first_tlb * _SECOND_TLB_CYCLES * machine.cycle_ns
 
     def _mean(self, reads: Floats, of: Integers | None = None) -> Floats:

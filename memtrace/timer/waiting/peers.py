@@ -35,7 +35,7 @@ class Peers:
         """The sum for each group."""
         ids = self.ids if of is None else self.ids[of]
         known = np.where(np.isnan(values), 0, values) if values.dtype.kind == "f" else values
-        return np.bincount(ids, known, len(self._groups)).astype(np.float64)
+        return np.bincount(ids, known, len(self._groups)).astype(np.float64, copy=False)
 
     def sum(self, values: Array, of: Array | None = None) -> Floats:
         """The sum, without NaN. With `of`, each value counts for the group of that other row."""
