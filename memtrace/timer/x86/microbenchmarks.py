@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtrace.kernel.topology import cache_bytes
+from memtrace.model.samples import distinct_values
 from memtrace.timer.waiting.code import LINE, PAGE, LoopModel
 from memtrace.timer.waiting.words import Calibration, Slowdowns
 from memtrace.timer.x86 import codegen
@@ -145,14 +146,13 @@ def _strided_experiment(model: LoopModel, stride: int, rows: int, starts: _Offse
     """A run of `rows` iterations from each of the `starts`."""
     # The odd gap keeps different streams out of the same cache sets.
     gap = -(-(rows * stride + int(starts.max())) // PAGE) * PAGE + 17 * LINE
-    first = np.unique([each.stream * gap + each.offset for each in model.accesses])
+    first = sorted({each.stream * gap + each.offset for each in model.accesses})
     steps = np.arange(0, rows * stride, max(stride, LINE))
-    used = np.add.outer(np.add.outer(first, np.unique(starts // LINE * LINE)), steps)
+    used = np.add.outer(np.add.outer(first, distinct_values(starts // LINE * LINE)), steps)
     loop = TimedLoop(codegen.strided_loop(model, stride, rows, gap))
     starts = np.resize(starts, max(len(starts), _ITERATIONS // rows))
-    return _Experiment(
-        loop, len(starts), starts, len(starts) * rows, np.unique(used // LINE * LINE)
-    )
+    lines = distinct_values(used.ravel() // LINE * LINE)
+    return _Experiment(loop, len(starts), starts, len(starts) * rows, lines)
 
 
 def _sequential_experiment(model: LoopModel, size: int) -> _Experiment:
