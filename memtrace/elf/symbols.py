@@ -60,7 +60,9 @@ class _SectionSymbols:
         # A code symbol with no size extends to the next function, named or not, or to the end of
         # its section. That does not apply to a mere alias of a symbol that has a size.
         unsized = np.flatnonzero((sizes == 0) & is_code)
-        unsized = unsized[~np.isin(starts[unsized], starts[sizes != 0])]
+        sized = np.sort(starts[sizes != 0])  # np.isin would be ten times slower.
+        first, end = (sized.searchsorted(starts[unsized], side) for side in ("left", "right"))
+        unsized = unsized[first == end]
         following = elf.function_starts.searchsorted(starts[unsized], side="right")
         next_starts = np.append(elf.function_starts, np.uint64(1 << 63))[following]
         self.ends[unsized] = np.minimum(section_ends[unsized], next_starts)

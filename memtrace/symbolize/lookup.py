@@ -45,7 +45,7 @@ def _call_addresses(stacks: list[tuple[int, ...]]) -> Column:
     is_return = (frames >> 63 == np.roll(frames, 1) >> 63) & (frames != 0) & (frames != CUT_FRAME)
     starts = np.cumsum([0, *(len(stack) for stack in stacks if stack)])[:-1]
     is_return[starts] = False
-    return frames - is_return.astype(np.uint64)
+    return np.where(is_return, frames - np.uint64(1), frames)
 
 
 class BatchLookup:

@@ -67,7 +67,8 @@ class Hierarchy:
         is_busy = Peers(samples["tid"]).size >= _FEWEST_THREAD_SAMPLES
         caches = Peers(pid, np.where(is_busy, samples["tid"], 0))
         hits = _hit_probabilities(samples, caches, motion, machine)
-        self.in_l1, self.in_l2 = hits[:, 0]
+        self.in_l1: Floats = hits[0, 0]
+        self.in_l2: Floats = hits[1, 0]
         in_first_tlb, self.in_tlb = hits[:, 1]
         self.on_small_page: Mask = samples["page_size"] == PAGE
 
