@@ -200,9 +200,14 @@ class Collector:
             return _TICK
         return min(max(age * _TICK_SHARE_OF_AGE, _TICK), _LONGEST_TICK)
 
-    def _drain_and_adjust_rate(self, age: float, left: float) -> Batch:
-        """Take a batch, in a run that has had `age` seconds and has `left` to go."""
-        period = self._rate.longer_period(age, left) if self._rate else None
+    def _longer_period(self, age: float, left: float) -> int | None:
+        """The period that is now due, in a run that has had `age` seconds and has `left` to go."""
+        if not self._rate:
+            return None
+        return self._rate.longer_period(age, left, self._drain.undrained_samples)
+
+    def _take_and_set_period(self, period: int | None) -> Batch:
+        """Take a batch, and change to a new period if there is one."""
         if period:  # This comes first, so that all the samples of the batch have the old period.
             self._events.set_period(period)
         batch = self._take()
@@ -228,8 +233,9 @@ class Collector:
             interval = max(self._interval or math.inf, delay)
             gap = min(max(self._interval or 0, delay, _DRAIN_SECONDS), MAX_DELAY)
             interval_end = interval_start + interval
-            if now >= min(interval_end, last_drain + gap) or self._drain.is_due():
-                batch, last_drain = self._drain_and_adjust_rate(now - began, deadline - now), now
+            period = self._longer_period(now - began, deadline - now)
+            if period or now >= min(interval_end, last_drain + gap) or self._drain.is_due():
+                batch, last_drain = self._take_and_set_period(period), now
                 if now >= interval_end:
                     # With back-off, a consumer that is behind gets fewer intervals, to catch up.
                     if not self._query.max_delay or self.backlog.is_empty:

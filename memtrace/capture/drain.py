@@ -143,6 +143,11 @@ class SampleDrain:
         return not self._emitted and self._state.rows_used > self._entries // 4
 
     @property
+    def undrained_samples(self) -> int:
+        """How many samples the target has had since the last call of `take`."""
+        return self._state.undrained_samples
+
+    @property
     def max_poll_seconds(self) -> float:
         """The table cannot wake anyone, so it is polled before it can be three quarters full."""
         if self._emitted:

@@ -27,9 +27,12 @@ class TimerRate:
         counts.set_period(self.period)
         self._target_ns += (counts.counted + counts.not_memory) * self.period
 
-    def longer_period(self, age: float, left: float) -> int | None:
-        """The period to change to, if any, after `age` seconds and with `left` to go."""
-        halvings = bisect(self._halve_at, self._target_ns / 1e9)
+    def longer_period(self, age: float, left: float, undrained: int = 0) -> int | None:
+        """The period to change to, if any, after `age` seconds and with `left` to go.
+
+        `undrained` is the number of the target's samples that have yet to be accounted for.
+        """
+        halvings = bisect(self._halve_at, (self._target_ns + undrained * self.period) / 1e9)
         # A target with many threads keeps the full rate until the first time has elapsed too.
         if not halvings or age < self._halve_at[0] or left < _SHORTEST_REMAINDER:
             return None

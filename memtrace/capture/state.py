@@ -75,6 +75,8 @@ class SharedState:
         self.control["pid_namespace"] = tasks.pid_namespace()
         self._rows_used = self.control["rows_used"].data  # Polling this is faster than numpy.
         self.cpus = module.shared("cpu_states", CPU_STATE, cpu_limit())
+        self._seen = self.cpus["counts"]["seen"]
+        self._filtered = self.cpus["counts"]["dispositions"][..., Disposition.FILTERED]
         for cpu, state in enumerate(self.cpus):
             state["node"] = topology.cpu_nodes.get(cpu, NA)
             state["is_selected"] = cpu in cpus or not cpus
@@ -83,6 +85,11 @@ class SharedState:
     def rows_used(self) -> int:
         """How many rows of the active buffer are in use. The other has none between drains."""
         return max(self._rows_used)
+
+    @property
+    def undrained_samples(self) -> int:
+        """How many samples the target has had since the last drain."""
+        return int(self._seen.sum()) - int(self._filtered.sum())
 
     def switch_buffers(self) -> int:
         """Make the other buffer active. Returns the old one, once nothing writes to it.

@@ -20,6 +20,7 @@ from memtrace.model.samples import Column, Index
 from memtrace.process.binary import Binary
 from memtrace.symbolize.buildid import debuginfod
 from memtrace.symbolize.call_paths import CodeLocation
+from memtrace.symbolize.library_code import BinaryOrigin, binary_origin
 from memtrace.symbolize.resolve import AddressLookup
 from memtrace.symbolize.symbolizer import Symbolizer
 
@@ -46,6 +47,12 @@ def _rows_in(
     return BinaryRows(queries, np.arange(len(found.values))[rows], addresses, inverse)
 
 
+def _is_runtime(path: str) -> bool:
+    """Whether a binary is an interpreter, or a library such as libc that comes with a compiler."""
+    is_interpreter = _PYTHON_BINARY.fullmatch(path) or _JVM_BINARY.fullmatch(path)
+    return bool(is_interpreter) or binary_origin(path) is BinaryOrigin.TOOLCHAIN
+
+
 def _why_no_dwarf(binary: Binary) -> str:
     if not binary.mapped and not binary.elf:
         return binary.why_missing
@@ -66,7 +73,7 @@ class DebugInfoRegistry:
     def __init__(
         self, reads_runtimes: bool = True, is_overdue: Callable[[], bool] = lambda: False
     ) -> None:
-        self._ignored = () if reads_runtimes else (_PYTHON_BINARY, _JVM_BINARY)
+        self._reads_runtimes = reads_runtimes
         self._client = WorkerClient(is_overdue=is_overdue)
         self._binaries: WeakKeyDictionary[Binary, BinaryQueries | None] = WeakKeyDictionary()
         self._samples: Counter[DwarfQuery] = Counter()
@@ -85,7 +92,7 @@ class DebugInfoRegistry:
         return _BY_SYMBOLIZER[symbolizer]
 
     def _is_ignored(self, path: str) -> bool:
-        return any(pattern.fullmatch(path) for pattern in self._ignored)
+        return not self._reads_runtimes and _is_runtime(path)
 
     def binary(self, binary: Binary) -> BinaryQueries | None:
         """The queries for a binary, or None if it has no DWARF or that is not to be read."""
@@ -109,19 +116,20 @@ class DebugInfoRegistry:
                 yield _rows_in(queries, found, data.rows, data.bias)
 
     def _count(self, key: tuple[DwarfQuery, str, str, str], samples: int) -> None:
-        has_room = key in self._missing or len(self._missing) < _MAX_COUNTED
-        if has_room and not self._is_ignored(key[-1]):
+        if key in self._missing or len(self._missing) < _MAX_COUNTED:
             self._missing[key] += samples
+
+    def _count_without_dwarf(self, query: DwarfQuery, binary: Binary, samples: int) -> None:
+        if not self._is_ignored(binary.path) and (why := _why_no_dwarf(binary)):
+            self._count((query, "lines or types", why, binary.path), samples)
 
     def count_samples(self, query: DwarfQuery, found: AddressLookup, samples: Column) -> None:
         """Count the samples of some instructions, and those among them in files without DWARF."""
         self._samples[query] += int(samples.sum())
         for code in found.code:
             binary = code.origin.binary
-            is_bare = binary and binary.path.startswith("/") and not self.binary(binary)
-            if binary and is_bare and (why := _why_no_dwarf(binary)):
-                key = (query, "lines or types", why, binary.path)
-                self._count(key, int(samples[code.rows].sum()))
+            if binary and binary.path.startswith("/") and not self.binary(binary):
+                self._count_without_dwarf(query, binary, int(samples[code.rows].sum()))
 
     def count_unanswered(
         self, query: DwarfQuery, queries: BinaryQueries, ips: Column, samples: Column
@@ -147,8 +155,8 @@ class DebugInfoRegistry:
                 for cause, count in zip(causes, counts.values(), strict=True):
                     if cause:
                         self._count((DwarfQuery.FRAMES, *cause, binary.path), count)
-            elif why := _why_no_dwarf(binary):
-                self._count((DwarfQuery.FRAMES, "lines or types", why, binary.path), counts.total())
+            else:
+                self._count_without_dwarf(DwarfQuery.FRAMES, binary, counts.total())
 
     def count_runtime_samples(self, field: object, samples: int) -> None:
         """Count samples for which a language runtime provided a field."""

@@ -71,7 +71,7 @@ class Query:
     places: bool = False  # show code that has no symbol as a file and offset, instead of N/A
     probe: bool = False  # estimate the wait for memory, if the source or the file has probes
     callers: bool = True  # A live run may take call stacks, for `app_sym` and `app_line`.
-    runtime_debug_info: bool = True  # Read the DWARF of the Python interpreter and the JVM too.
+    runtime_debug_info: bool = True  # Read the DWARF of libc, CPython, the JVM and their like too.
     is_held: bool = False  # Sampling, and its duration, wait for `Run.begin` or the iteration.
     # The next two make a long live run cheaper. See `with_backoff`.
     max_delay: float = 0  # seconds to which drains, and intervals that are shorter, may stretch

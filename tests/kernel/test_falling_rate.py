@@ -47,6 +47,19 @@ def test_the_default_rate_falls_and_the_time_adds_up(tmp_path):
     assert row["period"] == samples.total("period")
 
 
+def test_the_rate_falls_on_time_although_drains_are_rare():
+    query = Query(("pid", "tid", "time", "ip"), interval=30, halve_at=(0.3, 0.3, 0.3))
+    with (
+        on_demand.loop("congruential_gather", 1 << 20, program=workload("held_out_loops")) as loop,
+        Run(Target(pids=(loop.pid,)), Sampling("timer")) as run,
+    ):
+        run.start(query)
+        _, cpu_ns = loop.work(2)
+        run.stop()
+        seen = sum(batch.accounting.seen - batch.accounting.filtered for batch in run)
+    assert seen < 0.6 * cpu_ns / PERIOD  # About 0.3 is due. The next drain would be after 5 s.
+
+
 def test_a_chosen_rate_stays(tmp_path):
     samples, _, _ = sampled(Sampling("timer", freq=997), tmp_path / "perf.data")
     assert set(samples["period"].tolist()) == {PERIOD}

@@ -80,6 +80,8 @@ def test_binaries(path, origin):
         ("python3.11", True),
         ("libpython3.13t.so.1.0", True),
         ("libjvm.so", True),
+        ("libc.so.6", True),
+        ("libcurl.so.4", False),
         ("pythonic", False),
     ],
 )

@@ -64,6 +64,12 @@ def test_the_period_doubles_whenever_the_targets_cpu_time_does():
     assert factors(0.1, 45) == [1] * 45
 
 
+def test_samples_count_before_they_are_drained():
+    rate = TimerRate(PERIOD, HALVING_TIMES)
+    assert rate.longer_period(3, 100, undrained=2000) is None
+    assert rate.longer_period(3, 100, undrained=3000) == 2 * PERIOD
+
+
 def test_the_rate_stays_if_it_was_chosen_or_the_run_is_about_to_end():
     assert factors(8, 60, halve_at=()) == [1] * 60
     assert factors(8, 14, duration=14) == [1] * 14

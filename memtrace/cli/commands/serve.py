@@ -11,10 +11,12 @@ from memtrace.cli.session import session
 from memtrace.cli.status import say
 from memtrace.live.metrics import LONGEST_INTERVAL, OWNERS, DrainOnScrape, Metrics
 from memtrace.model.errors import MemtraceError, unknown_name
-from memtrace.model.query import HALVING_TIMES, Query
+from memtrace.model.query import Query
 from memtrace.model.text import evict_names
 
 _LOOPBACK = "127.0.0.1"
+# A service spends its life at the lowest rate, so it gains nothing from a precise first minute.
+_HALVE_AT = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 _EXAMPLES = """examples:
   sudo memtrace serve
   sudo memtrace serve --listen 127.0.0.1:9464 --by comm,cgroup
@@ -60,7 +62,7 @@ def run(args: Namespace) -> int:
     ProcessCollector(registry=registry)
     with session(args, options.target_of(args), status=False) as current:
         query = Query(fields, options.filter_of(args), weight=True, probe=args.probe)
-        query = replace(query, interval=LONGEST_INTERVAL, halve_at=HALVING_TIMES)
+        query = replace(query, interval=LONGEST_INTERVAL, halve_at=_HALVE_AT)
         estimate = current.run.waiting if args.probe else None
         metrics = Metrics(current.start(query, fields), args.by, args.max_series, estimate)
         drain = DrainOnScrape(current.run.origin.set_interval)
