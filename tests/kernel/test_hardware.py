@@ -62,7 +62,7 @@ def test_the_default_report_runs_the_timer_beside_the_pmu(use):
     use("pretend_pebs")
     command = ("-c", 1, "--", workload("halves"), 1)
     said = memtrace(*command).stdout
-    assert re.search(r"(?s)aits for memory .*\n +\d+%  far +halves.c", said), said
+    assert re.search(r"(?s)aits\sfor\smemory\s.*\n +\d+%  far +halves.c", said), said
     assert re.search(r"(?s)probed by the timer.*Source: hardware.*cpu/mem-loads", said), said
     report = memtrace_json("report", *command)
     assert report["source"] == "hardware" and report["memory"]["wait_share"] > 0.02
@@ -79,7 +79,7 @@ def test_advise_runs_the_timer_beside_the_pmu(use):
 def test_other_reports_keep_to_the_pmu(use, options):
     use("pretend_pebs")
     said = memtrace(*options.split(), "-c", 1, "--", workload("guest"), input=TOUCH).stdout
-    assert "Source: hardware" in said and "waits for memory" not in said.lower()
+    assert "Source: hardware" in said and not re.search(r"aits\sfor\smemory", said)
 
 
 def test_script_live_and_from_a_recording(use, tmp_path):

@@ -18,7 +18,9 @@ def recording(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     program = shutil.copy(workload("ledger"), folder / "<b>'\"&")
     subprocess.run(["objcopy", "--redefine-sym", f"audit={HOSTILE}", program], check=True)
-    memtrace("record", "-N", "-g", "-e", "timer", "-o", folder / "perf.data", "--", program, 1.5)
+    # On a guest, clearing the program's pages can take long enough to lead the headline.
+    options = ("-N", "-g", "-e", "timer", "--all-user", "-o", folder / "perf.data")
+    memtrace("record", *options, "--", program, 1.5)
     return folder / "perf.data"
 
 

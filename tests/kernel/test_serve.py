@@ -91,7 +91,7 @@ def test_the_documented_query_finds_who_runs_hot_on_small_pages(tmp_path):
     with contextlib.ExitStack() as stack:
         names = [("heavy",), *((name, "light") for name in HOSTILE)]
         pids = ",".join(str(stack.enter_context(busy(*name)).pid) for name in names)
-        address = stack.enter_context(serving("-e", "timer", "-p", pids))
+        address = stack.enter_context(serving("-e", "timer", "--freq", 997, "-p", pids))
         ask = stack.enter_context(prometheus(tmp_path, address))
         ask("count_over_time(memtrace_counted_total[1m]) > 4")
         answer = ask(query)

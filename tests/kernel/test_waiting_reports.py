@@ -1,5 +1,6 @@
 """What the commands say of waiting, on a program with one loop that waits and one that does not."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -15,14 +16,19 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 HEADLINE = re.compile(r"Waits for memory (\d+)% (?:±\d+|to (\d+)%) of its CPU time")
 
 
+@contextlib.contextmanager
 def halves(seconds=2):
-    return "--", workload("halves"), seconds
+    """Options to attach once it has its memory, which can take a guest seconds of kernel time."""
+    with running(workload("halves"), 600, stderr=subprocess.PIPE) as program:
+        program.stderr.readline()
+        yield "-e", "timer", "-p", program.pid, "--duration", seconds
 
 
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
     path = tmp_path_factory.mktemp("waiting") / "perf.data"
-    memtrace("record", "-e", "timer", "-o", path, *halves(3))
+    with halves(3) as target:
+        memtrace("record", "-o", path, *target)
     return path
 
 
@@ -64,20 +70,21 @@ def test_every_format_gives_the_same_estimate(recording):
 
 def test_a_filter_leaves_the_waiting_of_what_it_keeps(recording):
     said = memtrace("report", "--filter", "sym == near", "-i", recording).stdout
-    # Mapping the program's memory can take a third of its time, which is then not examined.
     said = " ".join(said.split())
     assert re.search("(Does not wait|hardly waits) for memory at what the filter keeps", said)
 
 
 def test_a_probed_key_turns_probing_on(recording):
-    report = memtrace_json("hist", "--by", "sym,mem", "-e", "timer", *halves())
+    with halves() as target:
+        report = memtrace_json("hist", "--by", "sym,mem", *target)
     levels = {row["sym"]: row["mem"] for row in reversed(report["rows"]) if row["mem"]}
     assert (levels["far"], levels["near"]) == ("RAM hit", "L1 hit")
 
 
 @pytest.mark.parametrize("command", ["report --no-probe", "hist --by sym"])
 def test_without_probes_nothing_is_claimed(command):
-    report = memtrace_json(*command.split(), "-e", "timer", *halves(1))
+    with halves(1) as target:
+        report = memtrace_json(*command.split(), *target)
     assert report["memory"] is None and report["rows"]
     assert {(row["wait_ns"], row["latency_ns"]) for row in report["rows"]} == {(None, None)}
 
@@ -94,15 +101,16 @@ def test_no_order_by_a_wait_that_is_not_measured():
 
 
 def test_memtop_has_the_headline_and_a_column():
-    frames = memtrace("top", "-b", "-d", 1, "-e", "timer", "--view", "functions", *halves(3)).stdout
+    with halves(3) as target:
+        frames = memtrace("top", "-b", "-d", 1, "--view", "functions", *target).stdout
     last = frames[frames.rindex("memtop ") :]
     assert_is_about_half(last)
     assert "WAIT" in last
 
 
 def test_the_metrics_have_the_waiting():
-    command = (*MEMTRACE, "serve", "--listen", 0, "-e", "timer", *halves(20))
-    with running(*command, stderr=subprocess.PIPE) as server:
+    command = (*MEMTRACE, "serve", "--listen", 0)
+    with halves(60) as target, running(*command, *target, stderr=subprocess.PIPE) as server:
         url, values = next(line for line in server.stderr if "serving" in line).split()[-1], {}
         while values.get("memtrace_cpu_seconds_total", 0) < 2:
             assert server.poll() is None

@@ -1,5 +1,6 @@
 /* halves SECONDS: two pointer chains take turns of equal CPU time. One fits the first-level cache,
- * and the other no cache at all. */
+ * and the other no cache at all. It writes a line to stderr once they are built. */
+#include <stdio.h>
 #include <time.h>
 
 #include "region.h"
@@ -34,6 +35,7 @@ int main(int argc, char **argv)
 {
 	void **small = chain(REGION, 8 << 10), **large = chain(REGION + (1L << 30), 512 << 20);
 
+	fputs("ready\n", stderr);
 	for (clock_t began = clock(); clock() - began < atol(argv[1]) * CLOCKS_PER_SEC;) {
 		small = near(small);
 		large = far(large);
