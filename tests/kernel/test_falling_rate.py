@@ -57,7 +57,8 @@ def test_the_rate_falls_on_time_although_drains_are_rare():
         _, cpu_ns = loop.work(2)
         run.stop()
         seen = sum(batch.accounting.seen - batch.accounting.filtered for batch in run)
-    assert seen < 0.6 * cpu_ns / PERIOD  # About 0.3 is due. The next drain would be after 5 s.
+    # On time, it takes about 0.3 of the full rate's samples. No regular drain comes before 5 s.
+    assert seen < 0.6 * cpu_ns / PERIOD
 
 
 def test_a_chosen_rate_stays(tmp_path):

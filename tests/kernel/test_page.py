@@ -18,7 +18,7 @@ def recording(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     program = shutil.copy(workload("ledger"), folder / "<b>'\"&")
     subprocess.run(["objcopy", "--redefine-sym", f"audit={HOSTILE}", program], check=True)
-    # On a guest, clearing the program's pages can take long enough to lead the headline.
+    # Page faults can take a guest so long that the headline would be about time in the kernel.
     options = ("-N", "-g", "-e", "timer", "--all-user", "-o", folder / "perf.data")
     memtrace("record", *options, "--", program, 1.5)
     return folder / "perf.data"

@@ -18,7 +18,7 @@ HEADLINE = re.compile(r"Waits for memory (\d+)% (?:±\d+|to (\d+)%) of its CPU t
 
 @contextlib.contextmanager
 def halves(seconds=2):
-    """Options to attach once it has its memory, which can take a guest seconds of kernel time."""
+    """Start the workload, and yield options that attach to it once its page faults are over."""
     with running(workload("halves"), 600, stderr=subprocess.PIPE) as program:
         program.stderr.readline()
         yield "-e", "timer", "-p", program.pid, "--duration", seconds
