@@ -94,6 +94,16 @@ def test_advise_writes_the_same_page_and_prints_what_it_would_without(recording,
     assert (tmp_path / "page.html").read_text() == page.read_text()
 
 
+@pytest.mark.parametrize("command", ["advise", "heatmap"])
+def test_every_commands_page_has_the_lines_of_the_c_library(command, tmp_path):
+    path = tmp_path / "perf.data"
+    options = ("-N", "-e", "timer", "--all-user", "-o", path)
+    memtrace("record", *options, "--", workload("alloc_free"), 1, 300_000)
+    expected = memtrace("report", "-i", path, "--html", "-").stdout
+    assert re.search(r"malloc\.c:\d+", expected)
+    assert memtrace(command, "-i", path, "--html", "-").stdout == expected
+
+
 def test_a_live_run_has_a_flame_graph_and_keeps_stdout_for_the_page():
     said = memtrace("--html", "-", "--", workload("ledger"), 0.5).stdout
     assert said.startswith("<!doctype html>") and said.endswith("</html>\n")

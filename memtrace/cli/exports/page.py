@@ -28,7 +28,10 @@ _WORKING_SET_MAPPINGS = 8  # rows in the page's table
 
 
 def page_query(query: Query, args: Namespace, session: Session, heat: HeatCollector) -> Query:
-    """Add what a PageCollector needs to a command's query."""
+    """Add what a PageCollector needs to a command's query.
+
+    The page ranks all the hot lines and types, so it needs the debug information of runtimes too.
+    """
     fields = (
         *query.fields,
         *overview_fields(has_data=True, has_stacks=True),
@@ -39,7 +42,7 @@ def page_query(query: Query, args: Namespace, session: Session, heat: HeatCollec
         *(["phys_addr"] if heat.cells.physical else []),
         *(["weight_bucket"] if session.run.source.weight_is_latency else []),
     )
-    return heat.widen(replace(query, fields=fields))
+    return heat.widen(replace(query, fields=fields, runtime_debug_info=True))
 
 
 class PageCollector:
