@@ -88,6 +88,15 @@ class Accounting:
     not_memory_ns: int = 0
     in_kernel_ns: int = 0
     undecodable_ns: int = 0
+    squared_periods: int = 0  # summed over the samples of `cpu_ns - filtered_ns`, in square µs
+
+    @property
+    def effective_period(self) -> float:
+        """The constant period that would have sampled the target as precisely, or 0 if unknown.
+
+        Samples of unequal periods tell less than as many equal ones (Kish's effective sample size).
+        """
+        return self.squared_periods * 10**6 / max(self.cpu_ns - self.filtered_ns, 1)
 
     @property
     def multiplexed_share(self) -> float | None:
@@ -107,6 +116,7 @@ class Accounting:
         self.cpu_ns = (self.seen - self.total_lost) * period
         self.filtered_ns, self.not_memory_ns = self.filtered * period, self.not_memory * period
         self.in_kernel_ns, self.undecodable_ns = self.in_kernel * period, self.undecodable * period
+        self.squared_periods = (self.cpu_ns - self.filtered_ns) * period // 10**6
 
     def add(self, other: "Accounting") -> None:
         """Add the counts of `other` in place."""
@@ -131,7 +141,7 @@ class Accounting:
 
     def as_json(self) -> dict[str, Any]:
         """The `accounting` object of --json. It omits the counts that not every run has."""
-        omitted = ("in_kernel", "undecodable", "_ns")
+        omitted = ("in_kernel", "undecodable", "_ns", "squared_periods")
         counts = {name: count for name, count in vars(self).items() if not name.endswith(omitted)}
         return counts | {"lost": dict(self.lost)}
 

@@ -71,11 +71,14 @@ def _share(
     return (share, error) if error <= _MAX_ERROR else (None, None)
 
 
-def waiting_of(rows: Samples, accounting: Accounting | None = None) -> Waiting:
+def waiting_of(
+    rows: Samples, accounting: Accounting | None = None, effective_period: float = 0
+) -> Waiting:
     """Estimate the waiting in some rows of a run with probes, whether aggregated or not.
 
     Pass `accounting` if they are all the rows of a run or an interval. Without it, the CPU time
-    that a thread spent after its last sampled access is not known.
+    that a thread spent after its last sampled access is not known. The sampling error needs the
+    run's `effective_period` if the rate was not constant.
     """
 
     def total(measure: str) -> int:
@@ -93,8 +96,9 @@ def waiting_of(rows: Samples, accounting: Accounting | None = None) -> Waiting:
         return Waiting(has_enough_samples=False, cpu_ns=cpu_ns)
     if total("samples") >= MIN_SAMPLES and "wait_ns" not in rows:
         return Waiting(cpu_ns=cpu_ns)
-    wait = _share(total("wait_ns"), total("wait_error_ns"), samples * period, samples)
-    tlb = _share(total("tlb_wait_ns"), total("tlb_error_ns"), samples * period, samples)
+    effective_samples = samples * period / max(period, effective_period)
+    wait = _share(total("wait_ns"), total("wait_error_ns"), samples * period, effective_samples)
+    tlb = _share(total("tlb_wait_ns"), total("tlb_error_ns"), samples * period, effective_samples)
     return replace(Waiting("probe", *wait, *tlb), cpu_ns=cpu_ns)
 
 
@@ -107,10 +111,11 @@ def waiting_of_run(rows: Samples, accounting: Accounting, info: Info) -> Waiting
     others = 0 if info.is_filtered else accounting.filtered
     cpu_ns = accounting.cpu_ns - (accounting.filtered_ns if others else 0)
     if others and not info.kernel_functions:  # The not_memory samples may be others' too.
-        waiting = waiting_of(rows)
+        of_target = None
     else:
         samples = accounting.seen - others - accounting.total_lost
-        waiting = waiting_of(rows, Accounting(counted=samples, cpu_ns=cpu_ns))
+        of_target = Accounting(counted=samples, cpu_ns=cpu_ns)
+    waiting = waiting_of(rows, of_target, accounting.effective_period)
 
     def share_of(nanoseconds: int) -> float:
         return min(nanoseconds / max(cpu_ns, 1), 1)

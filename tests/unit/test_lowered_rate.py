@@ -1,5 +1,8 @@
 """Shares stay those of time when a long run has lowered the timer's rate."""
 
+import math
+
+import numpy as np
 import pytest
 
 from memtrace.analysis.heatmap.counts import HeatCounts
@@ -11,7 +14,7 @@ from memtrace.model.samples import NA, Samples, constant
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Accounting, Batch, Event, Info
 from memtrace.model.text import label
-from memtrace.model.waiting import waiting_of_run
+from memtrace.model.waiting import ERROR_FLOOR, waiting_of_run
 from memtrace.render.export import as_folded
 
 PERIOD = 10**9 // 997
@@ -87,3 +90,20 @@ def test_the_shares_of_waiting_and_of_the_kernel_go_by_time():
     waiting = waiting_of_run(row(1250, 8 * PERIOD, wait_ns=10_000 * PERIOD), total, info)
     assert (waiting.wait_share, waiting.kernel_share) == pytest.approx((0.5, 0.5))
     assert waiting.cpu_ns == 20_000 * PERIOD
+
+
+def test_the_sampling_error_is_that_of_an_experiment_with_unequal_periods():
+    """Each sample of a simulated run waits with even odds, and late ones stand for more time."""
+    counts, periods = np.array([2500, 200]), np.array([PERIOD, 64 * PERIOD])
+    total = Accounting()
+    for count, period in zip(counts.tolist(), periods.tolist(), strict=True):
+        part = Accounting(seen=count + 500, counted=count, filtered=500)
+        part.set_period(period)
+        total.add(part)
+    cpu_ns = int(counts @ periods)
+    shares = np.random.default_rng(1).binomial(counts, 0.5, (20_000, 2)) @ periods / cpu_ns
+    rows = row(2700, cpu_ns // 2700, wait_ns=cpu_ns // 2)
+    info = timer_info()
+    info.kernel_functions = dict
+    error = waiting_of_run(rows, total, info).wait_error
+    assert error == pytest.approx(math.hypot(2 * shares.std(), ERROR_FLOOR), rel=0.02)
