@@ -16,6 +16,7 @@ for variable in ("SUDO_UID", "SUDO_GID", "COLUMNS", "DEBUGINFOD_URLS"):
 # A background job and nohup ignore these, which every process that a test starts would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+SIGNAL_HANDLERS = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
 
 settings.register_profile(
     "seeded",
@@ -37,6 +38,14 @@ def _own_build_id_cache():
         mock.patch.dict(os.environ, PERF_BUILDID_DIR=folder),
     ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_signal_handlers():
+    """A command that runs in this process leaves its handlers in place, as it expects to exit."""
+    yield
+    for number, handler in SIGNAL_HANDLERS.items():
+        signal.signal(number, handler)
 
 
 @pytest.hookimpl(wrapper=True)

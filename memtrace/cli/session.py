@@ -7,13 +7,13 @@ and lost samples. Every command that reads samples goes through it.
 import contextlib
 import functools
 import signal
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from memtrace.cli import options
 from memtrace.cli.companion import may_add_source
+from memtrace.cli.signals import stopped_by_signals
 from memtrace.cli.status import StatusLine, say, warn
 from memtrace.cli.streams import OutputWatchdog
 from memtrace.kernel.bpf import compile_listeners
@@ -22,33 +22,7 @@ from memtrace.model.stream import Accounting, Batch, Info
 from memtrace.render.heading import loss_warnings, why_no_samples
 from memtrace.run import Run
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 COMPILING = "compiling the BPF program for this kernel; later runs with these options reuse it"
-_DUPLICATE_SECONDS = 1.0  # timeout(1) and sudo can deliver the same signal twice.
-
-
-@contextlib.contextmanager
-def _stopped_by_signals(stop: Callable[[int], None]) -> Iterator[None]:
-    """The first signal stops the run, which still reports. A later one kills the process."""
-    arrivals: list[float] = []
-
-    def handle(number: int, _: object) -> None:
-        arrivals.append(time.monotonic())
-        stop(number)
-        if arrivals[-1] - arrivals[0] > _DUPLICATE_SECONDS:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-    # Respect nohup. An ignored SIGINT is overridden, as shells set that for all background jobs.
-    ignored = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []
-    previous_handlers = {
-        number: signal.signal(number, handle) for number in _STOP_SIGNALS if number not in ignored
-    }
-    try:
-        yield
-    finally:
-        for number, handler in previous_handlers.items():
-            signal.signal(number, handler)
 
 
 @contextlib.contextmanager
@@ -139,12 +113,12 @@ class Session:
 
 @contextlib.contextmanager
 def session(
-    args: Namespace, target: Target, status: bool = True, quiet: bool = False
+    args: Namespace, target: Target, status: bool = True, quiet: bool = False, is_last: bool = True
 ) -> Iterator[Session]:
     """Open a Session for the options of `options.add_sampling`.
 
     `status` enables the status line, and `quiet` suppresses the notice that replaces it in a pipe.
-    After the block, the command should return the session's `run.exit_status`.
+    After the block of its last session, a command should soon return that `run.exit_status`.
     """
     run = Run(target, options.sampling_of(args), options.limits_of(args))
     current = Session(run, args.verbose, status, quiet)
@@ -164,7 +138,7 @@ def session(
             say(COMPILING)
 
     try:
-        with _stopped_by_signals(stop), on_first_compilation(announce_compilation), run:
+        with stopped_by_signals(stop, is_last), on_first_compilation(announce_compilation), run:
             yield current
             current.conclude()
         current.warn_of_notes()  # Closing the run adds a note of how the command ended.

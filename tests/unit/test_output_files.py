@@ -1,5 +1,6 @@
 """No command harms a file until it has a whole new one, whatever the path leads through."""
 
+import itertools
 import os
 import resource
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from memtrace.capture.target.fatal_signals import STOP_SIGNALS
 from memtrace.cli.main import main
 from memtrace.files.destination import Destination
 from memtrace.replay import Replay
@@ -129,6 +131,41 @@ def test_an_interrupted_reading_replaces_nothing(line, monkeypatch, capsys):
     before = files()
     assert run(line, "out") == 1 and "out is unchanged" in capsys.readouterr().err
     assert files() == before
+
+
+# Sends a signal just after the run has been closed, and another just before the process exits.
+LATE_SIGNAL = """import contextlib, os, signal, sys, time
+import memtrace.cli.main as program, memtrace.cli.session as module
+session, exit, number, seconds = module.session, os._exit, *map(int, sys.argv[1:3])
+
+@contextlib.contextmanager
+def signalled(*args, **options):
+    with session(*args, **options) as current:
+        yield current
+    signal.raise_signal(number)
+    time.sleep(seconds)
+
+module.session = signalled
+os._exit = lambda status: (signal.raise_signal(number), exit(status))
+del sys.argv[1:3]
+program.run()"""
+
+
+def run_with_late_signal(line, number, seconds=0):
+    command = [sys.executable, "-c", LATE_SIGNAL, str(int(number)), str(seconds), *line.split()]
+    return subprocess.run([*command, "out"], capture_output=True, timeout=100).returncode
+
+
+@pytest.mark.parametrize(
+    ("line", "number"), list(zip(WRITERS[:-1], itertools.cycle(sorted(STOP_SIGNALS)), strict=False))
+)
+def test_a_signal_that_comes_as_the_run_ends_by_itself_loses_nothing(line, number):
+    assert run_with_late_signal(line, number) == 0
+    assert Path("out").read_bytes() not in (b"", b"precious")
+
+
+def test_such_a_signal_still_ends_a_command_that_is_stuck():
+    assert run_with_late_signal(WRITERS[0], signal.SIGTERM, seconds=200) == -signal.SIGTERM
 
 
 @each_writer

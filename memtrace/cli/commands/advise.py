@@ -100,13 +100,13 @@ def _run_with_trial(args: Namespace, target: Target) -> int:
     _check_trial_options(args, target)
     target, args.event = replace(target, duration=target.duration or _TRIAL_SECONDS), ["timer"]
 
-    def sample() -> AdviceReport:
-        with session(args, target) as current:
+    def sample(is_last: bool = True) -> AdviceReport:
+        with session(args, target, is_last=is_last) as current:
             return _collect(args, current, files.Exports(args, {}))
 
     with open_output(args.output) as output, contextlib.ExitStack() as stack:
         experiment = CollapseExperiment(target.pids, stack, say)
-        report = sample()
+        report = sample(is_last=False)
         try:
             trial = experiment.run(report, sample)
         except MemtraceError:  # The advice is still valid, so print it before the error.
