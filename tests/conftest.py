@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+from memtrace.kernel.caller import STOP_SIGNALS
 from tests.support.harness import ROOT
 
 os.environ["PYTHONPATH"] = str(ROOT)  # so that `python -m memtrace` is this checkout
@@ -16,7 +17,7 @@ for variable in ("SUDO_UID", "SUDO_GID", "COLUMNS", "DEBUGINFOD_URLS"):
 # A background job and nohup ignore these, which every process that a test starts would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
-SIGNAL_HANDLERS = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+SIGNAL_HANDLERS = {n: signal.getsignal(n) for n in STOP_SIGNALS}
 
 settings.register_profile(
     "seeded",

@@ -5,7 +5,8 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from memtrace.kernel.caller import STOP_SIGNALS
+
 _DUPLICATE_SECONDS = 1.0  # timeout(1) and sudo can deliver the same signal twice.
 _EXIT_SECONDS = 2  # for a command to finish its output, if a signal comes after its run has ended
 
@@ -39,7 +40,7 @@ def stopped_by_signals(stop: Callable[[int], None], is_last: bool) -> Iterator[N
     # Respect nohup. An ignored SIGINT is overridden, as shells set that for all background jobs.
     ignored = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []
     previous_handlers = {
-        number: signal.signal(number, handle) for number in _STOP_SIGNALS if number not in ignored
+        number: signal.signal(number, handle) for number in STOP_SIGNALS if number not in ignored
     }
     try:
         yield

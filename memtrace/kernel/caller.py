@@ -14,10 +14,9 @@ from pathlib import Path
 # Python ignores these two at start-up, so their inherited disposition cannot be known.
 _IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-_HANDLED_SIGNALS = {
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM),
-    *(signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT),
-}
+# These stop memtrace, and a terminal or `timeout` sends them to the target at the same time.
+STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+_HANDLED_SIGNALS = STOP_SIGNALS | {signal.SIGALRM, signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT}
 # Each thread of a target needs a few descriptors, and perf ring buffers are locked memory.
 _NEEDED_LIMITS = {
     resource.RLIMIT_NOFILE: 1 << 20,

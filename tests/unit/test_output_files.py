@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from memtrace.capture.target.fatal_signals import STOP_SIGNALS
 from memtrace.cli.main import main
 from memtrace.files.destination import Destination
+from memtrace.kernel.caller import STOP_SIGNALS
 from memtrace.replay import Replay
 from tests.support.batches import batch_of, example, write, write_example
 from tests.support.harness import MEMTRACE, memtrace

@@ -14,8 +14,8 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from memtrace.capture.target.fatal_signals import STOP_SIGNALS, describe_death
-from memtrace.kernel.caller import InheritedState, caller
+from memtrace.capture.target.fatal_signals import describe_death
+from memtrace.kernel.caller import STOP_SIGNALS, InheritedState, caller
 from memtrace.kernel.privilege import sudo_user
 from memtrace.model.errors import MemtraceError
 from memtrace.model.query import Target

@@ -11,12 +11,11 @@ from contextlib import ExitStack
 
 from memtrace.kernel.bpf import tracepoints
 from memtrace.kernel.bpf.bcc import Module
+from memtrace.kernel.caller import STOP_SIGNALS
 from memtrace.model.structs import Struct
 
 SLOTS = 1024  # deaths that can wait between two polls; further ones overwrite the oldest
 KILLED_PROCESS = Struct("killed_process", is_ready="u64", pid="u32", signal="u32", comm=("u64", 2))
-# These stop memtrace, and a terminal or `timeout` sends them to the target at the same time.
-STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 # Programs end their own children with these as a matter of course, as `yes | head` does.
 _ROUTINE_SIGNALS = STOP_SIGNALS | {signal.SIGPIPE}
 _MAX_WARNINGS = 10  # for processes that the user did not name by id
