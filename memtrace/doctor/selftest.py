@@ -18,12 +18,12 @@ import numpy as np
 from memtrace.doctor import workload
 from memtrace.doctor.check import Check, CheckStatus
 from memtrace.doctor.sources import SMALL_LIMITS
-from memtrace.kernel.proc.pagemap import physical_address
+from memtrace.kernel.proc.pagemap import physical_pages
 from memtrace.kernel.proc.smaps import read_smaps
 from memtrace.model.errors import MemtraceError
 from memtrace.model.perf import datasrc
 from memtrace.model.query import Query, Target
-from memtrace.model.samples import NA, Mask, Samples, map_distinct
+from memtrace.model.samples import NA, Column, Mask, Samples
 from memtrace.model.sources import Source
 from memtrace.model.stream import Accounting, Info
 from memtrace.model.text import label
@@ -34,8 +34,9 @@ from memtrace.sources.plan import Sampling
 _FIELDS = ("event", "addr", "phys_addr", "page_size", "mem_op", "mem_lvl")
 _SECONDS = 1.5  # of CPU time, on each kind of core
 _MIN_SAMPLES = 20  # for each event, in the workload's table
-# Not all samples can be right: pages can migrate before pagemap is read, and the timer infers some
-# addresses.
+_PAGES = workload.WATCHED // mmap.PAGESIZE + 1  # in the workload's memory
+# Not all samples can be right: a page can migrate twice between the readings of pagemap, and the
+# timer infers some addresses.
 _MIN_CORRECT = 0.95
 _MAX_LOST = 0.01  # as a share of the samples seen
 _LIMITS = replace(SMALL_LIMITS, ring_size=None)  # with ring buffers of the default size
@@ -81,6 +82,12 @@ def _stop_when_done(answers: IO[str], run: Run) -> None:
     run.stop()
 
 
+def _translate(offsets: Column, pages: Column) -> Column:
+    """Turn offsets in the workload's memory into physical addresses, or NA for an unknown page."""
+    numbers, within = np.divmod(offsets, np.uint64(mmap.PAGESIZE))
+    return np.where(pages[numbers], pages[numbers] + within, np.uint64(NA))
+
+
 def observe(source: Source) -> SelfTestRun:
     """Sample the workload while it does the job that suits `source`."""
     command = [sys.executable, "-c", Path(workload.__file__).read_text()]
@@ -99,16 +106,19 @@ def observe(source: Source) -> SelfTestRun:
         with Run(Target(tids=(child.pid,)), Sampling(event), _LIMITS) as run:
             info = run.start(Query(_FIELDS, weight=True))
             batches, accounting = [], Accounting()
+            pages_before = physical_pages(child.pid, base, _PAGES)
             print(_job(source), file=child.stdin, flush=True)
             # Only iterating the run drains its rings, so another thread waits for the workload.
             threading.Thread(target=_stop_when_done, args=(child.stdout, run), daemon=True).start()
             for batch in run:
                 batches.append(batch.samples)
                 accounting.add(batch.accounting)
+            pages_after = physical_pages(child.pid, base, _PAGES)
         everything = Samples.concatenate(batches)
         everything["offset"] = everything["addr"] - np.uint64(base)
         own = everything.take(everything["offset"] <= workload.WATCHED)
-        own["pagemap"] = map_distinct(own["addr"], lambda at: physical_address(child.pid, at) or NA)
+        own["pagemap_before"] = _translate(own["offset"], pages_before)
+        own["pagemap_after"] = _translate(own["offset"], pages_after)
         huge_half = base + workload.HALF
         huge_bytes = sum(vma.huge for vma in read_smaps(child.pid) if vma.start == huge_half)
     return SelfTestRun(info, own, accounting, everything.total(), huge_bytes)
@@ -146,11 +156,14 @@ def _check_pages(result: SelfTestRun) -> Iterator[Check]:
     if reason := result.info.why_not("phys_addr"):
         yield Check(CheckStatus.NOTE, source, f"pages not checked: {reason}")
         return
-    if (rows["pagemap"] == NA).all():
+    if (rows["pagemap_after"] == NA).all():
         text = "physical addresses not checked: pagemap needs CAP_SYS_ADMIN"
         yield Check(CheckStatus.NOTE, source, text)
     else:
-        right = (rows["phys_addr"] == rows["pagemap"]) & (rows["pagemap"] != NA)
+        # If the kernel migrated a page during the job, both of its addresses were true for a time.
+        sampled = rows["phys_addr"]
+        right = (sampled == rows["pagemap_before"]) | (sampled == rows["pagemap_after"])
+        right &= sampled != NA
         yield result.check_share(rows, right, "physical addresses agree with pagemap")
     is_in_huge_half = (rows["offset"] >= workload.HALF) & (rows["offset"] < workload.FRESH)
     small, huge = rows["page_size"] == mmap.PAGESIZE, rows["page_size"] == workload.HUGE_PAGE

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from memtrace.doctor import selftest
+from memtrace.doctor import selftest, workload
 from memtrace.doctor.check import CheckStatus
 from memtrace.kernel.bpf.bcc import load_bcc
 from memtrace.model.samples import Samples
@@ -112,6 +112,20 @@ def test_the_self_test_notices_a_wrong_column(outcomes, source, column, flip, wo
     checks = selftest.check_samples(replace(outcome, samples=wrong))
     (failure,) = [check for check in checks if check.verdict is CheckStatus.FAILED]
     assert words in failure.text
+
+
+def test_the_self_test_passes_although_pages_migrate(tmp_path, monkeypatch):
+    """The workload gets new physical pages after its job, as it can from compaction."""
+    done = 'print("done", flush=True)'
+    migrate = "memory.madvise(mmap.MADV_DONTNEED, skip, HALF); memory.madvise(23, skip, HALF)"
+    migrating = tmp_path / "workload.py"  # 23 is MADV_POPULATE_WRITE.
+    migrating.write_text(Path(workload.__file__).read_text().replace(done, f"{migrate}; {done}"))
+    monkeypatch.setattr(workload, "__file__", migrating)
+    outcome = selftest.observe(SOURCES["timer"])
+    rows = outcome.samples
+    assert rows.take(rows["pagemap_before"] != rows["pagemap_after"]).total() > 0.1 * rows.total()
+    (check,) = [check for check in selftest.check_samples(outcome) if "pagemap" in check.text]
+    assert check.verdict is CheckStatus.OK, check.text
 
 
 def test_the_self_test_reads_the_timer_while_its_workload_runs(outcomes):
