@@ -22,7 +22,7 @@ STARTS = {"probe_table": REGION, "probe_cache": REGION + 4 * SIZE}
 
 @pytest.fixture(scope="module")
 def pid():
-    with running(workload("regions"), 1 << 30) as process:
+    with running(workload("regions", "-DPINNED"), 1 << 30) as process:
         process.stdout.readline()
         print(file=process.stdin)
         yield process.pid

@@ -78,6 +78,12 @@ def _compile_on_the_host():
     compiling.leave_to_host()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_proactive_compaction():
+    """It would migrate pages before pagemap is read. The setting ends with the guest."""
+    Path("/proc/sys/vm/compaction_proactiveness").write_text("0")
+
+
 @pytest.fixture
 def program():
     with running(workload("guest")) as process:

@@ -66,7 +66,7 @@ def test_faults_have_the_folios_that_the_kernel_counted(run_size):
 
 def test_a_recording_of_the_timer_agrees_with_kpageflags(run_size, tmp_path):
     file = tmp_path / "perf.data"
-    with running(workload("folios"), "read") as process:
+    with running(workload("folios", "-DPINNED"), "read") as process:
         process.stdout.readline()
         print(file=process.stdin)
         target = ("-p", process.pid, "--duration", 1)

@@ -29,7 +29,7 @@ def test_arithmetic_is_not_memory():
 
 
 def test_physical_pages_and_sizes_agree_with_pagemap():
-    with busy("heavy") as heavy:
+    with busy("heavy", flags=["-DPINNED"]) as heavy:
         keys = ("--by", "addr,phys_addr,page_size,op,locked,attribution")
         report = memtrace_json("hist", "-e", "timer", *keys, "-p", heavy.pid, "--duration", 4)
         rows = [row for row in report["rows"] if row["phys_addr"] and row["locked"] == "Yes"]

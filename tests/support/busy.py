@@ -16,8 +16,8 @@ HOSTILE = {  # each name, and the text that must stand for it
 
 
 @contextlib.contextmanager
-def busy(name, *arguments):
+def busy(name, *arguments, flags=()):
     """Yields the process once it is at work."""
-    with running(workload("busy"), name, *arguments) as process:
+    with running(workload("busy", *flags), name, *arguments) as process:
         assert process.stdout.readline() == "ready\n"
         yield process

@@ -4,6 +4,7 @@
 #include <sys/prctl.h>
 #include <time.h>
 
+#include "pin.h"
 #include "region.h"
 
 #define SIZE (32L << 20)
@@ -41,6 +42,8 @@ int main(int argc, char **argv)
 	CHECK(!prctl(PR_SET_NAME, argv[1]));
 	memset(map_at(REGION, SIZE, MADV_NOHUGEPAGE), 1, SIZE);
 	memset(map_at(ON_HUGE, SIZE, MADV_HUGEPAGE), 1, SIZE);
+	pin(REGION, SIZE);
+	pin(ON_HUGE, SIZE);
 	CHECK(write(1, "ready\n", 6) == 6);
 	for (;;) {
 		spend(5000, roam, REGION);

@@ -1,5 +1,6 @@
 /* Faults in 101 small pages, 13 runs of 64K and 3 huge pages. With an argument, it then reads them
  * at random for ever; and the second huge page is mapped in small pages, though it stays one folio. */
+#include "pin.h"
 #include "region.h"
 
 #define RUN (64L << 10)
@@ -24,6 +25,8 @@ int main(int argc, char **argv)
 	if (argc == 1)
 		return 0;
 	CHECK(!mprotect(REGION + 2 * APART + HUGE, SMALL, PROT_READ));
+	for (int kind = 0; kind < 3; kind++)
+		pin(REGION + kind * APART, kinds[kind].size * kinds[kind].count);
 	await_go();
 	for (uint64_t x = 1;;) {
 		x = x * 6364136223846793005 + 1442695040888963407;

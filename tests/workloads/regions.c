@@ -4,6 +4,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "pin.h"
 #include "region.h"
 
 #define SIZE (256L << 20)
@@ -50,6 +51,8 @@ int main(int argc, char **argv)
 		CHECK(!madvise(table, SIZE, MADV_HUGEPAGE));
 	memset(table, 1, 2 * SIZE);
 	memset(cache, 1, SIZE);
+	pin(table, SIZE);
+	pin(cache, SIZE);
 	await_go();
 	for (long round = 0; round < rounds; round++) {
 		spent -= cpu_time();
