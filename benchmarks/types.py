@@ -120,7 +120,8 @@ def _compare_with_addr2line(name: str, path: Path) -> Result:
         ip - at - starts[sym][0] for ip, sym, at, *_ in rows if len(starts.get(sym, ())) == 1
     )
     ours = {ip - bias: (line, list(inlined or ())) for ip, _, _, line, inlined in rows}
-    theirs = known_types.addr2line(program, ours)
+    answers = known_types.addr2line(program, ours, tool="addr2line")
+    theirs = {at: (line, inlined or []) for at, (line, inlined) in answers.items()}
     differing = [f"{at:#x} {ours[at]} / {theirs[at]}" for at in ours if ours[at] != theirs[at]]
     detail = "; ".join([f"of {len(ours)} addresses", *differing[:3]])
     return Result(f"{name}: lines unlike addr2line's", len(differing), at_most=0, detail=detail)

@@ -91,13 +91,20 @@ class Truth:
         return counts
 
 
-def addr2line(program, addresses):
-    """What binutils says of each linked address: the line, and the functions inlined there."""
-    command = ["addr2line", "-a", "-f", "-i", "-e", program]
+def addr2line(program, addresses, tool="llvm-addr2line"):
+    """What addr2line says of each linked address: the line, and the functions inlined there.
+
+    Both are None for code without debug information, such as `_init` and the PLT. LLVM's tool is
+    the default, because binutils 2.40 can give a header's function the wrong file with DWARF 5.
+    """
+    command = [tool, "-a", "-f", "-i", "-e", program]
     printed = subprocess.check_output(command, input="\n".join(map(hex, addresses)), text=True)
     found = {}
     for answer in re.split(r"^0x", printed, flags=re.MULTILINE)[1:]:
         address, *lines = answer.splitlines()
         line = lines[1].partition(" (discriminator")[0]
-        found[int(address, 16)] = (None if line.endswith((":?", ":0")) else line, lines[:-2:2])
+        # Without DWARF the file is "??", or a bare name from the symbol table.
+        is_described = not re.fullmatch(r"[^/]*:0|.*:\?", line)
+        has_line = is_described and not line.endswith(":0")
+        found[int(address, 16)] = line if has_line else None, lines[:-2:2] if is_described else None
     return found

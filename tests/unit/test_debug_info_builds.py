@@ -18,6 +18,7 @@ from memtrace.model.perf.records import Mmap
 from memtrace.model.sources import SOURCES
 from memtrace.model.stream import Event, Info
 from memtrace.model.text import label
+from tests.support import known_types
 from tests.support.batches import batch_of, write
 
 BIAS, PAGE = 0x5500_0000_0000, 4096
@@ -50,9 +51,9 @@ def first_store(program, start):
 
 @pytest.fixture
 def report(tmp_path, capsys):
-    """Runs a command on one sample at link-time addresses. Returns its JSON and its warnings."""
+    """Runs a command on a sample at each link-time `ip`. Returns its JSON and its warnings."""
 
-    def run(program, command, ip, addr=None, archive=None):
+    def run(program, command, *ips, addr=None, archive=None):
         path, start = archive or (program, 0)
         elf, file, mappings = Elf.in_memory(program.read_bytes()), path.stat(), []
         identity = {"device": (os.major(file.st_dev), os.minor(file.st_dev)), "inode": file.st_ino}
@@ -62,10 +63,12 @@ def report(tmp_path, capsys):
             offset = start + load.offset - slack
             mappings.append(Mmap(0, 5, 5, *place, offset, str(path), protection, **identity))
         columns = {"event": [label("faults")], "pid": [5], "tid": [5], "cpumode": [2]}
-        columns |= {"period": [1], "ip": [BIAS + ip], "addr": [BIAS + addr if addr else PAGE]}
+        columns |= {"period": [1], "addr": [BIAS + addr if addr else PAGE]}
+        columns = {name: values * len(ips) for name, values in columns.items()}
+        columns["ip"] = [BIAS + ip for ip in ips]
         events = [Event("faults", None, Attr(1))]
         info = Info(SOURCES["faults"], events, frozenset({*columns, "time"}))
-        write(tmp_path / "perf.data", info, [batch_of(mappings, times=[9], **columns)])
+        write(tmp_path / "perf.data", info, [batch_of(mappings, times=[9] * len(ips), **columns)])
         assert main([*command.split(), "--json", "-i", str(tmp_path / "perf.data")]) == 0
         output = capsys.readouterr()
         return json.loads(output.out), output.err.splitlines()
@@ -84,6 +87,19 @@ def describe(report):
         return row["srcline"] and row["srcline"].rpartition("/")[2], row["member"], warnings
 
     return run
+
+
+def test_every_instruction_has_the_line_and_inlined_functions_of_addr2line(report, tmp_path):
+    """That includes the start-up code and the PLT, where a live run has a sample only rarely."""
+    program = known_types.build("station.c", "gcc", tmp_path / "station", "-fPIE", "-pie")
+    code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", program], text=True)
+    listed = re.findall(r"^ +(\w+):\t(.*)", code, re.MULTILINE)
+    # The padding between functions never runs, and belongs to none of them.
+    ips = [int(ip, 16) for ip, text in listed if not re.search("nop|xchg +%ax,%ax", text)]
+    rows = report(program, "hist --by ip,srcline,inlined", *ips)[0]["rows"]
+    found = {int(row["ip"], 16) - BIAS: (row["srcline"], row["inlined"]) for row in rows}
+    assert found == known_types.addr2line(program, ips)
+    assert found[symbol(program, "_init")] == (None, None)
 
 
 SHOP = """struct invoice { long number; int net, tax; };
@@ -234,7 +250,7 @@ def test_static_arrays_have_their_members(build, report, name, text, command, ex
     program = build(name, text, command)
     ip = symbol(program, "(?:main.)?main")
     for (variable, offset), member in expected.items():
-        found, _ = report(program, "hist --by member", ip, symbol(program, variable) + offset)
+        found, _ = report(program, "hist --by member", ip, addr=symbol(program, variable) + offset)
         assert found["rows"][0]["member"] == member
 
 
