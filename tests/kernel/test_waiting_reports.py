@@ -112,7 +112,8 @@ def test_the_metrics_have_the_waiting():
     command = (*MEMTRACE, "serve", "--listen", 0)
     with halves(60) as target, running(*command, *target, stderr=subprocess.PIPE) as server:
         url, values = next(line for line in server.stderr if "serving" in line).split()[-1], {}
-        while values.get("memtrace_cpu_seconds_total", 0) < 2:
+        # serve soon lowers its rate, and the estimate settles only as the samples add up.
+        while values.get("memtrace_cpu_seconds_total", 0) < 8:
             assert server.poll() is None
             values = {}
             for line in DIRECT.open(url).read().decode().splitlines():
