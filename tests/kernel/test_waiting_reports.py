@@ -113,7 +113,7 @@ def test_the_metrics_have_the_waiting():
     with halves(60) as target, running(*command, *target, stderr=subprocess.PIPE) as server:
         url, values = next(line for line in server.stderr if "serving" in line).split()[-1], {}
         # serve soon lowers its rate, and the estimate settles only as the samples add up.
-        while values.get("memtrace_cpu_seconds_total", 0) < 8:
+        while values.get("memtrace_cpu_seconds_total", 0) < 12:
             assert server.poll() is None
             values = {}
             for line in DIRECT.open(url).read().decode().splitlines():

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from memtrace.model.fields import PATTERNS
 from memtrace.model.perf import datasrc
+from memtrace.model.query import Query
 from memtrace.model.samples import NA, Samples, constant
-from memtrace.model.stream import Accounting
+from memtrace.model.stream import Accounting, Batch
 from memtrace.model.waiting import PROBE_INPUTS, ProbeFlag, Waiting, waiting_of
 from memtrace.render.waiting import as_json, headline
 from memtrace.timer.waiting.evidence import Evidence
@@ -16,6 +17,7 @@ from memtrace.timer.waiting.measures import measures_of
 from memtrace.timer.waiting.motion import pile_up
 from memtrace.timer.waiting.peers import Peers
 from memtrace.timer.waiting.popularity import Popularity
+from memtrace.timer.waiting.stage import with_waiting
 from memtrace.timer.waiting.words import Calibration
 
 MACHINE = Calibration(0.3, 1.3, 4, 100, 4, 512, 8192)
@@ -133,6 +135,26 @@ def test_a_load_that_polls_a_line_waits_only_when_the_line_is_written(operation,
     measures = measures_of(samples)
     assert (measures["pattern_code"] == PATTERNS["contended"]).all()
     assert measures["wait_ns"].mean() / 1000 == pytest.approx(waiting, abs=0.03)
+
+
+def test_hot_lines_stay_cached_in_the_short_intervals_of_a_lowered_rate():
+    """Each interval has too few samples to see that the hot lines repeat, without earlier ones."""
+    random, period = np.random.default_rng(5), 16_000_000
+    is_hot = random.random(COUNT) < 0.5
+    lines = np.where(is_hot, random.integers(128, size=COUNT), random.integers(10**7, size=COUNT))
+    samples = near_probes(0, 0)
+    samples["addr"], samples["time"] = column(64 * lines), column(period * np.arange(1, COUNT + 1))
+    samples["period"], samples["thread_samples"] = constant(period, COUNT), constant(1, COUNT)
+    samples["data_src"] = constant(datasrc.LOAD, COUNT)
+    for name, word in zip(("calibration_low", "calibration_high"), MACHINE.pack(), strict=True):
+        samples[name] = constant(word, COUNT)
+    starts = range(0, COUNT, 62)
+    batches = (Batch(samples.take(slice(at, at + 62)), ends_interval=True) for at in starts)
+    estimated = with_waiting(batches, Query(("mem",), interval=1), is_live=True)
+    data_src = Samples.concatenate([batch.samples for batch in estimated])["data_src"]
+    is_in_l1 = np.array([*map(datasrc.LVL_NUM.of, data_src.tolist())]) == datasrc.LEVELS["l1"]
+    late = slice(COUNT // 2, None)
+    assert is_in_l1[late][is_hot[late]].mean() > 0.99 and not is_in_l1[~is_hot].any()
 
 
 def test_a_calibration_comes_back_from_its_words():

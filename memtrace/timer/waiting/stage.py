@@ -23,7 +23,8 @@ _DEFAULT_PERIOD_NS = 1_003_009
 # At a lower rate than the default, a window and its context are longer in proportion, up to these
 # factors. The window's is smaller, because its samples are delayed until it is full.
 _MAX_STRETCH, _MAX_CONTEXT_STRETCH = 4, 16
-_CONTEXT_SAMPLES, _FEWEST_CONTEXT_SAMPLES = 4000, 1000
+# With fewer than 2,000 samples, many hot lines are sampled only once, and are taken for cold ones.
+_CONTEXT_SAMPLES, _FEWEST_CONTEXT_SAMPLES = 4000, 2000
 _STREAMING_WINDOW_NS = 10**9  # for a command that prints or stores each sample as it comes
 _DERIVED_FROM_DATA_SRC = frozenset(
     name for name in FIELDS if "data_src" in sampled_inputs([name])
@@ -46,9 +47,8 @@ class _WindowEstimator:
         recent = self._context["time"] + reach > new["time"].min()
         window = Samples.concatenate([self._context.take(recent), new])
         kept = _CONTEXT_SAMPLES
-        if (
-            _window_ns(new) > WINDOW_NS
-        ):  # At a lowered rate, a full context would dominate the cost.
+        # At a lowered rate, a full context would dominate the cost.
+        if _window_ns(new) > WINDOW_NS:
             kept = min(max(2 * len(new), _FEWEST_CONTEXT_SAMPLES), kept)
         self._context = window.take(slice(-max(len(new), kept), None))
         return Samples(window.columns | measures_of(window)).take(slice(-len(new), None))
