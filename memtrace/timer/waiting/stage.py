@@ -23,7 +23,7 @@ _DEFAULT_PERIOD_NS = 1_003_009
 # At a lower rate than the default, a window and its context are longer in proportion, up to these
 # factors. The window's is smaller, because its samples are delayed until it is full.
 _MAX_STRETCH, _MAX_CONTEXT_STRETCH = 4, 16
-# With fewer than 2,000 samples, many hot lines are sampled only once, and are taken for cold ones.
+# In a smaller context, many hot cache lines are sampled only once, and so count as cache misses.
 _CONTEXT_SAMPLES, _FEWEST_CONTEXT_SAMPLES = 4000, 2000
 _STREAMING_WINDOW_NS = 10**9  # for a command that prints or stores each sample as it comes
 _DERIVED_FROM_DATA_SRC = frozenset(
